@@ -1,0 +1,95 @@
+/* The rings, the counters and the helpers that every program uses. */
+
+#define INLINE static __always_inline
+/* Unrolling costs seconds of compile time and gains nothing. */
+#define LOOP _Pragma("nounroll") for
+/* A bound that was stored and read back is unknown to the verifier, so its paths merge. */
+#define REREAD(x) (*(volatile typeof(x) *)&(x))
+/* Keeps the compiler from moving a bounds check away from the value that it guards. */
+#define OPAQUE(x) asm volatile("" : "+r"(x))
+
+/* Under their usual names, bcc reads all of /proc/kallsyms again for each call that it compiles. */
+static long (*read_user)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_user;
+static long (*read_user_string)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_user_str;
+static long (*read_kernel)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_kernel;
+
+/* Records of one size, which the collector decodes as an array. */
+BPF_RINGBUF_OUTPUT(events, EVENT_PAGES);
+/* Everything that is sent once: stacks, code objects, names, forks and exits. */
+BPF_RINGBUF_OUTPUT(details, DETAIL_PAGES);
+BPF_ARRAY(counters, u64, COUNTERS);
+/* A process is reported from the moment that the collector puts it here. */
+BPF_F_TABLE("hash", u32, struct process, processes, 32768, BPF_F_NO_PREALLOC);
+/* The keys of the stacks and op chains that the collector has been sent. */
+BPF_TABLE("lru_hash", u64, u8, announced, 131072);
+BPF_PROG_ARRAY(no_programs, 1);
+
+struct hit {
+    u32 process;
+    u16 op;
+    u8 site;
+    u64 entry_sp;
+};
+
+INLINE struct hit decode_hit(struct pt_regs *ctx)
+{
+    u64 cookie = bpf_get_attach_cookie(ctx);
+    struct hit hit = {
+        .process = cookie >> 32,
+        .op = cookie >> 16,
+        .site = cookie & 31,
+        .entry_sp = STACK_POINTER(ctx) + (cookie >> 5 & 2047) * 8,
+    };
+    return hit;
+}
+
+/*
+ * Every uprobe program ends here. Such a program can be preempted, yet since Linux 6.13 it may be given
+ * a per-CPU "private stack", which the next thread to hit a probe would overwrite. The verifier gives
+ * none to a program that has a tail call (check_max_stack_depth), even one that never succeeds.
+ */
+INLINE int stay_on_the_thread_stack(struct pt_regs *ctx)
+{
+    no_programs.call(ctx, 0);
+    return 0;
+}
+
+INLINE void count(int counter)
+{
+    u64 *value = counters.lookup(&counter);
+    if (value)
+        __sync_fetch_and_add(value, 1);
+}
+
+/* Both give 0 for memory that cannot be read. */
+INLINE u64 user_word(u64 address)
+{
+    u64 word;
+    read_user(&word, sizeof(word), (void *)address);
+    return word;
+}
+
+INLINE u64 kernel_value(u64 address, u32 size)
+{
+    u64 value = 0;
+    read_kernel(&value, size, (void *)address);
+    return value;
+}
+
+INLINE u64 mix(u64 hash, u64 word)
+{
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15ULL;
+    return hash ^ hash >> 29;
+}
+
+INLINE void mark_announced(u64 key)
+{
+    u8 yes = 1;
+    announced.insert(&key, &yes);
+}
+
+/* The collector polls, because a wake-up would cost the target more than the rest of the event. */
+INLINE bool send_event(struct event *event)
+{
+    return events.ringbuf_output(event, sizeof(*event), BPF_RB_NO_WAKEUP) == 0;
+}

@@ -1,0 +1,125 @@
+/* Ops are nested here, per thread, and each is sent once, when it ends. */
+
+INLINE void close_op(struct thread *thread, u8 kind, u64 now)
+{
+    u64 top = thread->op_depth - 1;
+    if (top >= MAX_OP_DEPTH)
+        return;
+    struct open_op *op = &thread->ops[top];
+    u64 time = now - op->start;
+    struct event event = {
+        .kind = kind,
+        .time = now,
+        .address = op->start,
+        .size = time - op->children_time,
+        .key = op->chain,
+        .process = thread->process,
+        .tid = thread->tid,
+    };
+    if (!send_event(&event))
+        count(COUNT_OPS);
+    thread->op_depth = top;
+    thread->too_deep_sp = 0;
+    top--;
+    OPAQUE(top);
+    if (top < MAX_OP_DEPTH)
+        thread->ops[top].children_time += time;
+}
+
+/* An exception skips an op's exit. The stack pointer tells which ops are no longer there. */
+INLINE void close_ops_at_or_below(struct thread *thread, u64 sp, u8 kind, u64 now)
+{
+    LOOP (int i = 0; i < MAX_OP_DEPTH; i++) {
+        u64 top = REREAD(thread->op_depth) - 1;
+        if (top >= MAX_OP_DEPTH || thread->ops[top].sp > sp)
+            return;
+        close_op(thread, kind, now);
+    }
+}
+
+/* An OperatorHandle points to an entry that begins with its name, as a std::string. */
+INLINE bool read_op_name(struct chain_record *record, u64 handle)
+{
+    __builtin_memset(record->name, 0, sizeof(record->name));
+    read_user_string(record->name, sizeof(record->name), (void *)user_word(user_word(handle)));
+    LOOP (int i = 1; i < 64 && record->name[i] > ' '; i++)
+        if (record->name[i] == ':' && record->name[i + 1] == ':')
+            return true;
+    return false;
+}
+
+INLINE u64 extend_chain(struct pt_regs *ctx, struct thread *thread, u32 op)
+{
+    struct chain_record *record = &thread->chain;
+    u64 parent = current_chain(thread);
+    if (parent == UNKNOWN_CHAIN)
+        return UNKNOWN_CHAIN;
+    u64 key = mix(mix(2, parent), op);
+    if (op == BOXED_OP) {
+        /* The compiler drops the unused `this` from some copies of callBoxed. */
+        if (!read_op_name(record, ARGUMENT_1(ctx)) && !read_op_name(record, ARGUMENT_2(ctx)))
+            return UNKNOWN_CHAIN;
+        LOOP (int i = 0; i < sizeof(record->name) / 8; i++)
+            key = mix(key, ((u64 *)record->name)[i]);
+    }
+    if (announced.lookup(&key))
+        return key;
+    record->kind = DETAIL_CHAIN;
+    record->op = op;
+    record->key = key;
+    record->parent = parent;
+    if (details.ringbuf_output(record, sizeof(*record), BPF_RB_NO_WAKEUP))
+        return UNKNOWN_CHAIN;
+    mark_announced(key);
+    return key;
+}
+
+INLINE void open_op(struct pt_regs *ctx, struct thread *thread, struct hit *hit, u64 now)
+{
+    u64 depth = REREAD(thread->op_depth);
+    if (depth >= MAX_OP_DEPTH) {
+        count(COUNT_DEEP_OPS);
+        if (hit->entry_sp > thread->too_deep_sp)
+            thread->too_deep_sp = hit->entry_sp;
+        return;
+    }
+    struct open_op *op = &thread->ops[depth];
+    op->sp = hit->entry_sp;
+    op->start = now;
+    op->children_time = 0;
+    op->op = hit->op;
+    op->chain = extend_chain(ctx, thread, hit->op);
+    if (op->chain == UNKNOWN_CHAIN)
+        count(COUNT_OP_NAMES);
+    thread->op_depth = depth + 1;
+}
+
+INLINE void handle_op(struct pt_regs *ctx)
+{
+    struct hit hit = decode_hit(ctx);
+    struct process *process = processes.lookup(&hit.process);
+    if (!process || !process->ops_live)
+        return;
+    struct thread *thread = current_thread(hit.process);
+    if (!thread) {
+        if (hit.site == SITE_OP_ENTRY)
+            count(COUNT_OPS);
+        return;
+    }
+    u64 now = bpf_ktime_get_ns();
+    close_ops_at_or_below(thread, hit.entry_sp, hit.site == SITE_CATCH ? EVENT_OP_RAISED : EVENT_OP_VANISHED, now);
+    if (hit.site == SITE_OP_ENTRY) {
+        open_op(ctx, thread, &hit, now);
+    } else if (hit.site == SITE_OP_EXIT && hit.entry_sp > thread->too_deep_sp) {
+        /* An op that began before the probes were live has an exit and no entry. */
+        u64 top = REREAD(thread->op_depth) - 1;
+        if (top < MAX_OP_DEPTH && thread->ops[top].op == hit.op)
+            close_op(thread, EVENT_OP_RETURNED, now);
+    }
+}
+
+int on_op(struct pt_regs *ctx)
+{
+    handle_op(ctx);
+    return stay_on_the_thread_stack(ctx);
+}

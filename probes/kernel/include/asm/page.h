@@ -1,0 +1,2 @@
+#pragma once
+#define PAGE_SIZE HOST_PAGE_SIZE

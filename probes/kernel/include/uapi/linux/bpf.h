@@ -1,0 +1,1 @@
+/* bcc includes this header; the probes need nothing from it. */

@@ -1,0 +1,176 @@
+"""What the probes and the collector exchange. The C declarations are generated from these."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+MAX_PYTHON_FRAMES = 256
+MAX_OP_DEPTH = 64
+
+
+class Site(enum.IntEnum):
+    """What a probed instruction means."""
+
+    CPU_ALLOCATE = 1
+    CPU_FREE = 2
+    CPU_OUT_OF_MEMORY = 3
+    DEVICE_REPORT = 4
+    DEVICE_OUT_OF_MEMORY = 5
+    CODE_FREE = 6
+    OP_ENTRY = 7
+    OP_EXIT = 8
+    CATCH = 9
+
+
+class Event(enum.IntEnum):
+    ALLOCATE = 1
+    FREE = 2
+    LOST_FREE = 3  # Never in the ring: the collector makes it from the lost_frees map.
+    OUT_OF_MEMORY = 4
+    OP_RETURNED = 5
+    OP_RAISED = 6
+    OP_VANISHED = 7
+
+
+class Detail(enum.IntEnum):
+    STACK = 1
+    CODE = 2
+    CHAIN = 3
+    THREAD = 4
+    FORK = 5
+    VFORK = 6
+    EXEC = 7
+    EXIT = 8
+
+
+class Counter(enum.IntEnum):
+    """Named as in tracer.model.losses."""
+
+    ALLOCATIONS = 0
+    FREES = 1
+    OPS = 2
+    UNPLACED_FREES = 3
+    STACKS = 4
+    CUT_STACKS = 5
+    OP_NAMES = 6
+    DEEP_OPS = 7
+
+
+NO_CHAIN = 0
+UNKNOWN_CHAIN = 1
+BOXED_OP = 0
+POSITION_BITS = 48
+
+
+def cookie(process: int, site: Site, pushed: int = 0, op: int = 0) -> int:
+    """What a program learns of the site that it was hit at. `struct hit` in common.c takes it apart."""
+    return process << 32 | op << 16 | (pushed // 8) << 5 | site
+
+
+def _struct(*fields: tuple[Any, ...]) -> np.dtype[np.void]:
+    return np.dtype(list(fields), align=True)
+
+
+# For an op, `address` is its start time, `size` its own time and `key` its chain.
+EVENT = _struct(
+    ("time", "u8"),
+    ("address", "u8"),
+    ("size", "i8"),
+    ("key", "u8"),
+    ("process", "u4"),
+    ("tid", "u4"),
+    ("share", "u4"),
+    ("device", "u2"),
+    ("shared", "u1"),
+    ("kind", "u1"),
+)
+BLOCK = _struct(("address", "u8"), ("process", "u4"), ("device", "u2"), ("shared", "u2"))
+LOST_FREE = _struct(("first", "u8"), ("last", "u8"))
+CODE_KEY = _struct(("address", "u8"), ("process", "u8"))
+
+# How to walk a process's Python stacks. `threads_head` is 0 where that is not known.
+PYTHON = _struct(
+    ("threads_head", "u8"),
+    ("code_type", "u8"),
+    ("position_mask", "u8"),
+    *(
+        (name, "u4")
+        for name in (
+            "marker_mask",
+            "thread_next",
+            "thread_id",
+            "thread_frame",
+            "has_cframe",
+            "cframe_frame",
+            "frame_size",
+            "frame_previous",
+            "frame_code",
+            "frame_position",
+            "frame_marker",
+            "code_name",
+            "code_filename",
+            "code_linetable",
+        )
+    ),
+)
+PROCESS = _struct(
+    ("epoch", "u8"),  # Part of every stack's key, so changing it makes all stacks new.
+    ("c10_start", "u8"),
+    ("c10_end", "u8"),
+    ("ops_live", "u8"),
+    ("python", PYTHON),
+)
+
+# `position` has the instruction in its low POSITION_BITS, and the frame's ownership bytes above them.
+PYTHON_FRAME = _struct(("code", "u8"), ("position", "u8"))
+# Followed by its frames.
+STACK = _struct(
+    ("kind", "u4"),
+    ("process", "u4"),
+    ("key", "u8"),
+    ("chain", "u8"),
+    ("python_frames", "u4"),
+    ("cut", "u2"),
+    ("has_ops", "u2"),
+)
+COPY = _struct(("address", "u8"), ("size", "u8"))
+# Copies of a code object and of what it points to, followed by the copy of its line table.
+CODE = _struct(
+    ("kind", "u4"),
+    ("process", "u4"),
+    *((name, COPY) for name in ("object", "name", "filename", "linetable")),
+    ("object_bytes", "u1", 256),
+    ("name_bytes", "u1", 256),
+    ("filename_bytes", "u1", 512),
+)
+CHAIN = _struct(("kind", "u4"), ("op", "u4"), ("key", "u8"), ("parent", "u8"), ("name", "S128"))
+THREAD = _struct(("kind", "u4"), ("process", "u4"), ("tid", "u8"), ("name", "S16"))
+# `value` is the child's PID for a fork, and the wait status for an exit.
+LIFECYCLE = _struct(("kind", "u4"), ("pid", "u4"), ("time", "u8"), ("value", "u4"), ("oom_killed", "u4"))
+
+STRUCTS = {
+    "event": EVENT,
+    "block": BLOCK,
+    "lost_free": LOST_FREE,
+    "code_key": CODE_KEY,
+    "python": PYTHON,
+    "process": PROCESS,
+    "python_frame": PYTHON_FRAME,
+    "stack_record": STACK,
+    "copy": COPY,
+    "code_record": CODE,
+    "chain_record": CHAIN,
+    "thread_record": THREAD,
+    "lifecycle_record": LIFECYCLE,
+}
+ENUMS = {"SITE": Site, "EVENT": Event, "DETAIL": Detail, "COUNT": Counter}
+CONSTANTS = {
+    "MAX_PYTHON_FRAMES": MAX_PYTHON_FRAMES,
+    "MAX_OP_DEPTH": MAX_OP_DEPTH,
+    "NO_CHAIN": NO_CHAIN,
+    "UNKNOWN_CHAIN": UNKNOWN_CHAIN,
+    "BOXED_OP": BOXED_OP,
+    "POSITION_BITS": POSITION_BITS,
+    "COUNTERS": len(Counter),
+}

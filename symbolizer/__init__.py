@@ -1,0 +1,1 @@
+"""Addresses to frames. Knows nothing of BPF, torch or traces."""

@@ -1,0 +1,64 @@
+"""Facts about files, kept between runs in a folder that only its owner can write."""
+
+import contextlib
+import os
+import pwd
+import secrets
+import stat
+from collections.abc import Iterator
+
+
+def folder() -> str:
+    # sudo may keep the caller's HOME, and root must not trust what another user can write.
+    with contextlib.suppress(KeyError):
+        return os.environ.get("TENSORSNOOP_CACHE_DIR") or os.path.join(
+            pwd.getpwuid(os.geteuid()).pw_dir, ".cache", "tensorsnoop"
+        )
+    return f"/var/tmp/tensorsnoop-{os.geteuid()}"
+
+
+def _is_private(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@contextlib.contextmanager
+def _opened() -> Iterator[int]:
+    os.makedirs(folder(), mode=0o700, exist_ok=True)
+    descriptor = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if not _is_private(descriptor):
+            raise PermissionError("another user can write to it")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def problem() -> str | None:
+    """Why the cache is not used, if it is not."""
+    try:
+        with _opened():
+            return None
+    except OSError as error:
+        return error.strerror or str(error)
+
+
+def load(name: str) -> bytes | None:
+    with contextlib.suppress(OSError), _opened() as directory:
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+        with open(descriptor, "rb") as file:
+            return file.read() if _is_private(descriptor) else None
+    return None
+
+
+def save(name: str, data: bytes) -> None:
+    """Best effort: without a cache, work is only repeated."""
+    with contextlib.suppress(OSError), _opened() as directory:
+        draft = f".{secrets.token_hex(8)}"
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+            os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
+        except OSError:
+            os.unlink(draft, dir_fd=directory)

@@ -1,0 +1,1 @@
+"""CPython structures, read from outside the process."""

@@ -1,0 +1,1 @@
+"""tensorsnoop: capture, store, analysis and reports. Nothing in here is public API."""

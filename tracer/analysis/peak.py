@@ -1,0 +1,95 @@
+"""The high-water mark, and what was live at it."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracer.analysis.grouping import Tally
+from tracer.analysis.sites import Sites
+from tracer.analysis.timeline import SharedOnce, changes, distinct_blocks
+from tracer.analysis.view import Replay, Step, View
+from tracer.model import tables
+from tracer.model.tables import Table
+
+
+@dataclass
+class Level:
+    """One device's live bytes: now, and at their highest."""
+
+    live_bytes: int = 0
+    peak_bytes: int = 0
+    peak_ns: int = 0
+
+
+class Levels:
+    def __init__(self, view: View) -> None:
+        self._start_ns = view.start_ns
+        self._once = SharedOnce()
+        self.by_device: dict[int, Level] = {}
+
+    def add(self, step: Step) -> None:
+        changed = changes(step)
+        deltas, devices = self._once.deltas(changed), changed["device"]
+        for device in np.flatnonzero(np.bincount(devices)).tolist():
+            level, own = self.by_device.setdefault(device, Level()), devices == device
+            totals = level.live_bytes + np.cumsum(deltas[own])
+            highest = int(totals.argmax())
+            if totals[highest] > level.peak_bytes:
+                level.peak_bytes = int(totals[highest])
+                level.peak_ns = max(self._start_ns, int(changed.time_ns[own][highest]))
+            level.live_bytes = int(totals[-1])
+
+
+@dataclass
+class SiteShare:
+    stack: int  # The one that has the most bytes at this site.
+    bytes: int = 0
+    count: int = 0
+
+
+@dataclass
+class Peak:
+    device: int | None = None
+    bytes: int = 0
+    time_ns: int | None = None
+    sites: list[SiteShare] = field(default_factory=list)
+    other_devices: dict[int, int] = field(default_factory=dict)
+
+
+def by_site(live: Table, sites: Sites) -> list[SiteShare]:
+    """Largest first."""
+    tally = Tally("bytes", "count")
+    tally.add([live["stack"]], bytes=live["bytes"], count=1)
+    shares: dict[int, SiteShare] = {}
+    for (stack,), sums in sorted(tally.items(), key=lambda item: -item[1]["bytes"]):
+        share = shares.setdefault(int(sites.of_stack[stack]), SiteShare(stack))
+        share.bytes += sums["bytes"]
+        share.count += sums["count"]
+    return sorted(shares.values(), key=lambda share: -share.bytes)
+
+
+def live_at(view: View, time_ns: int) -> Table:
+    replay = Replay(View(view.trace, dataclasses.replace(view.selection, since_ns=time_ns, until_ns=time_ns)))
+    for _ in replay:
+        pass
+    return tables.sorted_by(replay.live(), "id")
+
+
+def find_peak(view: View, sites: Sites) -> Peak:
+    levels = Levels(view)
+    for step in Replay(view):
+        levels.add(step)
+    peaks = {device: level.peak_bytes for device, level in levels.by_device.items() if level.peak_bytes}
+    if not peaks:
+        return Peak()
+    device = max(peaks, key=lambda device: peaks[device])
+    time_ns = levels.by_device[device].peak_ns
+    live = live_at(view, time_ns)
+    return Peak(
+        device,
+        peaks.pop(device),
+        time_ns,
+        by_site(distinct_blocks(live[live["device"] == device]), sites),
+        peaks,
+    )

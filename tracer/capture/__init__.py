@@ -1,0 +1,1 @@
+"""Compile and attach the probes, drain their rings and write the trace."""

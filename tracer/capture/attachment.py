@@ -1,0 +1,73 @@
+"""The probes in one process."""
+
+import os
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from probes import layouts
+from tracer.capture import kernel
+from tracer.capture.op_chains import OpChains
+from tracer.capture.programs import Programs
+from tracer.capture.python_stacks import describe_walk
+from tracer.target.image import Image, ProbedFile
+
+# Closing a link waits for the kernel's readers, which would hold up the draining of the rings.
+_closers = ThreadPoolExecutor(16, "detach")
+
+
+def close_links(links: list[int]) -> None:
+    while links:
+        _closers.submit(os.close, links.pop())
+
+
+class Attachment:
+    """Links are silent until `enable`, so that the probes of a process go live at one instant."""
+
+    def __init__(self, programs: Programs, chains: OpChains, number: int, pid: int, image: Image) -> None:
+        self._programs = programs
+        self._chains = chains
+        self._pid = pid
+        self._links: list[int] = []
+        self.number = number
+        self.image = image
+        self.has_ops = False
+
+    def _link(self, program: str, file: ProbedFile) -> None:
+        if not file.probes:
+            return
+        cookies = [
+            layouts.cookie(self.number, p.site, p.pushed, self._chains.number(p.op)) for p in file.probes
+        ]
+        path = f"/proc/self/fd/{file.elf.file.fileno()}"
+        offsets = [probe.offset for probe in file.probes]
+        self._links.append(
+            kernel.link_uprobes(self._programs.uprobe(program), path, self._pid, offsets, cookies)
+        )
+
+    def link_allocator(self) -> None:
+        self._link("on_allocator", self.image.c10)
+        if self.image.code_free:
+            self._link("on_code_free", self.image.code_free)
+
+    def link_ops(self, files: list[ProbedFile]) -> None:
+        for file in files:
+            self._link("on_op", file)
+        self.has_ops = any(file.probes for file in files)
+
+    def enable(self) -> None:
+        settings = np.zeros(1, layouts.PROCESS)
+        settings["epoch"] = time.monotonic_ns()
+        settings["c10_start"], settings["c10_end"] = self.image.c10_span
+        settings["ops_live"] = self.has_ops
+        if self.image.python:
+            describe_walk(self.image.python, settings[0]["python"])
+        self._programs.processes.set(struct.pack("I", self.number), settings.tobytes())
+
+    def disable(self) -> None:
+        self._programs.processes.delete(struct.pack("I", self.number))
+
+    def unlink(self) -> None:
+        close_links(self._links)

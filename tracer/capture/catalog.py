@@ -1,0 +1,39 @@
+"""Gives each distinct frame and stack one number, and maps the kernel's keys to those numbers."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.model.definitions import NO_STACK, Definitions, Frame, Stack
+
+# Keys die with their processes and code objects, and the kernel does not say which.
+MAX_KEYS = 200_000
+
+
+class Catalog:
+    def __init__(self, definitions: Definitions) -> None:
+        self._definitions = definitions
+        self._frames: dict[Frame, int] = {}
+        self._stacks = {stack: number for number, stack in enumerate(definitions.stacks)}
+        self.keys: dict[int, int] = {}
+        self._retired_keys: dict[int, int] = {}
+
+    def frame(self, frame: Frame) -> int:
+        if frame not in self._frames:
+            self._frames[frame] = len(self._definitions.frames)
+            self._definitions.frames.append(frame)
+        return self._frames[frame]
+
+    def stack(self, stack: Stack) -> int:
+        if stack not in self._stacks:
+            self._stacks[stack] = len(self._definitions.stacks)
+            self._definitions.stacks.append(stack)
+        return self._stacks[stack]
+
+    def look_up(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]:
+        distinct = np.unique(keys)
+        numbers = [self.keys.get(key) or self._retired_keys.get(key, NO_STACK) for key in distinct.tolist()]
+        return np.array(numbers, np.uint32)[np.searchsorted(distinct, keys)]
+
+    def retire_keys(self) -> None:
+        """For when the kernel has been made to forget them. Events in flight may still use them."""
+        self.keys, self._retired_keys = {}, self.keys

@@ -1,0 +1,156 @@
+"""From the rings to chunks of a trace."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from probes.layouts import EVENT, Counter, Event
+from tracer.capture.details import Details
+from tracer.capture.lost_frees import LostFrees
+from tracer.capture.pairing import Pairing, settle
+from tracer.capture.programs import Programs
+from tracer.capture.ring import EventRing
+from tracer.model import tables
+from tracer.model.definitions import Definitions, Process
+from tracer.model.tables import ENDING, OP, OUT_OF_MEMORY, Chunk, Integers, State, Table, where
+from tracer.target.image import Image
+from tracer.target.process import LiveProcess
+
+BATCH_EVENTS = 1 << 16
+_MAX_WARNINGS = 50
+
+
+def strictly_rising(times: Integers, after_ns: int) -> Integers:
+    """The ring's order is the true one. Times are nudged to agree, so that sorting by time keeps it."""
+    steps = np.arange(1, len(times) + 1)
+    return np.maximum.accumulate(np.maximum(times - steps, after_ns)) + steps
+
+
+class Collector:
+    def __init__(self, programs: Programs, definitions: Definitions, say: Callable[[str], None]) -> None:
+        self._programs = programs
+        self._say = say
+        self._lost_frees = LostFrees(programs.lost_frees)
+        self._counters = programs.counters()
+        self._doubt_ns: int | None = None
+        self._ending: dict[int, tuple[int, str, int | None]] = {}
+        self._time_ns = 0
+        self.definitions = definitions
+        self.details = Details(programs, definitions)
+        self.chains = self.details.chains
+        self.ring = EventRing(programs.descriptor("events"), programs.ring_bytes, EVENT)
+        self.pairing = Pairing()
+        self.ops = 0
+        self.batch_events = BATCH_EVENTS
+
+    def warn(self, warning: str) -> None:
+        warnings = self.definitions.recording.warnings
+        if warning not in warnings and len(warnings) < _MAX_WARNINGS:
+            warnings.append(warning)
+            self._say(f"warning: {warning}")
+
+    def count_loss(self, name: str, count: int = 1) -> None:
+        losses = self.definitions.recording.losses
+        losses[name] = losses.get(name, 0) + count
+
+    def take_lifecycle(self) -> list[bytes]:
+        self.details.drain()
+        notices, self.details.lifecycle = self.details.lifecycle, []
+        return notices
+
+    def begin_process(self, number: int, record: Process, process: LiveProcess, image: Image) -> None:
+        if not self._time_ns:
+            self._time_ns = self.definitions.recording.start_ns = record.attached_ns
+            self.definitions.recording.wall_time = time.time()
+        self.definitions.processes[number] = record
+        self.details.begin_process(number, process, image)
+
+    def end_process(self, number: int, time_ns: int, ending: str, status: int | None) -> None:
+        """Takes effect once all of its events have been read."""
+        self._ending[number] = time_ns, ending, status
+
+    def chunks(self) -> Iterator[Chunk]:
+        """All that is in the ring now. Each chunk must be written before the next is asked for."""
+        now, pending = time.monotonic_ns(), self.ring.pending
+        self._read_counters()
+        while True:
+            wanted = min(pending, self.batch_events)
+            events = self.ring.take(wanted)
+            pending -= len(events)
+            self.details.drain()
+            # Everything that happened up to the horizon has been read.
+            horizon = now if not pending else int(events["time"].max(initial=self._time_ns))
+            chunk, ended = self._chunk(events, horizon)
+            yield chunk
+            for number in ended:
+                self.details.forget_process(number)
+                del self.definitions.processes[number]
+            if not pending or len(events) < wanted:
+                break
+        self.details.bound_keys()
+
+    def _read_counters(self) -> None:
+        counters = self._programs.counters()
+        changes = {counter: value - self._counters[counter] for counter, value in counters.items()}
+        self._counters = counters
+        for counter, change in changes.items():
+            if change:
+                self.count_loss(counter.name.lower(), change)
+        if changes[Counter.FREES]:
+            self._lost_frees.collect()
+        if changes[Counter.UNPLACED_FREES]:
+            self._doubt_ns = time.monotonic_ns()
+
+    def _chunk(self, events: Table, horizon: int) -> tuple[Chunk, list[int]]:
+        events = self._lost_frees.merge_into(events, horizon)
+        events = where(events, np.isin(events["process"], list(self.definitions.processes)))
+        if self.chains.unobserved:
+            events = where(events, ~np.isin(events["key"], np.fromiter(self.chains.unobserved, np.uint64)))
+        events["key"] = self.details.catalog.look_up(events["key"])
+        events["time"] = strictly_rising(events["time"].astype(np.int64), self._time_ns)
+        last_event_ns = int(events["time"][-1]) if len(events) else self._time_ns
+        chunk = Chunk(self._time_ns, max(horizon, last_event_ns + 1))
+        self._time_ns = chunk.end_ns
+
+        kinds = np.ascontiguousarray(events["kind"])
+        chunk.tables = self.pairing.pair(where(events, kinds <= Event.LOST_FREE))
+        chunk.tables["ops"] = _ops(where(events, kinds >= Event.OP_RETURNED))
+        chunk.tables["out_of_memory"] = _failures(where(events, kinds == Event.OUT_OF_MEMORY))
+        self.ops += len(chunk["ops"])
+        self._note_activity(chunk["allocations"])
+
+        endings = [chunk["endings"]]
+        ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
+        if self._doubt_ns and (ended or self._doubt_ns <= horizon or self.definitions.recording.stopped_by):
+            endings.append(self.pairing.end_all(chunk.end_ns, State.UNKNOWN))
+            self._doubt_ns = None if self._doubt_ns <= horizon else self._doubt_ns
+        for number in ended:
+            record = self.definitions.processes[number]
+            time_ns, record.ending, record.status = self._ending.pop(number)
+            record.end_ns = min(
+                max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns
+            )
+            endings.append(self.pairing.end_all(record.end_ns, State.LIVE, number))
+        chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
+        return chunk, ended
+
+    def _note_activity(self, born: Table) -> None:
+        for number in np.unique(born["process"]).tolist():
+            times, record = born["alloc_ns"][born["process"] == number], self.definitions.processes[number]
+            record.first_allocation_ns = record.first_allocation_ns or int(times[0])
+            record.last_allocation_ns = int(times[-1])
+
+
+def _ops(events: Table) -> Table:
+    ops = tables.project(events, OP)
+    ops["start_ns"], ops["end_ns"], ops["self_ns"] = events["address"], events["time"], events["size"]
+    ops["stack"], ops["outcome"] = events["key"], events["kind"] - Event.OP_RETURNED
+    return ops
+
+
+def _failures(events: Table) -> Table:
+    failures = tables.project(events, OUT_OF_MEMORY)
+    failures["time_ns"], failures["stack"] = events["time"], events["key"]
+    failures["bytes"] = np.where(events["size"] < 0, np.iinfo(np.int64).max, events["size"])
+    return failures

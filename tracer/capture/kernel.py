@@ -1,0 +1,110 @@
+"""The bpf() calls that bcc lacks, or makes too slowly."""
+
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Iterator, Sequence
+
+from tracer.model.errors import Failure
+from tracer.target.arch import host
+
+UPROBE_MULTI = 48
+_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY = range(5)
+_RAW_TRACEPOINT_OPEN, _TAKE, _LINK_CREATE = 17, 21, 28
+_MAP_TYPE_ARRAY = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def bpf(command: int, layout: str, *fields: int | bytes | ctypes.Array[ctypes.c_char]) -> int:
+    """Bytes and buffers among the fields are passed by address."""
+    values = [ctypes.create_string_buffer(field) if isinstance(field, bytes) else field for field in fields]
+    attributes = struct.pack(layout, *(v if isinstance(v, int) else ctypes.addressof(v) for v in values))
+    result: int = _libc.syscall(
+        host.SYS_BPF, command, ctypes.create_string_buffer(attributes), len(attributes)
+    )
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+class Map:
+    def __init__(self, descriptor: int, key_size: int, value_size: int) -> None:
+        self.descriptor = descriptor
+        self._key_size = key_size
+        self._value_size = value_size
+
+    def _fetch(self, command: int, key: bytes | int, size: int) -> bytes | None:
+        answer = ctypes.create_string_buffer(size)
+        try:
+            bpf(command, "IQQ", self.descriptor, key, answer if size else 0)
+        except FileNotFoundError:
+            return None
+        return answer.raw
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._fetch(_LOOKUP, key, self._value_size)
+
+    def take(self, key: bytes) -> bytes | None:
+        """Looks up and deletes in one atomic step."""
+        return self._fetch(_TAKE, key, self._value_size)
+
+    def set(self, key: bytes, value: bytes) -> None:
+        bpf(_UPDATE, "IQQQ", self.descriptor, key, value, 0)
+
+    def delete(self, key: bytes) -> None:
+        self._fetch(_DELETE, key, 0)
+
+    def __iter__(self) -> Iterator[bytes]:
+        key = self._fetch(_NEXT_KEY, 0, self._key_size)
+        while key is not None:
+            yield key
+            key = self._fetch(_NEXT_KEY, key, self._key_size)
+
+
+def link_uprobes(program: int, path: str, pid: int, offsets: Sequence[int], cookies: Sequence[int]) -> int:
+    """One link for all the sites of one file in one process. It lasts until its descriptor is closed."""
+    if pid == 0:
+        raise ValueError("a link without a PID would trap every process")
+    words = struct.Struct(f"{len(offsets)}Q")
+    sites = (os.fsencode(path), words.pack(*offsets), 0, words.pack(*cookies), len(offsets))
+    return bpf(_LINK_CREATE, "IIIIQQQQIIi", program, 0, UPROBE_MULTI, 0, *sites, 0, pid)
+
+
+def link_tracepoint(program: int, name: str) -> int:
+    return bpf(_RAW_TRACEPOINT_OPEN, "QI", name.encode(), program)
+
+
+def require_bpf() -> None:
+    try:
+        os.close(bpf(_MAP_CREATE, "IIII", _MAP_TYPE_ARRAY, 4, 4, 1))
+    except OSError as error:
+        if error.errno == errno.ENOSYS:
+            raise Failure(
+                "this kernel or sandbox has no BPF", "Record on a host whose kernel has CONFIG_BPF_SYSCALL."
+            ) from None
+        raise Failure(
+            f"the kernel refuses BPF to this process ({error.strerror})",
+            "In a container, run privileged; on a host, check seccomp and kernel lockdown.",
+        ) from None
+
+
+def require_sound_uprobes(program: int) -> None:
+    """The first kernels with uprobe_multi filtered by thread and not by process (fixed by 46ba0e49b642).
+
+    Both links are bound to fail, as "/" is no regular file. The errors tell what the kernel has.
+    """
+
+    def error_for(pid: int) -> int | None:
+        try:
+            os.close(link_uprobes(program, "/", pid, [0], [0]))
+        except OSError as error:
+            return error.errno
+        return None
+
+    if error_for(os.getpid()) != errno.EBADF or error_for(-1) != errno.EINVAL:
+        raise Failure(
+            "this kernel has no uprobe_multi links that cover all the threads of a process",
+            "Use Linux 6.10 or later, or an updated 6.6 or later.",
+        )

@@ -1,0 +1,43 @@
+"""Starts the command of `record -- COMMAND`, as the user who called sudo."""
+
+import contextlib
+import os
+import pwd
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from tracer.model.errors import Failure
+
+
+def sudo_caller() -> tuple[int, int] | None:
+    with contextlib.suppress(KeyError, ValueError):
+        return int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"])
+    return None
+
+
+def _environment_as_given() -> dict[bytes, bytes]:
+    """Ours has gained settings for our own libraries since."""
+    with open("/proc/self/environ", "rb") as file:
+        return {
+            name: value for name, _, value in (v.partition(b"=") for v in file.read().split(b"\0")) if name
+        }
+
+
+def launch(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    environment = _environment_as_given()
+    identity: dict[str, Any] = {}
+    if (caller := sudo_caller()) and caller[0] != 0:
+        identity = {"user": caller[0], "group": caller[1], "extra_groups": []}
+        with contextlib.suppress(KeyError):
+            account = pwd.getpwuid(caller[0])
+            identity["extra_groups"] = os.getgrouplist(account.pw_name, caller[1])
+            own = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+            environment |= {os.fsencode(name): os.fsencode(value) for name, value in own.items()}
+    try:
+        return subprocess.Popen(command, env=environment, **identity)
+    except OSError as error:
+        raise Failure(
+            f"cannot run {command[0]}: {error.strerror}",
+            "sudo changes PATH, so give the program's full path.",
+        ) from None

@@ -1,0 +1,95 @@
+"""Turns allocations and frees into lifetimes, a batch at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from probes.layouts import Event
+from tracer.model import tables
+from tracer.model.live_set import LiveSet
+from tracer.model.tables import ALLOCATION, ENDING, OLDER_FREE, OPEN, Integers, State, Table, join, where
+
+
+def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
+    """An address means one block only within one process, device and allocator."""
+    keys = (
+        events["process"].astype(np.int64) << 24 | events["device"].astype(np.int64) << 8 | events["shared"]
+    )
+    if len(keys) and (keys == keys[0]).all():
+        yield int(keys[0]), np.arange(len(keys))
+    elif len(keys):
+        order = np.argsort(keys, kind="stable")
+        for indices in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+            yield int(keys[indices[0]]), indices
+
+
+def _endings(rows: Table, end_ns: Integers | int, state: Integers | State) -> Table:
+    endings = tables.project(rows, ENDING)
+    endings["end_ns"], endings["state"] = end_ns, state
+    return endings
+
+
+class Pairing:
+    def __init__(self) -> None:
+        self._live: dict[int, LiveSet] = {}
+        self.allocations = 0
+
+    def live(self) -> Table:
+        return join([space.rows() for space in self._live.values()], ALLOCATION)
+
+    def pair(self, events: Table) -> dict[str, Table]:
+        """`events` are allocations and frees in the order in which they happened, with `key` as the stack."""
+        kinds, times = np.ascontiguousarray(events["kind"]), events["time"].astype(np.int64)
+        born = self._begin(where(events, kinds == Event.ALLOCATE))
+        row_of = np.cumsum(kinds == Event.ALLOCATE) - 1
+        # Any event at a block's address ends it, but only a free that was seen proves when.
+        verdicts = np.where(kinds == Event.FREE, State.FREED, State.UNKNOWN)
+        endings, unmatched = [], []
+        for key, indices in _spaces(events):
+            addresses = events["address"][indices]
+            order = np.argsort(addresses, kind="stable")
+            indices, addresses = indices[order], addresses[order]
+            first = np.concatenate(([True], addresses[1:] != addresses[:-1]))
+            allocates = kinds[indices] == Event.ALLOCATE
+            ends_previous = ~first & np.roll(allocates, 1)
+
+            enders = indices[ends_previous]
+            ended = row_of[indices[np.flatnonzero(ends_previous) - 1]]
+            born["end_ns"][ended], born["state"][ended] = times[enders], verdicts[enders]
+
+            space = self._live.setdefault(key, LiveSet(ALLOCATION, "address"))
+            found, earlier = space.remove(addresses[first])
+            enders = indices[first][found]
+            endings.append(_endings(earlier, times[enders], verdicts[enders]))
+            space.add(born.take(row_of[indices[allocates & np.roll(first, -1)]]))
+
+            ends_previous[np.flatnonzero(first)[found]] = True
+            unmatched.append(indices[~ends_previous & (kinds[indices] == Event.FREE)])
+        older = events.take(np.sort(np.concatenate([np.zeros(0, np.int64), *unmatched])))
+        older_frees = tables.project(older, OLDER_FREE)
+        older_frees["time_ns"], older_frees["bytes"] = older["time"], older["size"]
+        return {"allocations": born, "endings": join(endings, ENDING), "older_frees": older_frees}
+
+    def _begin(self, events: Table) -> Table:
+        born = tables.project(events, ALLOCATION)
+        born["id"] = np.arange(1, len(born) + 1) + self.allocations
+        born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
+        born["end_ns"] = OPEN
+        self.allocations += len(born)
+        return born
+
+    def end_all(self, time_ns: int, state: State, process: int | None = None) -> Table:
+        """Ends every live block, or those of one process."""
+        keys = [key for key in self._live if process in (None, key >> 24)]
+        return _endings(join([self._live.pop(key).rows() for key in keys], ALLOCATION), time_ns, state)
+
+
+def settle(born: Table, endings: Table) -> Table:
+    """Writes the endings of blocks in `born` into their rows, and returns the others in the order of IDs."""
+    endings = tables.sorted_by(endings, "id")
+    if not len(born):
+        return endings
+    own = where(endings, endings["id"] >= born["id"][0])
+    rows = own["id"] - born["id"][0]
+    born["end_ns"][rows], born["state"][rows] = own["end_ns"], own["state"]
+    return endings[: len(endings) - len(own)]

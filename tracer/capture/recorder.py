@@ -1,0 +1,193 @@
+"""One recording, from the first probe to the last block."""
+
+import contextlib
+import platform
+import resource
+import select
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from tracer.capture.attachment import close_links
+from tracer.capture.collector import Collector
+from tracer.capture.programs import DEFAULT_RING_BYTES, Programs
+from tracer.capture.tree import Tree
+from tracer.model.definitions import Definitions, Recording
+from tracer.model.errors import Failure
+from tracer.model.losses import lost_events
+from tracer.store.output import Output
+from tracer.store.writer import Writer
+from tracer.target.process import LiveProcess
+from tracer.target.python import is_python
+
+_FLUSH_SECONDS = 0.5
+_IDLE_SECONDS = 0.05
+_WAITING_SECONDS = 0.02
+_STARTING_SECONDS = 1.0
+_DEFAULT_WAIT_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Options:
+    duration: float | None = None
+    wait: float | None = None
+    ops: bool = False
+    max_size: int | None = None
+    ring_bytes: int = DEFAULT_RING_BYTES
+
+
+@dataclass(frozen=True)
+class Progress:
+    seconds: float
+    processes: int
+    allocations: int
+    ops: int
+    lost_events: int
+    file_bytes: int
+
+
+class Console(Protocol):
+    def say(self, message: str) -> None: ...
+    def show(self, progress: Progress) -> None: ...
+
+
+class Recorder:
+    def __init__(self, output: Output, options: Options, console: Console) -> None:
+        self._output = output
+        self._options = options
+        self._console = console
+        self._programs = Programs(options.ring_bytes)
+        self._programs.uprobe("on_allocator")
+        self.recording = Recording(host=platform.node(), kernel=platform.release(), ops=options.ops)
+        self._collector = Collector(self._programs, Definitions(self.recording), console.say)
+        if options.max_size:
+            # A file turns over between chunks, so a chunk must be a small part of it.
+            self._collector.batch_events = min(
+                self._collector.batch_events, max(256, options.max_size // 128)
+            )
+        self._writer: Writer | None = None
+        self._attached_at: float | None = None
+
+    def record(self, root: LiveProcess, launched: bool, interrupted: Callable[[], bool]) -> Progress:
+        self.recording.root_pid, self.recording.launched = root.pid, launched
+        # Each process takes about eight descriptors.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(close_links, self._programs.link_lifecycle())
+            tree = Tree(self._programs, self._collector, root, self._options.ops)
+            cleanup.callback(tree.close)
+            cleanup.callback(lambda: self._writer and self._writer.close())
+            reason = self._run(tree, interrupted)
+            tree.silence()
+            if not self._writer:
+                raise _never_attached(root.pid, reason)
+            self._flush()
+            self.recording.stopped_by = reason
+            self._flush()
+            return self._progress(tree)
+
+    def _run(self, tree: Tree, interrupted: Callable[[], bool]) -> str:
+        began = flushed = time.monotonic()
+        details = select.poll()
+        details.register(self._collector.details.ring.descriptor, select.POLLIN)
+        said: set[str] = set()
+        while not interrupted():
+            tree.update()
+            now = time.monotonic()
+            if not self._writer and self._collector.definitions.processes:
+                definitions, live = self._collector.definitions, self._collector.pairing.live
+                self._writer = Writer(self._output, definitions, live, self._options.max_size)
+            if tree.root_ended:
+                return "exit"
+            if self._attached_at is None and tree.attached and not tree.awaits_ops:
+                self._attached_at = now
+                self._announce(tree)
+            if self._attached_at is None:
+                if (excuse := self._excuse(tree, now - began)) and excuse not in said:
+                    said.add(excuse)
+                    self._console.say(excuse)
+                if not tree.has_torch and now - began > self._patience():
+                    return "wait"
+            left = _IDLE_SECONDS
+            if self._attached_at is not None and self._options.duration is not None:
+                left = self._attached_at + self._options.duration - now
+                if left <= 0:
+                    return "duration"
+            if self._writer and (now - flushed >= _FLUSH_SECONDS or self._is_filling()):
+                flushed = now
+                self._flush()
+                self._console.show(self._progress(tree))
+            else:
+                details.poll(1000 * min(left, _WAITING_SECONDS if tree.is_waiting else _IDLE_SECONDS))
+        return "signal"
+
+    def _patience(self) -> float:
+        """Whoever gives a duration expects an end, even if torch never comes."""
+        if self._options.wait is not None:
+            return self._options.wait
+        if self._options.duration is None or self.recording.launched:
+            return float("inf")
+        return _DEFAULT_WAIT_SECONDS
+
+    def _is_filling(self) -> bool:
+        ring = self._collector.ring
+        return ring.pending >= self._collector.batch_events or ring.pending_bytes > ring.size // 4
+
+    def _excuse(self, tree: Tree, waited: float) -> str | None:
+        """Why the probes are not live yet."""
+        pid = self.recording.root_pid
+        if tree.has_torch:
+            return (
+                "finding the ops in this build of PyTorch; the next time is faster" if waited > 0.5 else None
+            )
+        if self.recording.launched:
+            return None
+        if any(map(is_python, tree.processes)):
+            return f"waiting for process {pid} to import torch"
+        # A script that has only just started may be about to run Python.
+        if self._options.wait is None and waited > _STARTING_SECONDS:
+            raise Failure(
+                f"process {pid} is not a PyTorch process: neither it nor a child has Python or libc10",
+                "Find the PID with `pgrep -af python`, or use --wait if it will start one.",
+            )
+        return None
+
+    def _announce(self, tree: Tree) -> None:
+        records = list(self._collector.definitions.processes.values())
+        others = f" ({tree.attached} processes have torch)" if tree.attached > 1 else ""
+        self._console.say(f"attached to {self.recording.root_pid}{others}, writing {self._output.path}")
+        for record in records:
+            if record.gap_start_ns is not None:
+                gap = ((record.ops_attached_ns or record.attached_ns) - record.gap_start_ns) / 1e6
+                self._console.say(
+                    f"gap: process {record.pid} had torch for up to {gap:.0f} ms before all probes were live"
+                )
+
+    def _flush(self) -> None:
+        assert self._writer
+        for chunk in self._collector.chunks():
+            self._writer.write(chunk)
+        if self._writer.outgrew_limit:
+            self._collector.warn("the stacks and live blocks alone need more room than --max-size gives")
+
+    def _progress(self, tree: Tree) -> Progress:
+        return Progress(
+            (time.monotonic_ns() - self.recording.start_ns) / 1e9,
+            tree.attached,
+            self._collector.pairing.allocations,
+            self._collector.ops,
+            lost_events(self.recording.losses),
+            self._writer.size if self._writer else 0,
+        )
+
+
+def _never_attached(pid: int, reason: str) -> Failure:
+    what = {"exit": "exited without loading", "wait": "did not, in the time allowed, load"}.get(
+        reason, "had not loaded"
+    )
+    return Failure(
+        f"process {pid} {what} PyTorch, so nothing was recorded",
+        "Check that it is the PyTorch process; --wait sets how long to wait for `import torch`.",
+    )

@@ -1,0 +1,77 @@
+"""What the commands that read a trace have in common."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tracer.analysis.view import Selection, View
+from tracer.cli.output import DEFAULT_TRACE, json_option
+from tracer.cli.quantities import Moment, MomentType
+from tracer.model.devices import TYPE_NAMES
+from tracer.store.reader import Trace
+
+limit_option = click.option(
+    "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
+)
+
+
+def _devices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.strip().lower() for value in values for name in value.split(","))
+    for name in names:
+        if not re.fullmatch(rf"({'|'.join(TYPE_NAMES)}|device\d+)(:\d+)?", name):
+            raise click.BadParameter(f"{name!r} is not a device; write it like cpu, cuda or cuda:0")
+    return tuple("cpu" if name.startswith("cpu") else name for name in names)
+
+
+def _ids(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
+    words = [word.strip() for value in values for word in value.split(",")]
+    if not all(re.fullmatch(r"[0-9]{1,9}", word) for word in words):
+        raise click.BadParameter("give numbers, with commas between them")
+    return tuple(map(int, words))
+
+
+def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the input and filter options, and calls the command with the View that they make."""
+
+    @click.option(
+        "-i", "--input", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace."
+    )
+    @click.option(
+        "--since",
+        type=MomentType(),
+        help="From this time after the start (2.5, 90s) or before the end (-1m).",
+    )
+    @click.option("--until", type=MomentType(), help="Up to this time. @N is a time as --json prints it.")
+    @click.option(
+        "--device",
+        "devices",
+        multiple=True,
+        callback=_devices,
+        metavar="DEVICE",
+        help="Only cpu, cuda, cuda:0...",
+    )
+    @click.option("--pid", "pids", multiple=True, callback=_ids, metavar="PIDS", help="Only these processes.")
+    @click.option("--tid", "tids", multiple=True, callback=_ids, metavar="TIDS", help="Only these threads.")
+    @json_option
+    @functools.wraps(command)
+    def with_view(
+        path: str,
+        since: Moment | None,
+        until: Moment | None,
+        devices: tuple[str, ...],
+        pids: tuple[int, ...],
+        tids: tuple[int, ...],
+        **options: Any,
+    ) -> None:
+        with Trace(path) as trace:
+            since_ns, until_ns = (
+                m.resolve(trace.start_ns, trace.end_ns) if m else None for m in (since, until)
+            )
+            if since_ns and until_ns and since_ns > until_ns:
+                raise click.UsageError("--since is later than --until")
+            command(View(trace, Selection(since_ns, until_ns, devices, pids, tids)), **options)
+
+    return with_view

@@ -1,0 +1,95 @@
+"""The rows of a trace. Times are CLOCK_MONOTONIC nanoseconds."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.void]
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# The `end_ns` of a block that has not ended.
+OPEN = np.iinfo(np.int64).max
+
+
+class State(enum.IntEnum):
+    LIVE = 0  # With an `end_ns`, it was live when its process ended.
+    FREED = 1
+    UNKNOWN = 2  # Its free may have been lost.
+
+
+class Outcome(enum.IntEnum):
+    RETURNED = 0
+    RAISED = 1
+    UNKNOWN = 2  # Its end was not seen; `end_ns` is when that was noticed.
+
+
+def _table(columns: str) -> np.dtype[np.void]:
+    return np.dtype(
+        [(name, f"<{kind}") for name, kind in (c.split(":") for c in columns.split())], align=True
+    )
+
+
+# `process` indexes Definitions.processes and `stack` indexes Definitions.stacks. `share` identifies
+# the file behind a `shared` block, or is 0.
+ALLOCATION = _table(
+    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4 "
+    "device:u2 shared:u1 state:u1"
+)
+ENDING = _table("id:i8 end_ns:i8 state:u1")
+OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 process:u4 tid:u4 outcome:u1")
+# `bytes` is 0 where the allocator does not tell.
+OLDER_FREE = _table("time_ns:i8 address:u8 bytes:i8 process:u4 tid:u4 device:u2")
+OUT_OF_MEMORY = _table("time_ns:i8 bytes:i8 stack:u4 process:u4 tid:u4 device:u2")
+
+LAYOUTS = {
+    "allocations": ALLOCATION,
+    "endings": ENDING,
+    "ops": OP,
+    "older_frees": OLDER_FREE,
+    "out_of_memory": OUT_OF_MEMORY,
+}
+
+
+def empty(layout: np.dtype[np.void]) -> Table:
+    return np.zeros(0, layout)
+
+
+def join(tables: Sequence[Table], layout: np.dtype[np.void]) -> Table:
+    """np.concatenate copies field by field, which is several times slower."""
+    raw = np.dtype((np.void, layout.itemsize))
+    return np.concatenate([table.view(raw) for table in (empty(layout), *tables)]).view(layout)
+
+
+def where(table: Table, mask: Mask) -> Table:
+    return table if mask.all() else table.take(np.flatnonzero(mask))
+
+
+def sorted_by(table: Table, column: str) -> Table:
+    return table.take(np.argsort(table[column], kind="stable"))
+
+
+def project(table: Table, layout: np.dtype[np.void]) -> Table:
+    """The columns that both layouts have; the others are zero."""
+    result = np.zeros(len(table), layout)
+    for name in set(layout.names or ()) & set(table.dtype.names or ()):
+        result[name] = table[name]
+    return result
+
+
+@dataclass
+class Chunk:
+    """What happened after `start_ns`, up to and including `end_ns`.
+
+    `allocations` began here, and have their end if that is here too. `endings` are of earlier ones.
+    """
+
+    start_ns: int
+    end_ns: int
+    tables: dict[str, Table] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Table:
+        return self.tables[name] if name in self.tables else empty(LAYOUTS[name])

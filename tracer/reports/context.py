@@ -1,0 +1,138 @@
+"""What every report says about its trace: what it covers, and what is missing from it."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from tracer.analysis.sites import Sites
+from tracer.analysis.view import View
+from tracer.model.definitions import Frame, Process
+from tracer.model.devices import device_name
+from tracer.model.losses import LOSSES, lost_events
+from tracer.model.tables import Table
+from tracer.reports import text
+
+Json = dict[str, Any]
+_MAX_FAILURES = 100
+_FAILURES_SHOWN = 3
+
+
+def frame_json(frame: Frame | None) -> Json:
+    if frame is None:
+        return {"name": None, "file": None, "line": None}
+    return {"name": frame.name, "file": frame.file, "line": frame.line}
+
+
+def site_json(view: View, sites: Sites, stack: int) -> Json:
+    frame, caller, ops = sites.frame(stack), sites.caller(stack), view.definitions.stacks[stack].ops
+    return frame_json(frame) | {
+        "source": frame.source if frame else None,
+        "ops": None if ops is None else list(ops),
+        "caller": frame_json(caller) if caller else None,
+    }
+
+
+def site_text(sites: Sites, stack: int) -> str:
+    caller = sites.caller(stack)
+    return text.place(sites.frame(stack)) + (f" <- {text.place(caller)}" if caller else "")
+
+
+def _ending(process: Process) -> str | None:
+    if process.ending == "exit":
+        return f"exited with status {process.status}"
+    if process.ending == "oom_kill":
+        return "was killed by the kernel's OOM killer"
+    if process.ending == "signal":
+        with contextlib.suppress(ValueError):
+            return f"was killed by {signal.Signals(process.status or 0).name}"
+        return f"was killed by signal {process.status}"
+    return None
+
+
+class Context:
+    """Make it after the analysis, which may come upon damage."""
+
+    def __init__(self, view: View, sites: Sites) -> None:
+        self._view = view
+        self._sites = sites
+        self._recording = view.definitions.recording
+        self._failures: list[Json] = []
+        self._failure_count = 0
+        for failures in view.rows("out_of_memory", "time_ns"):
+            self._note_failures(failures)
+
+    def _note_failures(self, failures: Table) -> None:
+        self._failure_count += len(failures)
+        for row in failures[: _MAX_FAILURES - len(self._failures)]:
+            self._failures.append(
+                {
+                    "time_ns": int(row["time_ns"]),
+                    "pid": self._view.definitions.processes[int(row["process"])].pid,
+                    "device": device_name(int(row["device"])),
+                    "bytes": int(row["bytes"]),
+                    **site_json(self._view, self._sites, int(row["stack"])),
+                }
+            )
+
+    def _gaps(self) -> list[Json]:
+        return [
+            {"pid": process.pid, "start_ns": process.gap_start_ns, "end_ns": process.attached_ns}
+            | {"ops_end_ns": process.ops_attached_ns}
+            for process in self._view.processes.values()
+            if process.gap_start_ns is not None
+        ]
+
+    def warnings(self) -> Iterator[str]:
+        if self._view.trace.damage:
+            yield f"the trace is incomplete, as {self._view.trace.damage}; the blocks before that are used"
+        elif self._recording.stopped_by is None:
+            yield "the recording is still running, or its recorder was killed; this is what it has written"
+        for name, count in self._recording.losses.items():
+            yield f"{count:,} {LOSSES.get(name, f'losses of kind {name}')}"
+        if lost_events(self._recording.losses):
+            yield "record with a larger --buffer-size to lose fewer events"
+        yield from self._recording.warnings
+
+    def json(self) -> Json:
+        view = self._view
+        return {
+            "start_ns": view.start_ns,
+            "end_ns": view.end_ns,
+            "pids": sorted({process.pid for process in view.processes.values()}),
+            "lost_events": lost_events(self._recording.losses),
+            "losses": dict.fromkeys(LOSSES, 0) | self._recording.losses,
+            "gaps": self._gaps(),
+            "out_of_memory": self._failures,
+            "complete": self._recording.stopped_by is not None and not view.trace.damage,
+            "warnings": list(self.warnings()),
+        }
+
+    def processes_json(self) -> list[Json]:
+        return [dataclasses.asdict(process) for process in self._view.processes.values()]
+
+    def lines(self) -> Iterator[str]:
+        view, selection = self._view, self._view.selection
+        pids = {process.pid for process in view.processes.values()}
+        who = f"process {min(pids)}" if len(pids) == 1 else text.counted(len(pids), "process", "processes")
+        filters = [f"device {name}" for name in selection.devices] + [
+            f"thread {tid}" for tid in selection.tids
+        ]
+        lost = text.counted(lost_events(self._recording.losses), "lost event")
+        yield f"# {view.trace.path}: {text.duration(view.end_ns - view.start_ns)} of {', '.join([who, *filters, lost])}"
+        for process in view.processes.values():
+            notable = process.pid == self._recording.root_pid or process.ending == "oom_kill"
+            if notable and (ending := _ending(process)):
+                yield f"# process {process.pid} {ending}"
+        for failure in self._failures[:_FAILURES_SHOWN]:
+            where = f" at {text.short_path(failure['file'])}:{failure['line']}" if failure["file"] else ""
+            yield f"# out of memory: {text.size(failure['bytes'])} refused on {failure['device']}{where}"
+        if self._failure_count > _FAILURES_SHOWN:
+            yield f"# out of memory {self._failure_count - _FAILURES_SHOWN:,} more times; `script` lists them"
+        if gaps := self._gaps():
+            longest = max(max(gap["end_ns"], gap["ops_end_ns"] or 0) - gap["start_ns"] for gap in gaps)
+            late = text.counted(len(gaps), "process", "processes")
+            yield f"# gap: {late} had torch for up to {text.duration(longest)} before all probes were live"
+        for warning in self.warnings():
+            yield f"# warning: {warning}"

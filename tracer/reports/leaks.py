@@ -1,0 +1,77 @@
+"""`leaks`: the lines whose live bytes keep growing."""
+
+from collections.abc import Iterator
+
+from tracer.analysis.leaks import Kind, Leak, find_leaks
+from tracer.analysis.sites import Sites
+from tracer.analysis.totals import count_older_frees
+from tracer.analysis.view import View
+from tracer.model.devices import device_name
+from tracer.reports import text
+from tracer.reports.context import Context, Json, frame_json, site_json
+
+_KINDS = {
+    Kind.NEVER_FREED: "never freed",
+    Kind.GROWING_BUFFER: "a growing buffer: each block is freed, and the next is larger",
+    Kind.LEVELLED_OFF: "levelled off: it grew for most of the recording and then stopped, as a cache does",
+}
+_CALLERS_SHOWN = 3
+
+
+class LeaksReport:
+    def __init__(self, view: View, min_growth: int, limit: int) -> None:
+        self._view = view
+        self._min_growth = min_growth
+        self._limit = limit
+        self._sites = Sites(view.definitions)
+        self._leaks = find_leaks(view, self._sites, min_growth)
+        self._older_frees = count_older_frees(view)
+        self._context = Context(view, self._sites)
+
+    def json(self) -> Json:
+        sites = [
+            site_json(self._view, self._sites, leak.stack)
+            | {
+                "kind": leak.kind,
+                "live_bytes": leak.live_bytes,
+                "live_blocks": leak.live_blocks,
+                "bytes_per_second": round(leak.bytes_per_second),
+                "device": device_name(leak.device),
+                "pids": leak.pids,
+                "callers": [frame_json(frame) for frame in self._sites.callers(leak.stack)],
+            }
+            for leak in self._leaks
+        ]
+        extra = {"objects": None, "growth": None, "older_frees": self._older_frees}
+        return {"sites": sites, **extra, **self._context.json()}
+
+    def lines(self) -> Iterator[str]:
+        yield from self._context.lines()
+        if all(leak.kind is Kind.LEVELLED_OFF for leak in self._leaks):
+            yield ""
+            yield f"No line's tensors kept growing by {text.size(self._min_growth)} or more over the recording."
+            yield "A slow leak needs a longer recording or a lower --min-growth."
+        for rank, leak in enumerate(self._leaks[: self._limit], 1):
+            yield ""
+            yield from self._describe(rank, leak)
+        yield from text.more(len(self._leaks) - self._limit)
+        piling = [leak.live_blocks for leak in self._leaks if leak.kind is Kind.NEVER_FREED]
+        if piling and 2 * self._older_frees >= min(piling):
+            yield ""
+            yield f"{self._older_frees:,} blocks from before the recording were freed meanwhile. A bounded queue that"
+            yield "replaces them looks like a leak until it has turned over; a longer recording tells which it is."
+
+    def _describe(self, rank: int, leak: Leak) -> Iterator[str]:
+        frame = self._sites.frame(leak.stack)
+        yield f"{rank}. {text.place(frame)}"
+        if frame and frame.source:
+            yield f"       {frame.source}"
+        blocks = f"{text.size(leak.live_bytes)} live in {text.counted(leak.live_blocks, 'block')}"
+        yield f"   +{text.size(leak.bytes_per_second)}/s, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
+        if ops := self._view.definitions.stacks[leak.stack].ops:
+            yield f"   in {text.chain(ops)}"
+        callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
+        for caller in callers if own is None or own in callers else [*callers[:-1], own]:
+            yield f"   called from {text.place(caller)}" + (f": {caller.source}" if caller.source else "")
+        if len(self._view.processes) > 1:
+            yield f"   in process {', '.join(map(str, leak.pids))}"

@@ -1,0 +1,120 @@
+"""`script`: every event, in the order in which they began."""
+
+import functools
+import heapq
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tracer.analysis.events import events
+from tracer.analysis.sites import Sites
+from tracer.analysis.view import View
+from tracer.model.devices import device_name
+from tracer.model.tables import Outcome, State, Table, sorted_by
+from tracer.reports import text
+from tracer.reports.context import Context, Json, frame_json, site_text
+
+_STATES = [state.name.lower() for state in State]
+_CACHED_STACKS = 8192
+
+
+def _dicts(table: Table) -> Iterator[dict[str, Any]]:
+    return (dict(zip(table.dtype.names or (), row, strict=True)) for row in table.tolist())
+
+
+class ScriptReport:
+    def __init__(self, view: View, stacks: bool) -> None:
+        self._view = view
+        self._definitions = view.definitions
+        self._show_stacks = stacks
+        self._sites = Sites(view.definitions)
+
+    def warnings(self) -> Iterator[str]:
+        return Context(self._view, self._sites).warnings()
+
+    def _events(self) -> Iterator[tuple[int, int, Json]]:
+        """Each with its time and its stack's number."""
+        for born, ops, failures in events(self._view):
+            yield from heapq.merge(
+                (
+                    (row["start_ns"], row["stack"], self._op(row))
+                    for row in _dicts(sorted_by(ops, "start_ns"))
+                ),
+                ((row["alloc_ns"], row["stack"], self._allocation(row)) for row in _dicts(born)),
+                ((row["time_ns"], row["stack"], self._failure(row)) for row in _dicts(failures)),
+                key=lambda event: event[0],
+            )
+
+    def _thread(self, row: Json) -> Json:
+        return {"pid": self._definitions.processes[row["process"]].pid, "tid": row["tid"]}
+
+    def _allocation(self, row: Json) -> Json:
+        return {
+            "type": "allocation",
+            "id": row["id"],
+            **self._thread(row),
+            "device": device_name(row["device"]),
+            "address": row["address"],
+            "bytes": row["bytes"],
+            "alloc_ns": row["alloc_ns"],
+            "free_ns": row["end_ns"] if row["state"] == State.FREED else None,
+            "state": _STATES[row["state"]],
+            "shared": bool(row["shared"]),
+            "weight": 1,
+            "origin": "traced",
+            "tensor_id": None,
+            "category": None,
+        }
+
+    def _op(self, row: Json) -> Json:
+        *outer, name = self._definitions.stacks[row["stack"]].ops or ("[unknown]",)
+        return {
+            "type": "op",
+            "name": name,
+            **self._thread(row),
+            "start_ns": row["start_ns"],
+            "end_ns": None if row["outcome"] == Outcome.UNKNOWN else row["end_ns"],
+            "depth": len(outer),
+            "raised": row["outcome"] == Outcome.RAISED,
+            "shapes": None,
+        }
+
+    def _failure(self, row: Json) -> Json:
+        what = {"device": device_name(row["device"]), "bytes": row["bytes"], "time_ns": row["time_ns"]}
+        return {"type": "out_of_memory", **self._thread(row), **what}
+
+    def json_lines(self) -> Iterator[str]:
+        @functools.lru_cache(_CACHED_STACKS)
+        def stack_keys(number: int) -> str:
+            stack = self._definitions.stacks[number]
+            frames = [frame_json(self._definitions.frames[frame]) for frame in stack.frames]
+            return json.dumps({"ops": stack.ops, "stack": frames, "stack_cut": stack.cut})[1:]
+
+        for _, stack, event in self._events():
+            line = json.dumps(event)
+            yield line if event["type"] == "op" else f"{line[:-1]}, {stack_keys(stack)}"
+
+    def lines(self) -> Iterator[str]:
+        yield from Context(self._view, self._sites).lines()
+        for time_ns, number, event in self._events():
+            start = f"{event['pid']:>7}/{event['tid']:<7} {time_ns / 1e9:.6f}:"
+            if event["type"] == "op":
+                took = text.duration(event["end_ns"] and event["end_ns"] - time_ns)
+                yield f"{start} op     {'  ' * event['depth']}{event['name']} {took}{' raised' * event['raised']}"
+                continue
+            stack, block = self._definitions.stacks[number], f"{event['device']} {text.size(event['bytes'])}"
+            if event["type"] == "allocation":
+                fate = (
+                    f"freed after {text.duration(event['free_ns'] - time_ns)}"
+                    if event["free_ns"]
+                    else event["state"]
+                )
+                what = f"alloc  #{event['id']} {block} at {event['address']:#x}, {fate}"
+            else:
+                what = f"out of memory  {block}"
+            yield f"{start} {what}  {site_text(self._sites, number)}  {text.chain(stack.ops)}".rstrip()
+            if self._show_stacks:
+                yield from (
+                    f"        {text.place(self._definitions.frames[frame])}" for frame in stack.frames
+                )
+                yield from ["        [cut]", ""] if stack.cut else [""]

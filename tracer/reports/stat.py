@@ -1,0 +1,67 @@
+"""`stat`: totals."""
+
+from collections.abc import Iterator
+
+from tracer.analysis.sites import Sites
+from tracer.analysis.totals import MEASURES, find_totals
+from tracer.analysis.view import View
+from tracer.model.devices import device_name
+from tracer.reports import text
+from tracer.reports.context import Context, Json
+
+_PROCESSES_SHOWN = 20
+
+
+class StatReport:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._totals = find_totals(view)
+        self._context = Context(view, Sites(view.definitions))
+
+    def json(self) -> Json:
+        totals = self._totals
+        return {
+            **{measure: totals.overall(measure) for measure in MEASURES},
+            "older_frees": totals.older_frees,
+            "ops": totals.ops if self._view.definitions.recording.ops else None,
+            "devices": [
+                {"device": device_name(device), **sums, "peak_bytes": totals.levels[device].peak_bytes}
+                for device, sums in totals.by_device.items()
+            ],
+            "processes": self._context.processes_json(),
+            **self._context.json(),
+        }
+
+    def lines(self) -> Iterator[str]:
+        totals, view = self._totals, self._view
+        total = totals.overall
+        seconds = (view.end_ns - view.start_ns) / 1e9
+        rate = f", {total('allocations') / seconds:,.0f} a second" if seconds else ""
+        yield from self._context.lines()
+        yield ""
+        yield f"{total('allocations'):>15,}  allocations ({text.size(total('allocated_bytes'))}{rate})"
+        yield f"{total('frees'):>15,}  freed ({text.size(total('freed_bytes'))})"
+        yield f"{total('live'):>15,}  live at the end ({text.size(total('live_bytes'))})"
+        if total("unknown"):
+            yield f"{total('unknown'):>15,}  unknown, as their frees may have been lost"
+        yield f"{totals.older_frees:>15,}  frees of blocks older than the recording"
+        if view.definitions.recording.ops:
+            yield f"{totals.ops:>15,}  op calls"
+        yield ""
+        rows = [
+            [
+                f"{sums['allocations']:,}",
+                *map(
+                    text.size, (sums["allocated_bytes"], totals.levels[device].peak_bytes, sums["live_bytes"])
+                ),
+                device_name(device),
+            ]
+            for device, sums in totals.by_device.items()
+        ]
+        yield from text.table(["Allocations", "Bytes", "Peak", "Live", "Device"], rows, 4)
+        yield ""
+        processes = list(view.processes.values())
+        rows = [[str(p.pid), str(p.parent_pid), p.python or "-", p.command[:100]] for p in processes]
+        yield from text.table(["PID", "Parent", "Python", "Command"], rows[:_PROCESSES_SHOWN], 2)
+        if len(rows) > _PROCESSES_SHOWN:
+            yield f"  and {len(rows) - _PROCESSES_SHOWN:,} more; --json has them all"

@@ -1,0 +1,76 @@
+"""Numbers, names and tables for a terminal."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from tracer.model.definitions import Frame
+
+_BYTE_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_TIME_UNITS = ((3600e9, "h"), (60e9, "min"), (1e9, "s"), (1e6, "ms"), (1e3, "us"))
+
+
+def clean(text: str) -> str:
+    """Names come from the target, and must not move the cursor or start a line."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def size(count: float) -> str:
+    if abs(count) < 1024:
+        return f"{count:.0f} B"
+    power = min(len(_BYTE_UNITS), (int(abs(count)).bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {_BYTE_UNITS[power - 1]}"
+
+
+def duration(nanoseconds: float | None) -> str:
+    if nanoseconds is None:
+        return "-"
+    scale, unit = next(((scale, unit) for scale, unit in _TIME_UNITS if abs(nanoseconds) >= scale), (1, "ns"))
+    return f"{nanoseconds / scale:.{0 if unit == 'ns' else 1}f} {unit}"
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def short_path(path: str) -> str:
+    for marker in ("/site-packages/", "/dist-packages/"):
+        if marker in path:
+            return path.rpartition(marker)[2]
+    try:
+        return path.removeprefix(os.getcwd().rstrip("/") + "/") if os.getcwd() != "/" else path
+    except OSError:
+        return path
+
+
+def place(frame: Frame | None) -> str:
+    if frame is None:
+        return "[no Python frames]"
+    if frame.file is None:
+        return frame.name or "[unknown]"
+    return f"{short_path(frame.file)}:{frame.line or '?'} in {frame.name}"
+
+
+def chain(ops: Sequence[str] | None) -> str:
+    return " > ".join(ops or ())
+
+
+def table(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
+    """The first `numbers` columns are set to the right. The titles come first, as a comment."""
+    cells = [list(titles), *([clean(cell) for cell in row] for row in rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(titles))]
+
+    def line(row: list[str]) -> Iterator[str]:
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            yield cell.rjust(width) if column < numbers else cell.ljust(width)
+
+    return [("  " if index else "# ") + "  ".join(line(row)).rstrip() for index, row in enumerate(cells)]
+
+
+def more(hidden: int) -> list[str]:
+    return [f"  and {hidden:,} more; see --limit"] if hidden > 0 else []

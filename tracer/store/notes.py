@@ -1,0 +1,100 @@
+"""Definitions as JSON. Each block of notes has what is new or has changed since the one before."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tracer.model.definitions import Definitions, Frame, Process, Recording, Stack
+from tracer.store.blocks import Damaged
+
+Record = TypeVar("Record", Frame, Stack, Process, Recording)
+
+
+@functools.cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _as_json(record: Frame | Stack | Process | Recording) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in _hints(type(record))}
+
+
+class NoteTaker:
+    """Remembers what one file has been told."""
+
+    def __init__(self) -> None:
+        self._told = Definitions()
+        self._frames = 0
+        self._stacks = len(self._told.stacks)
+
+    def news(self, now: Definitions) -> bytes | None:
+        told = self._told
+        processes = {key: value for key, value in now.processes.items() if told.processes.get(key) != value}
+        notes = {
+            "recording": _as_json(now.recording) if now.recording != told.recording else None,
+            "frames": [_as_json(frame) for frame in now.frames[self._frames :]],
+            "stacks": [_as_json(stack) for stack in now.stacks[self._stacks :]],
+            "processes": [[key, _as_json(process)] for key, process in processes.items()],
+            "threads": [[*key, name] for key, name in now.threads.items() if told.threads.get(key) != name],
+        }
+        self._frames, self._stacks = len(now.frames), len(now.stacks)
+        told.recording = copy.deepcopy(now.recording)
+        told.processes = {key: dataclasses.replace(process) for key, process in now.processes.items()}
+        told.threads = dict(now.threads)
+        notes = {key: value for key, value in notes.items() if value}
+        return json.dumps(notes, separators=(",", ":")).encode() if notes else None
+
+
+@functools.cache
+def _checker(hint: Any) -> Callable[[Any], bool]:
+    container, inner = typing.get_origin(hint), typing.get_args(hint)
+    if container is types.UnionType:
+        either = [_checker(choice) for choice in inner]
+        return lambda value: any(check(value) for check in either)
+    if container is dict:
+        return lambda value: type(value) is dict and all(map(_checker(inner[1]), value.values()))
+    if container in (list, tuple):
+        return lambda value: type(value) is list and all(map(_checker(inner[0]), value))
+    if hint is int:
+        return lambda value: type(value) is int and -(1 << 63) <= value < 1 << 64
+    return lambda value: type(value) is hint
+
+
+def _from_json(kind: type[Record], fields: dict[str, Any]) -> Record:
+    hints = _hints(kind)
+    known = {name: value for name, value in fields.items() if name in hints}
+    for name, value in known.items():
+        if not _checker(hints[name])(value):
+            raise ValueError(f"{name} has the wrong type")
+    if kind is Stack:
+        known = {name: tuple(value) if type(value) is list else value for name, value in known.items()}
+    return kind(**known)
+
+
+def apply(raw: bytes, definitions: Definitions) -> None:
+    """Changes nothing unless all of the notes are sound."""
+    try:
+        notes = json.loads(raw)
+        recording = _from_json(Recording, notes["recording"]) if "recording" in notes else None
+        frames = [_from_json(Frame, fields) for fields in notes.get("frames", ())]
+        stacks = [_from_json(Stack, fields) for fields in notes.get("stacks", ())]
+        processes = {int(key): _from_json(Process, fields) for key, fields in notes.get("processes", ())}
+        threads = {(int(process), int(tid)): str(name) for process, tid, name in notes.get("threads", ())}
+        used = set(itertools.chain.from_iterable(stack.frames for stack in stacks))
+        if used and not 0 <= min(used) <= max(used) < len(definitions.frames) + len(frames):
+            raise ValueError("a stack has a frame that is not defined")
+        if not all(0 <= key < 1 << 32 for key in processes):
+            raise ValueError("a process has an impossible number")
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise Damaged(f"a block of notes is malformed ({error})") from None
+    definitions.recording = recording or definitions.recording
+    definitions.frames += frames
+    definitions.stacks += stacks
+    definitions.processes |= processes
+    definitions.threads |= threads

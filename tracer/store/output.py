@@ -1,0 +1,104 @@
+"""Creates the trace file safely. Root is often writing into a folder that someone else controls."""
+
+import contextlib
+import os
+import secrets
+import stat
+
+from tracer.model.errors import Failure
+
+
+class Draft:
+    """A file that has no name, or a hidden one, until it is published."""
+
+    def __init__(self, folder: int, owner: tuple[int, int] | None) -> None:
+        self._folder = folder
+        self._name: str | None = None
+        self.size = 0
+        try:
+            self._descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
+        except OSError:
+            self._name = self._hidden_name()
+            self._descriptor = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        # Some file systems have neither modes nor owners.
+        with contextlib.suppress(PermissionError):
+            os.fchmod(self._descriptor, 0o600)
+            if owner:
+                os.fchown(self._descriptor, *owner)
+
+    @staticmethod
+    def _hidden_name() -> str:
+        return f".tensorsnoop-{secrets.token_hex(6)}"
+
+    def append(self, data: bytes) -> None:
+        """All of it or none, so that a full disk leaves whole blocks."""
+        written = 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._descriptor, memoryview(data)[written:], self.size + written)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self.size)
+            raise
+        self.size += written
+
+    def publish(self, name: str) -> None:
+        if self._name is None:
+            hidden = self._hidden_name()
+            os.link(
+                f"/proc/self/fd/{self._descriptor}", hidden, dst_dir_fd=self._folder, follow_symlinks=True
+            )
+            self._name = hidden
+        os.rename(self._name, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        self._name = None
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+        if self._name:
+            with contextlib.suppress(OSError):
+                os.unlink(self._name, dir_fd=self._folder)
+
+
+class Output:
+    """Where a trace goes. Nothing there is touched until there is something to put in its place."""
+
+    def __init__(self, path: str, owner: tuple[int, int] | None = None) -> None:
+        self.path = path
+        self._owner = owner
+        folder, self._name = os.path.split(path)
+        try:
+            self._folder = os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY)
+            for name in (self._name or ".", f"{self._name}.old"):
+                self._require_replaceable(name, os.path.join(folder, name))
+            trial = self.draft()
+            try:
+                trial.append(b"\0")
+            finally:
+                trial.close()
+        except OSError as error:
+            raise self.failure(error) from None
+
+    def _require_replaceable(self, name: str, shown: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            mode = os.stat(name, dir_fd=self._folder, follow_symlinks=False).st_mode
+            # Renaming onto a link replaces the link, and leaves what it points to alone.
+            if not stat.S_ISREG(mode) and not (stat.S_ISLNK(mode) and name != self._name):
+                what = (
+                    "a symbolic link, which is never followed" if stat.S_ISLNK(mode) else "not a regular file"
+                )
+                raise Failure(f"cannot write {shown}: it is {what}", "Name another file with -o.")
+
+    def failure(self, error: OSError) -> Failure:
+        return Failure(f"cannot write {self.path}: {error.strerror}", "Name another file with -o.")
+
+    def draft(self) -> Draft:
+        return Draft(self._folder, self._owner)
+
+    def publish(self, draft: Draft, keep_old: bool) -> None:
+        if keep_old:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(self._name, f"{self._name}.old", src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        draft.publish(self._name)
+
+    def close(self) -> None:
+        os.close(self._folder)

@@ -1,0 +1,145 @@
+"""Opens a trace, whole or not, and gives its chunks one at a time."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+
+from tracer.model.definitions import Definitions
+from tracer.model.errors import Failure
+from tracer.model.tables import OPEN, Chunk, State, Table
+from tracer.store import blocks, columns, notes
+from tracer.store.blocks import Block, Damaged, Kind
+
+_MAX_BYTES = 1 << 56
+
+
+class Trace:
+    """Sees the file as it was when it was opened. Reading ends at the first damage, which `damage` names."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.definitions = Definitions()
+        self.damage: str | None = None
+        self._checkpoints: list[Block] = []
+        self._descriptor = _open(path)
+        try:
+            self._index()
+        except BaseException:
+            self.close()
+            raise
+
+    def _index(self) -> None:
+        self.size = self._whole_size = os.fstat(self._descriptor).st_size
+        self.version = _read_version(self._descriptor, self.path)
+        self.end_ns, end = 0, blocks.FILE_HEADER.size
+        try:
+            for block in blocks.scan(self._descriptor, end, self.size):
+                if block.kind == Kind.NOTES:
+                    notes.apply(blocks.unpack(self._descriptor, block), self.definitions)
+                elif block.kind in (Kind.CHECKPOINT, Kind.CHUNK):
+                    if block.start_ns < self.end_ns:
+                        raise Damaged("its blocks are out of order")
+                    self.end_ns = block.end_ns
+                    if block.kind == Kind.CHECKPOINT:
+                        self._checkpoints.append(block)
+                end = block.offset + block.size
+            if end < self.size:
+                self.damage = f"it is truncated after byte {end:,}"
+        except Damaged as damage:
+            self.damage = f"{damage} at byte {end:,}"
+        self._whole_size = end
+        if not self._checkpoints:
+            raise Failure(
+                f"{self.path} has no whole block of events: {self.damage or 'it is truncated'}",
+                "Copy it again, or record again.",
+            )
+        self.start_ns = self._checkpoints[0].start_ns
+        self._processes = np.array(sorted(self.definitions.processes), np.uint32)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:
+        """From the last checkpoint before `since_ns`. The first chunk has the blocks that were live there."""
+        earlier = [block for block in self._checkpoints if block.start_ns < since_ns]
+        block = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
+        try:
+            yield self._read(checkpoint, tables)
+            for block in blocks.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size):
+                if block.kind == Kind.CHUNK:
+                    yield self._read(block, tables)
+        except Damaged as damage:
+            self.damage = f"{damage} at byte {block.offset:,}"
+            self.end_ns = min(self.end_ns, block.start_ns)
+
+    def _read(self, block: Block, wanted: frozenset[str] | None) -> Chunk:
+        tables = columns.decode(blocks.unpack(self._descriptor, block), wanted)
+        for table in tables.values():
+            self._validate(table, block)
+        return Chunk(block.start_ns, block.end_ns, tables)
+
+    def _validate(self, table: Table, block: Block) -> None:
+        names = table.dtype.names or ()
+        earliest = block.start_ns if block.kind == Kind.CHUNK else 0
+        bounds = {
+            "stack": (0, len(self.definitions.stacks) - 1),
+            "bytes": (0, _MAX_BYTES if "id" in names else OPEN),
+            "state": (0, max(State)),
+            "alloc_ns": (earliest, block.end_ns),
+            "time_ns": (earliest, block.end_ns),
+            "start_ns": (0, block.end_ns),
+            "end_ns": (earliest, OPEN if "alloc_ns" in names else block.end_ns),
+        }
+        for name in set(names) & set(bounds):
+            if not bounds[name][0] <= table[name].min() <= table[name].max() <= bounds[name][1]:
+                raise Damaged(f"a block has an impossible {name}")
+        if "id" in names and not (np.diff(table["id"]) > 0).all():
+            raise Damaged("a block's IDs are out of order")
+        if "alloc_ns" in names and (table["end_ns"] < table["alloc_ns"]).any():
+            raise Damaged("an allocation ends before it begins")
+        if "process" in names and not np.isin(table["process"], self._processes).all():
+            raise Damaged("a block names a process that is not defined")
+
+
+def _open(path: str) -> int:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        raise Failure(
+            f"there is no trace at {path}",
+            "Make one with `sudo tensorsnoop record -p PID`, or name one with -i.",
+        ) from None
+    except OSError as error:
+        raise Failure(
+            f"cannot read {path}: {error.strerror}", "A trace is private to the user who recorded it."
+        ) from None
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise Failure(f"{path} is not a regular file", "Name a trace with -i.")
+    return descriptor
+
+
+def _read_version(descriptor: int, path: str) -> int:
+    header = os.pread(descriptor, blocks.FILE_HEADER.size, 0)
+    if not blocks.MAGIC.startswith(header[: len(blocks.MAGIC)]):
+        raise Failure(
+            f"{path} is not a tensorsnoop trace", "Name a file that `tensorsnoop record` wrote with -i."
+        )
+    if len(header) < blocks.FILE_HEADER.size:
+        raise Failure(f"{path} is empty, or truncated within its header", "Copy it again, or record again.")
+    version: int = blocks.FILE_HEADER.unpack(header)[1]
+    if version > blocks.VERSION:
+        raise Failure(
+            f"{path} has format version {version}, which is newer than this tensorsnoop reads ({blocks.VERSION})",
+            "Upgrade tensorsnoop.",
+        )
+    return version

@@ -1,0 +1,100 @@
+"""Appends to a trace, and keeps it under a size by starting its successor halfway."""
+
+from collections.abc import Callable
+
+from tracer.model.definitions import Definitions
+from tracer.model.errors import Failure
+from tracer.model.tables import Chunk, Table, sorted_by
+from tracer.store import blocks, columns
+from tracer.store.blocks import Kind
+from tracer.store.notes import NoteTaker
+from tracer.store.output import Draft, Output
+
+CHECKPOINT_ROWS = 200_000
+_CHUNK_COST_IN_ROWS = 500
+
+
+class _File:
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.notes = NoteTaker()
+        self.preamble_size = 0
+
+    def news(self, definitions: Definitions) -> bytes:
+        raw = self.notes.news(definitions)
+        return blocks.pack(Kind.NOTES, 0, 0, raw) if raw else b""
+
+
+class Writer:
+    """`live` gives the blocks that are live after the last chunk that was written."""
+
+    def __init__(
+        self, output: Output, definitions: Definitions, live: Callable[[], Table], max_size: int | None = None
+    ) -> None:
+        self._output = output
+        self._definitions = definitions
+        self._live = live
+        self._max_size = max_size
+        self._rows_until_checkpoint = CHECKPOINT_ROWS
+        self._successor: _File | None = None
+        try:
+            self._file = self._begin(definitions.recording.start_ns)
+            output.publish(self._file.draft, keep_old=True)
+        except OSError as error:
+            raise output.failure(error) from None
+
+    @property
+    def size(self) -> int:
+        return self._file.draft.size
+
+    def _checkpoint(self, time_ns: int) -> bytes:
+        live = sorted_by(self._live(), "id")
+        self._rows_until_checkpoint = max(CHECKPOINT_ROWS, 4 * len(live))
+        return blocks.pack(Kind.CHECKPOINT, time_ns, time_ns, columns.encode({"allocations": live}))
+
+    def _begin(self, time_ns: int) -> _File:
+        file = _File(self._output.draft())
+        header = blocks.FILE_HEADER.pack(blocks.MAGIC, blocks.VERSION)
+        file.draft.append(header + file.news(self._definitions) + self._checkpoint(time_ns))
+        file.preamble_size = file.draft.size
+        return file
+
+    def _limit(self, file: _File) -> float:
+        """A file must hold its definitions and its live set, and some events too."""
+        return max(self._max_size, 4 * file.preamble_size) if self._max_size else float("inf")
+
+    def write(self, chunk: Chunk) -> None:
+        try:
+            self._write(chunk)
+        except OSError as error:
+            raise Failure(
+                f"recording stopped, because {self._output.path} cannot grow: {error.strerror}",
+                "What was written is whole and can be read. Free some space, or use --max-size.",
+            ) from None
+
+    def _write(self, chunk: Chunk) -> None:
+        data = blocks.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))
+        self._rows_until_checkpoint -= _CHUNK_COST_IN_ROWS + sum(map(len, chunk.tables.values()))
+        if self._rows_until_checkpoint <= 0:
+            data += self._checkpoint(chunk.end_ns)
+        own = self._file.news(self._definitions) + data
+        if self._successor:
+            self._successor.draft.append(self._successor.news(self._definitions) + data)
+        if self._successor and self.size + len(own) > self._limit(self._successor):
+            self._output.publish(self._successor.draft, keep_old=False)
+            self._file.draft.close()
+            self._file, self._successor = self._successor, None
+        else:
+            self._file.draft.append(own)
+        # Early enough that the next chunk, if it is like this one, has somewhere to go.
+        if not self._successor and self.size + len(own) > self._limit(self._file) / 2:
+            self._successor = self._begin(chunk.end_ns)
+
+    @property
+    def outgrew_limit(self) -> bool:
+        return self._max_size is not None and self.size > self._max_size
+
+    def close(self) -> None:
+        for file in (self._file, self._successor):
+            if file:
+                file.draft.close()

@@ -1,0 +1,1 @@
+"""What a process holds: libraries, probe sites and struct layouts."""

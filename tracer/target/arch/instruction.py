@@ -1,0 +1,31 @@
+"""What the search for probe sites needs to know of an instruction, on any architecture."""
+
+import enum
+from typing import NamedTuple
+
+
+class Flow(enum.Enum):
+    NEXT = enum.auto()
+    JUMP = enum.auto()
+    BRANCH = enum.auto()
+    CALL = enum.auto()
+    INDIRECT_JUMP = enum.auto()
+    INDIRECT_CALL = enum.auto()
+    RETURN = enum.auto()
+    TRAP = enum.auto()
+
+
+class Instruction(NamedTuple):
+    address: int
+    size: int
+    flow: Flow
+    emulated: bool  # The kernel emulates it, which is five times cheaper than a single step.
+    target: int | None  # Where it jumps or calls to, or the address that it loads into a register.
+
+
+class Entry(NamedTuple):
+    """A site at which the arguments of a function are still in their registers."""
+
+    address: int
+    pushed: int  # Bytes by which the stack has grown since the function was entered.
+    emulated: bool

@@ -1,0 +1,171 @@
+"""The entry, the exits and the name of every op in libtorch_cpu."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from probes.layouts import Site
+from symbolizer import cache
+from symbolizer.elf import BadElf, ElfFile, Symbol
+from tracer.target.arch import host
+from tracer.target.arch.instruction import Flow, Instruction
+from tracer.target.exits import find_exits
+from tracer.target.sites import Probe, entry_probe
+
+_SEARCH_VERSION = 1
+_CALL = rb"_ZN2at4_ops\d+\w+?4callE\w*"
+# torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
+_CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
+_MAX_FUNCTION_BYTES = 1 << 16
+_MAX_FUNCTIONS = 20_000
+
+
+@dataclass
+class OpSites:
+    probes: list[Probe] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _strings_loaded(elf: ElfFile, instructions: list[Instruction]) -> Iterator[str]:
+    for instruction in instructions:
+        if instruction.flow is Flow.NEXT and instruction.target is not None:
+            with contextlib.suppress(BadElf):
+                yield elf.string(elf.file_offset(instruction.target), 128)
+
+
+class _Namer:
+    """`scatter_reduce` may be aten::scatter or aten::scatter_reduce: the symbol does not tell.
+
+    The function looks its schema up by name, itself or through a helper, and that string does.
+    """
+
+    def __init__(self, elf: ElfFile) -> None:
+        self._elf = elf
+        self._helpers: dict[int, list[str]] = {}
+
+    def _strings_in_helper(self, address: int) -> list[str]:
+        if address not in self._helpers:
+            self._helpers[address] = []
+            with contextlib.suppress(BadElf):
+                code = host.decode(self._elf.read_at(address, 256), address)
+                self._helpers[address] = list(_strings_loaded(self._elf, code))
+        return self._helpers[address]
+
+    def name(self, symbol: Symbol, instructions: list[Instruction]) -> str | None:
+        length = re.match(r"_ZN2at4_ops(\d+)", symbol.name)
+        assert length
+        identifier = symbol.name[length.end() :][: int(length[1])]
+
+        def candidates() -> Iterator[str]:
+            yield from _strings_loaded(self._elf, instructions)
+            for instruction in instructions:
+                if instruction.flow is Flow.CALL and instruction.target is not None:
+                    yield from self._strings_in_helper(instruction.target)
+
+        return next(
+            (s for s in candidates() if s.startswith("aten::") and f"{identifier}_".startswith(f"{s[6:]}_")),
+            None,
+        )
+
+
+def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
+    digest = hashlib.blake2b()
+    for address, size in functions:
+        digest.update(b"%d" % elf.file_offset(address) + elf.read_at(address, size))
+    return digest.hexdigest()
+
+
+def search(elf: ElfFile) -> str:
+    """Takes seconds. The answer is JSON, with a digest of the code that it is true of."""
+    boxed = elf.find_symbols(_CALL_BOXED, ".symtab") or elf.find_symbols(_CALL_BOXED)
+    symbols = {s.address: s for s in elf.find_symbols(_CALL) + boxed if 0 < s.size <= _MAX_FUNCTION_BYTES}
+    if len(symbols) > _MAX_FUNCTIONS:
+        raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
+    namer, sites, skipped, endless = _Namer(elf), OpSites(), 0, 0
+    for symbol in symbols.values():
+        instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
+        is_boxed = symbol in boxed
+        name = None if is_boxed else namer.name(symbol, instructions)
+        entry = entry_probe(elf, symbol.address, Site.OP_ENTRY, 2 if is_boxed else 0, name)
+        if entry is None or not (name or is_boxed):
+            skipped += 1
+            continue
+        exits = find_exits(instructions)
+        endless += not exits
+        sites.probes += [
+            entry,
+            *(Probe(elf.file_offset(address), Site.OP_EXIT, 0, name) for address in exits),
+        ]
+    if not boxed:
+        sites.warnings.append("libtorch_cpu is stripped, so torch.ops.* and custom ops are not recorded")
+    if skipped:
+        sites.warnings.append(f"{skipped} ops of this build have no safe probe site and are not recorded")
+    if endless:
+        sites.warnings.append(
+            f"{endless} ops of this build have no safe exit, so their end times are unknown"
+        )
+    functions = [[symbol.address, symbol.size] for symbol in symbols.values()]
+    probes = [dataclasses.astuple(probe) for probe in sites.probes]
+    return json.dumps([functions, _digest(elf, functions), probes, sites.warnings])
+
+
+def _trusted(elf: ElfFile, answer: bytes | None) -> OpSites | None:
+    """A probe inside an instruction would corrupt the target, so a build ID alone is not believed."""
+    with contextlib.suppress(ValueError, TypeError, BadElf):
+        functions, digest, probes, warnings = json.loads(answer or b"")
+        if _digest(elf, functions) == digest:
+            return OpSites([Probe(offset, Site(site), *rest) for offset, site, *rest in probes], warnings)
+    return None
+
+
+class OpSearch:
+    """Runs in a process of its own, so that the rings are drained meanwhile."""
+
+    def __init__(self, elf: ElfFile) -> None:
+        self._elf = elf
+        self._cache_name = f"ops-{_SEARCH_VERSION}-{elf.build_id}-{elf.size}.json"
+        self._sites = _trusted(elf, cache.load(self._cache_name))
+        self._worker: subprocess.Popen[bytes] | None = None
+        if self._sites is None:
+            self._answer = tempfile.TemporaryFile()  # noqa: SIM115
+            start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as this; this.serve()"
+            self._worker = subprocess.Popen(
+                [sys.executable, "-I", "-c", start],
+                stdin=elf.file,
+                stdout=self._answer,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def result(self) -> OpSites | None:
+        """None until the search is over."""
+        if self._sites is None and self._worker and self._worker.poll() is not None:
+            with self._answer:
+                self._answer.seek(0)
+                answer = self._answer.read()
+            if sites := _trusted(self._elf, answer):
+                cache.save(self._cache_name, answer)
+            reason = answer[:200].decode(errors="replace") or "the search failed"
+            self._sites = sites or OpSites([], [f"no ops are recorded from {self._elf.path}: {reason}"])
+        return self._sites
+
+    def close(self) -> None:
+        if self._worker and self._sites is None:
+            self._worker.kill()
+            self._worker.wait()
+            self._answer.close()
+
+
+def serve() -> None:
+    try:
+        # Opened anew, so that this process has a file position of its own.
+        print(search(ElfFile.open("/proc/self/fd/0")))
+    except BadElf as error:
+        print(error, end="")

@@ -1,0 +1,146 @@
+"""A live process, seen through /proc. Nothing here writes to it, stops it or signals it."""
+
+import contextlib
+import os
+import select
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from symbolizer.elf import ElfFile
+from symbolizer.memory import Unreadable
+from tracer.model.errors import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    file: tuple[str, int]  # Its device and inode.
+    path: str
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+def parse_mapping(line: str) -> Mapping:
+    span, permissions, offset, device, inode, *path = line.split(maxsplit=5)
+    start, end = span.split("-")
+    shown = path[0].removesuffix(" (deleted)") if path else ""
+    return Mapping(int(start, 16), int(end, 16), permissions, int(offset, 16), (device, int(inode)), shown)
+
+
+class LiveProcess:
+    """Holds /proc/PID open, so that a later process with the same PID is never mistaken for it."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._memory: int | None = None
+        with contextlib.ExitStack() as undo:
+            self._pidfd = os.pidfd_open(pid)
+            undo.callback(os.close, self._pidfd)
+            self._folder = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+            undo.pop_all()
+
+    @classmethod
+    def named_by_user(cls, pid: int) -> Self:
+        try:
+            process = cls(pid)
+        except (OSError, OverflowError):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+                owner = next(line.split()[1] for line in status if line.startswith("Tgid:"))
+                if owner != str(pid):
+                    raise Failure(f"{pid} is a thread of process {owner}", f"Use -p {owner}.") from None
+            raise Failure(f"there is no process {pid}", "Find the PID with `pgrep -af python`.") from None
+        if not process.alive:
+            raise Failure(f"process {pid} has already exited", "Find the PID with `pgrep -af python`.")
+        try:
+            process.reopen_memory()
+        except PermissionError:
+            raise Failure(
+                f"the kernel does not let this process read process {pid}",
+                "Run as root, with CAP_SYS_PTRACE.",
+            ) from None
+        except OSError:
+            raise Failure(f"{pid} is not a user process", "Find the PID with `pgrep -af python`.") from None
+        return process
+
+    def close(self) -> None:
+        for descriptor in (self._pidfd, self._folder, self._memory):
+            if descriptor is not None and descriptor >= 0:
+                os.close(descriptor)
+        # Later reads must fail, and not reach whatever is given these numbers next.
+        self._pidfd = self._folder = self._memory = -1
+
+    @property
+    def alive(self) -> bool:
+        poll = select.poll()
+        poll.register(self._pidfd, select.POLLIN)
+        return not poll.poll(0)
+
+    def path(self, name: str) -> str:
+        return f"/proc/self/fd/{self._folder}/{name}"
+
+    def text(self, name: str) -> str:
+        """A file under /proc/PID, or nothing if the process has gone."""
+        try:
+            with open(self.path(name), "rb") as file:
+                return os.fsdecode(file.read())
+        except OSError:
+            return ""
+
+    def status(self, key: str) -> list[str]:
+        return next(
+            (line.split()[1:] for line in self.text("status").split("\n") if line.startswith(f"{key}:")), []
+        )
+
+    @property
+    def command(self) -> str:
+        return self.text("cmdline")[:4096].replace("\0", " ").strip() or self.text("comm").strip()
+
+    @property
+    def start_seconds(self) -> float:
+        """When it started, in seconds after boot."""
+        fields = self.text("stat").rpartition(")")[2].split()
+        return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0.0
+
+    def mappings(self, containing: str = "") -> list[Mapping]:
+        return [parse_mapping(line) for line in self.text("maps").split("\n") if line and containing in line]
+
+    def children(self) -> Iterator[int]:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(self.path("task")):
+                yield from map(int, self.text(f"task/{thread}/children").split())
+
+    def open_file(self, mapping: Mapping) -> ElfFile:
+        """The very file that is mapped, even if it is in a container or has been replaced since."""
+        return ElfFile.open(self.path(f"map_files/{mapping.start:x}-{mapping.end:x}"), mapping.path)
+
+    def reopen_memory(self) -> None:
+        """Needed after an exec, as the descriptor stays with the old address space."""
+        descriptor = os.open(self.path("mem"), os.O_RDONLY)
+        if self._memory is not None:
+            os.close(self._memory)
+        self._memory = descriptor
+
+    def read(self, address: int, size: int) -> bytes:
+        """Through /proc/PID/mem: process_vm_readv would un-share a forked process's pages."""
+        try:
+            if self._memory is None:
+                self.reopen_memory()
+            assert self._memory is not None
+            data = os.pread(self._memory, size, address)
+        except (OSError, OverflowError):
+            data = b""
+        if len(data) != size:
+            raise Unreadable(f"cannot read {size} bytes at {address:#x}")
+        return data
+
+
+def load_bias(elf: ElfFile, lowest: Mapping) -> int:
+    """What to add to the file's addresses, given the lowest of its mappings."""
+    first = elf.loads[0] if elf.loads else None
+    return lowest.start - lowest.offset - (first.address - first.offset if first else 0)
