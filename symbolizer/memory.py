@@ -21,6 +21,11 @@ def with_copies(copies: list[tuple[int, bytes]], fallback: Read) -> Read:
         for start, data in copies:
             if start <= address and address + size <= start + len(data):
                 return data[address - start : address - start + size]
-        return fallback(address, size)
+        current = fallback(address, size)
+        # Where a copy covers the start, it tells whether the object is still there.
+        for start, data in copies:
+            if start <= address < start + len(data) and not current.startswith(data[address - start :]):
+                raise Unreadable(f"{address:#x} has changed since it was copied")
+        return current
 
     return read

@@ -13,10 +13,10 @@ static long (*read_user)(void *, u32, const void *) = (void *)BPF_FUNC_probe_rea
 static long (*read_user_string)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_user_str;
 static long (*read_kernel)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_kernel;
 
-/* Records of one size, which the collector decodes as an array. */
-BPF_RINGBUF_OUTPUT(events, EVENT_PAGES);
+/* Records of one size, which the collector decodes as an array. It sets the sizes of both rings. */
+BPF_RINGBUF_OUTPUT(events, 1);
 /* Everything that is sent once: stacks, code objects, names, forks and exits. */
-BPF_RINGBUF_OUTPUT(details, DETAIL_PAGES);
+BPF_RINGBUF_OUTPUT(details, 1);
 BPF_ARRAY(counters, u64, COUNTERS);
 /* A process is reported from the moment that the collector puts it here. */
 BPF_F_TABLE("hash", u32, struct process, processes, 32768, BPF_F_NO_PREALLOC);

@@ -95,7 +95,7 @@ INLINE bool send_code(struct python *python, struct code_key *key, u64 table, u6
                 user_word(key->address + python->code_name), sizeof(record->name_bytes));
     copy_object(&record->filename, record->filename_bytes, sizeof(record->filename_bytes),
                 user_word(key->address + python->code_filename), sizeof(record->filename_bytes));
-    copy_object(&record->linetable, record + 1, capacity, table, size);
+    copy_object(&record->linetable, record + 1, capacity, table, size < capacity ? size : capacity);
     details.ringbuf_submit(record, BPF_RB_NO_WAKEUP);
     return true;
 }
@@ -113,8 +113,10 @@ INLINE bool announce_code(struct python *python, u32 process, u64 code)
     u64 table = user_word(code + python->code_linetable);
     u64 size = BYTES_HEADER + user_word(table + OBJECT_SIZE);
     u8 yes = 1;
-    if (size <= 1024 ? !send_code(python, &key, table, size, 1024)
-                     : !send_code(python, &key, table, size, 32768))
+    bool sent = size <= 1024    ? send_code(python, &key, table, size, 1024)
+                : size <= 12288 ? send_code(python, &key, table, size, 12288)
+                                : send_code(python, &key, table, size, 122880);
+    if (!sent)
         return false;
     codes.update(&key, &yes);
     return codes.lookup(&key) != NULL;

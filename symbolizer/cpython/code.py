@@ -1,13 +1,14 @@
 """From a frame's raw words to its function, file and line."""
 
 import bisect
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 
 from symbolizer.cpython.layout import Layout
 from symbolizer.cpython.lines import line_ranges
 from symbolizer.cpython.objects import read_bytes, read_string
-from symbolizer.memory import Read, word
+from symbolizer.memory import Read, Unreadable, word
 
 MAX_LINE_TABLE = 4 << 20
 
@@ -43,13 +44,15 @@ def read_code(read: Read, layout: Layout, address: int) -> Code:
     def member(name: str, size: int = 8) -> int:
         return word(read, address + layout[f"PyCodeObject.{name}"], size)
 
-    inline = layout.minor >= 11
+    inline, line_table = layout.minor >= 11, b""
+    with contextlib.suppress(Unreadable):
+        line_table = read_bytes(read, layout, member("co_linetable"), MAX_LINE_TABLE)
     return Code(
         layout.minor,
         read_string(read, layout, member("co_name")),
         read_string(read, layout, member("co_filename")),
         member("co_firstlineno", 4),
-        read_bytes(read, layout, member("co_linetable"), MAX_LINE_TABLE),
+        line_table,
         address + layout["PyCodeObject.co_code_adaptive"] if inline else 0,
         2 * member("_co_firsttraceable", 4) if inline else 0,
     )

@@ -63,7 +63,9 @@ def find_growth(floors: Integers) -> Growth | None:
     # Later starts leave out warm-up, and find a leak that began during the recording.
     for first in (0, last // 3, last // 2, 2 * last // 3):
         own = rises[rises > first]
-        rate = _steady_rate(kept, first, last) or (_rate_in_bursts(kept, own) if len(own) else 0.0)
+        if not len(own):
+            break
+        rate = _rate_in_bursts(kept, own) or _steady_rate(kept, min(int(own[0]) - 1, 2 * last // 3), last)
         if not rate:
             continue
         # A trickle does not keep alive the verdict on a much faster growth that has stopped.

@@ -21,15 +21,19 @@ _PLACES = (
 )
 
 
-@functools.cache
-def load() -> Any:
-    """The module is pure ctypes, so it works under any Python. Nothing else in its folder is exposed."""
+def find() -> str:
     places = [chosen] if (chosen := os.environ.get("TENSORSNOOP_BCC")) else _PLACES
     # The package called bcc on PyPI is something else, and has no libbcc.py.
     found = [path for place in places for path in glob.glob(f"{place}/libbcc.py")]
     if not found:
         raise Failure("bcc is not installed", f"{_INSTALL} (not `pip install bcc`, which is unrelated).")
-    folder = os.path.dirname(found[0])
+    return os.path.dirname(found[0])
+
+
+@functools.cache
+def load() -> Any:
+    """The module is pure ctypes, so it works under any Python. Nothing else in its folder is exposed."""
+    folder = find()
     spec = importlib.util.spec_from_file_location(
         "bcc", f"{folder}/__init__.py", submodule_search_locations=[folder]
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from symbolizer import cache
 from tracer.capture import bcc_loader, btf, kernel
-from tracer.capture.programs import Programs, require_root
+from tracer.capture.programs import UPROBE_PROGRAMS, Programs, require_root
 from tracer.model.errors import Failure
 from tracer.target import arch
 from tracer.target.image import Inspector
@@ -37,7 +37,7 @@ def _try(name: str, attempt: Callable[[], str | None], detail: str = "", needs: 
 
 def _load_everything() -> None:
     programs = Programs(ring_bytes=4096)
-    for name in ("on_allocator", "on_op"):
+    for name in UPROBE_PROGRAMS:
         programs.uprobe(name)
     for link in programs.link_lifecycle():
         os.close(link)

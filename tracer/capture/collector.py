@@ -31,7 +31,7 @@ class Collector:
     def __init__(self, programs: Programs, definitions: Definitions, say: Callable[[str], None]) -> None:
         self._programs = programs
         self._say = say
-        self._lost_frees = LostFrees(programs.lost_frees)
+        self._lost_frees = LostFrees(programs.maps["lost_frees"])
         self._counters = programs.counters()
         self._doubt_ns: int | None = None
         self._ending: dict[int, tuple[int, str, int | None]] = {}
@@ -39,7 +39,7 @@ class Collector:
         self.definitions = definitions
         self.details = Details(programs, definitions)
         self.chains = self.details.chains
-        self.ring = EventRing(programs.descriptor("events"), programs.ring_bytes, EVENT)
+        self.ring = EventRing(programs.maps["events"].descriptor, programs.ring_bytes, EVENT)
         self.pairing = Pairing()
         self.ops = 0
         self.batch_events = BATCH_EVENTS

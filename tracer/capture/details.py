@@ -21,7 +21,7 @@ class Details:
         self._programs = programs
         self._definitions = definitions
         self._python: dict[int, PythonStacks] = {}
-        self.ring = DetailRing(programs.descriptor("details"), DETAIL_RING_BYTES)
+        self.ring = DetailRing(programs.maps["details"].descriptor, DETAIL_RING_BYTES)
         self.catalog = Catalog(definitions)
         self.chains = OpChains()
         self.lifecycle: list[bytes] = []
@@ -34,7 +34,7 @@ class Details:
     def forget_process(self, number: int) -> None:
         if python := self._python.pop(number, None):
             for address in python.codes:
-                self._programs.codes.delete(np.array((address, number), layouts.CODE_KEY).tobytes())
+                self._programs.maps["codes"].delete(np.array((address, number), layouts.CODE_KEY).tobytes())
             python.close()
         threads = self._definitions.threads
         for key in [key for key in threads if key[0] == number]:
@@ -70,8 +70,8 @@ class Details:
     def bound_keys(self) -> None:
         """Call this when the events ring is empty. Stacks that are still in use will be sent again."""
         if len(self.catalog.keys) > MAX_KEYS:
-            for key in list(self._programs.announced):
-                self._programs.announced.delete(key)
+            for key in list(self._programs.maps["announced"]):
+                self._programs.maps["announced"].delete(key)
             self.catalog.retire_keys()
             for chain in self.chains:
                 self._name_chain(chain)

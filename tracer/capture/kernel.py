@@ -1,5 +1,6 @@
-"""The bpf() calls that bcc lacks, or makes too slowly."""
+"""The bpf() system call."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -9,18 +10,23 @@ from collections.abc import Iterator, Sequence
 from tracer.model.errors import Failure
 from tracer.target.arch import host
 
+UPROBE_PROGRAM, TRACEPOINT_PROGRAM = 2, 17
 UPROBE_MULTI = 48
-_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY = range(5)
+_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROGRAM_LOAD = range(6)
 _RAW_TRACEPOINT_OPEN, _TAKE, _LINK_CREATE = 17, 21, 28
 _MAP_TYPE_ARRAY = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def bpf(command: int, layout: str, *fields: int | bytes | ctypes.Array[ctypes.c_char]) -> int:
-    """Bytes and buffers among the fields are passed by address."""
+def bpf(command: int, layout: str, *fields: int | str | bytes | ctypes.Array[ctypes.c_char]) -> int:
+    """Bytes and buffers among the fields are passed by address, and names in place."""
     values = [ctypes.create_string_buffer(field) if isinstance(field, bytes) else field for field in fields]
-    attributes = struct.pack(layout, *(v if isinstance(v, int) else ctypes.addressof(v) for v in values))
+    words = [
+        v if isinstance(v, int) else v.encode()[:15] if isinstance(v, str) else ctypes.addressof(v)
+        for v in values
+    ]
+    attributes = struct.pack(layout, *words)
     result: int = _libc.syscall(
         host.SYS_BPF, command, ctypes.create_string_buffer(attributes), len(attributes)
     )
@@ -30,8 +36,19 @@ def bpf(command: int, layout: str, *fields: int | bytes | ctypes.Array[ctypes.c_
 
 
 class Map:
-    def __init__(self, descriptor: int, key_size: int, value_size: int) -> None:
-        self.descriptor = descriptor
+    def __init__(
+        self, name: str, kind: int, key_size: int, value_size: int, entries: int, flags: int
+    ) -> None:
+        try:
+            self.descriptor = bpf(
+                _MAP_CREATE, "7I16s", kind, key_size, value_size, entries, flags, 0, 0, name
+            )
+        except OSError as error:
+            raise Failure(
+                f"the kernel cannot make the map {name}: {error.strerror}",
+                "Free some memory, or use a smaller --buffer-size.",
+            ) from None
+        self.kind = kind
         self._key_size = key_size
         self._value_size = value_size
 
@@ -61,6 +78,28 @@ class Map:
         while key is not None:
             yield key
             key = self._fetch(_NEXT_KEY, key, self._key_size)
+
+
+def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
+    def load(log: ctypes.Array[ctypes.c_char] | None) -> int:
+        logging = (1, len(log), log) if log else (0, 0, 0)
+        # The helpers that read memory are for programs that declare this licence.
+        fields = (kind, len(code) // 8, code, b"GPL", *logging, 0, 0, name, 0, attach_type)
+        return bpf(_PROGRAM_LOAD, "IIQQIIQII16sII", *fields)
+
+    with contextlib.suppress(OSError):
+        return load(None)
+    log = ctypes.create_string_buffer(1 << 20)
+    try:
+        return load(log)
+    except OSError as error:
+        lines = log.value.decode(errors="replace").splitlines()[
+            -60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :
+        ]
+        raise Failure(
+            " | ".join([f"the kernel refuses the program {name}: {error.strerror}", *lines]),
+            "It takes Linux 6.10 or later, or an updated 6.6; run `tensorsnoop doctor`.",
+        ) from None
 
 
 def link_uprobes(program: int, path: str, pid: int, offsets: Sequence[int], cookies: Sequence[int]) -> int:

@@ -1,23 +1,28 @@
-"""The compiled and loaded probes, with their maps."""
+"""The probes and their maps, in the kernel."""
 
 import mmap
 import os
 import struct
-from typing import Any
 
-import probes
+import numpy as np
+
 from probes import layouts
-from tracer.capture import bcc_loader, btf, kernel
+from tracer.capture import kernel
+from tracer.capture.compiler import compiled_probes
 from tracer.model.errors import Failure
 from tracer.target import arch
 
 DEFAULT_RING_BYTES = 32 << 20
 DETAIL_RING_BYTES = 16 << 20
+UPROBE_PROGRAMS = ("on_allocator", "on_code_free", "on_op")
 TRACEPOINTS = {
     "on_fork": "sched_process_fork",
     "on_exec": "sched_process_exec",
     "on_exit": "sched_process_exit",
 }
+
+_INSTRUCTION = np.dtype([("opcode", "u1"), ("registers", "u1"), ("offset", "i2"), ("immediate", "i4")])
+_LOAD_64, _FROM_MAP = 0x18, 1
 
 
 def require_root() -> None:
@@ -28,58 +33,39 @@ def require_root() -> None:
 class Programs:
     def __init__(self, ring_bytes: int = DEFAULT_RING_BYTES) -> None:
         arch.require_supported()
-        self._bcc = bcc_loader.load()
         kernel.require_bpf()
+        self._compiled = compiled_probes()
+        self._loaded: dict[str, int] = {}
         self.ring_bytes = max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length())
-        settings = btf.kernel_offsets(self._bcc.lib) | {
-            "EVENT_PAGES": self.ring_bytes // mmap.PAGESIZE,
-            "DETAIL_PAGES": DETAIL_RING_BYTES // mmap.PAGESIZE,
-            "OUR_PID_NAMESPACE": os.stat("/proc/self/ns/pid").st_ino,
+        sizes = {"events": self.ring_bytes, "details": DETAIL_RING_BYTES}
+        self.maps = {
+            name: kernel.Map(name, kind, key_size, value_size, sizes.get(name, entries), flags)
+            for name, (_, kind, key_size, value_size, entries, flags) in self._compiled.maps.items()
         }
-        self._module = self._compile(probes.source(arch.host.BPF_PRELUDE, settings))
-        self.processes = self._map("processes", 4, layouts.PROCESS.itemsize)
-        self.followed = self._map("followed", 4, 4)
-        self.announced = self._map("announced", 8, 1)
-        self.codes = self._map("codes", layouts.CODE_KEY.itemsize, 1)
-        self.lost_frees = self._map("lost_frees", layouts.BLOCK.itemsize, layouts.LOST_FREE.itemsize)
-        self._counters = self._map("counters", 4, 8)
+        self.processes, self.followed = self.maps["processes"], self.maps["followed"]
         kernel.require_sound_uprobes(self.uprobe("on_code_free"))
 
-    def _compile(self, text: str) -> Any:
-        flags = ["-w", f"-DHOST_PAGE_SIZE={mmap.PAGESIZE}"]
-        earlier = os.environ.get("BCC_KERNEL_SOURCE")
-        os.environ["BCC_KERNEL_SOURCE"] = str(probes.KERNEL_TREE)
-        try:
-            with bcc_loader.explained("compile the probes"):
-                return self._bcc.BPF(text=text.encode(), cflags=flags)
-        finally:
-            # A command that we start inherits the environment.
-            del os.environ["BCC_KERNEL_SOURCE"]
-            if earlier is not None:
-                os.environ["BCC_KERNEL_SOURCE"] = earlier
-
-    def descriptor(self, map_name: str) -> int:
-        return int(self._bcc.lib.bpf_table_fd(self._module.module, map_name.encode()))
-
-    def _map(self, name: str, key_size: int, value_size: int) -> kernel.Map:
-        return kernel.Map(self.descriptor(name), key_size, value_size)
-
-    def _load(self, name: str, kind: int, attach_type: int = -1) -> int:
-        with bcc_loader.explained(f"load {name} into the kernel"):
-            return int(self._module.load_func(name.encode(), kind, attach_type=attach_type).fd)
+    def _load(self, name: str, kind: int, attach_type: int = 0) -> int:
+        if name not in self._loaded:
+            code = np.frombuffer(bytearray.fromhex(self._compiled.programs[name]), _INSTRUCTION)
+            ours = {fields[0]: self.maps[each].descriptor for each, fields in self._compiled.maps.items()}
+            uses = (code["opcode"] == _LOAD_64) & (code["registers"] >> 4 == _FROM_MAP)
+            code["immediate"][uses] = [ours[number] for number in code["immediate"][uses].tolist()]
+            self._loaded[name] = kernel.load_program(name, kind, attach_type, code.tobytes())
+        return self._loaded[name]
 
     def uprobe(self, name: str) -> int:
         """Loaded at first use, as the verifier takes a while."""
-        return self._load(name, self._bcc.BPF.KPROBE, kernel.UPROBE_MULTI)
+        return self._load(name, kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
 
     def link_lifecycle(self) -> list[int]:
         return [
-            kernel.link_tracepoint(self._load(name, self._bcc.BPF.RAW_TRACEPOINT), tracepoint)
+            kernel.link_tracepoint(self._load(name, kernel.TRACEPOINT_PROGRAM), tracepoint)
             for name, tracepoint in TRACEPOINTS.items()
         ]
 
     def counters(self) -> dict[layouts.Counter, int]:
         return {
-            counter: int.from_bytes(self._counters.get(struct.pack("I", counter)) or b"", "little")
+            counter: int.from_bytes(self.maps["counters"].get(struct.pack("I", counter)) or b"", "little")
             for counter in layouts.Counter
         }

@@ -67,6 +67,7 @@ class PythonStacks:
             (int(record[name]["address"]), copy[: record[name]["size"]]) for name, copy in contents.items()
         ]
         address, code = copies[0][0], None
+        # Only what was not resident, or too long, is missing from the copies.
         with contextlib.suppress(Unreadable):
             code = read_code(with_copies(copies, self._process.read), self._layout, address)
         self.codes[address] = code, {}

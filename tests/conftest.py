@@ -1,0 +1,130 @@
+import functools
+import importlib.util
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import TARGETS, TESTS, Recording, Started, run
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI allows no skips: {reason}")
+    pytest.skip(reason)
+
+
+def need_program(name):
+    if not shutil.which(name):
+        unavailable(f"{name} is not installed")
+
+
+@functools.cache
+def why_not_live():
+    if importlib.util.find_spec("torch") is None:
+        return "torch is not installed"
+    doctor = run("doctor")
+    return doctor.returncode and f"this host cannot record:\n{doctor.stdout}{doctor.stderr}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TENSORSNOOP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    # Under sudo, the commands that tests record would run as the caller.
+    for name in ("SUDO_UID", "SUDO_GID"):
+        os.environ.pop(name, None)
+
+
+class Live:
+    """Starts processes, and ends those and no others."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+        self._numbers = itertools.count()
+
+    def keep(self, process):
+        self._started.append(process)
+        return process
+
+    def start(self, program, *arguments, python=sys.executable, ready=True, **options):
+        process = self.keep(Started([python, TARGETS / program, *arguments], **options))
+        return self.ready(process) if ready else process
+
+    def ready(self, process):
+        try:
+            process.out.until("READY")
+        except AssertionError:
+            pytest.fail(process.err.rest())
+        return process
+
+    def launch(self, *arguments, **options):
+        return self.keep(Recording(self.folder / f"{next(self._numbers)}.data", arguments, **options))
+
+    def record(self, target, *arguments, **options):
+        return self.launch("-p", target.pid, *arguments, **options).attached()
+
+    def trace(self, target, request, *arguments):
+        """Records one request, and gives the trace and the target's answer."""
+        recording = self.record(target, *arguments)
+        answer = target.ask(request)
+        return recording.stop(), answer
+
+    def close(self):
+        for process in reversed(self._started):
+            process.kill()
+
+
+def _live(folder):
+    if reason := why_not_live():
+        unavailable(reason)
+    live = Live(folder)
+    yield live
+    live.close()
+
+
+@pytest.fixture
+def live(tmp_path):
+    yield from _live(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_live(tmp_path_factory):
+    yield from _live(tmp_path_factory.mktemp("live"))
+
+
+@pytest.fixture(scope="session")
+def torch_folder():
+    spec = importlib.util.find_spec("torch") or unavailable("torch is not installed")
+    return Path(spec.origin).parent
+
+
+@pytest.fixture(scope="session")
+def c10_shim(tmp_path_factory, torch_folder):
+    """Lets a Python that has no torch call PyTorch's real allocator."""
+    need_program("g++")
+    library = tmp_path_factory.mktemp("shim") / "libshim.so"
+    link = [f"-L{torch_folder}/lib", f"-Wl,-rpath,{torch_folder}/lib", "-lc10"]
+    flags = ["-std=c++20", "-O1", "-g", "-shared", "-fPIC", f"-I{torch_folder}/include"]
+    subprocess.run(["g++", *flags, TARGETS / "c10_shim.cpp", "-o", library, *link], check=True)
+    return library
+
+
+@pytest.fixture
+def bare(live, c10_shim):
+    """Starts a target that has libc10 and no torch, which takes a moment and not seconds."""
+    return lambda **options: live.start("bare.py", c10_shim, **options)
+
+
+def other_python(version):
+    path = TESTS.parent / ".pythons" / version / "bin/python"
+    if not path.exists():
+        unavailable(f"Python {version} is missing; run scripts/fetch-pythons")
+    return path

@@ -1,0 +1,151 @@
+"""Starts targets and the real command, and waits for them by handshake."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+TARGETS = TESTS / "targets"
+CASES = TESTS / "cases"
+COMMAND = [str(Path(sys.executable).with_name("tensorsnoop"))]
+TIMEOUT = 120
+
+
+class Lines:
+    """A pipe's lines, with a time limit on every wait."""
+
+    def __init__(self, pipe):
+        self.seen = []
+        self._queue = queue.Queue()
+        threading.Thread(target=self._pump, args=(pipe,), daemon=True).start()
+
+    def _pump(self, pipe):
+        for line in pipe:
+            self._queue.put(line.rstrip("\n"))
+        self._queue.put(None)
+
+    def until(self, prefix):
+        while (line := self._queue.get(timeout=TIMEOUT)) is not None:
+            self.seen.append(line)
+            if line.startswith(prefix):
+                return line[len(prefix) :].strip()
+        raise AssertionError(f"no line starts with {prefix!r}:\n" + "\n".join(self.seen))
+
+    def rest(self):
+        self.seen += iter(lambda: self._queue.get(timeout=TIMEOUT), None)
+        self._queue.put(None)
+        return "\n".join(self.seen)
+
+
+class Started:
+    def __init__(self, command, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.popen = subprocess.Popen(
+            list(map(str, command)), text=True, start_new_session=True, **pipes | options
+        )
+        self.pid = self.popen.pid
+        self.out, self.err = Lines(self.popen.stdout), Lines(self.popen.stderr)
+
+    def tell(self, line="go"):
+        self.popen.stdin.write(f"{line}\n")
+        self.popen.stdin.flush()
+
+    def answer(self):
+        try:
+            return json.loads(self.out.until("ANSWER"))
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.err.rest()}") from None
+
+    def ask(self, line="go"):
+        """Has a target of targets/protocol.py do one thing, and gives what it returned."""
+        self.tell(line)
+        return self.answer()
+
+    def wait(self):
+        return self.popen.wait(TIMEOUT)
+
+    def kill(self):
+        """With its children: it leads a process group of its own."""
+        try:
+            os.killpg(self.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            pass
+        self.popen.wait()
+
+
+class Recording(Started):
+    def __init__(self, path, arguments, **options):
+        super().__init__([*COMMAND, "record", "-o", path, *arguments], **options)
+        self.trace = Reports(path)
+
+    def attached(self):
+        self.err.until("tensorsnoop: attached")
+        return self
+
+    def finish(self):
+        assert self.wait() == 0, self.err.rest()
+        return self.trace
+
+    def stop(self):
+        self.popen.send_signal(signal.SIGINT)
+        return self.finish()
+
+
+def run(*arguments, command=COMMAND, **options):
+    words = list(map(str, [*command, *arguments]))
+    return subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT, **options)
+
+
+def output_of(*arguments):
+    result = run(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_refused(result, *words, status=1):
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    errors = [line for line in result.stderr.splitlines() if "rror: " in line]
+    assert len(errors) == 1, result.stderr
+    for word in words:
+        assert word in errors[0]
+
+
+class Reports:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def text(self, command, *arguments):
+        return output_of(command, "-i", self.path, *arguments)
+
+    def json(self, command, *arguments):
+        return json.loads(self.text(command, "--json", *arguments))
+
+    def events(self, kind, *arguments):
+        events = map(json.loads, self.text("script", "--json", *arguments).splitlines())
+        return [event for event in events if event["type"] == kind]
+
+    def allocations(self, *arguments):
+        return self.events("allocation", *arguments)
+
+    def of_size(self, size):
+        return [row for row in self.allocations() if row["bytes"] == size]
+
+
+def marked_line(path, mark="# CULPRIT"):
+    (number,) = [number for number, line in enumerate(Path(path).read_text().splitlines(), 1) if mark in line]
+    return number
+
+
+def python_frames(allocation):
+    """As (file, line, name), innermost first."""
+    return [
+        (f["file"], f["line"], f["name"])
+        for f in allocation["stack"]
+        if f.get("language", "python") == "python"
+    ]

@@ -1,0 +1,189 @@
+"""Drives libc10's allocator through ctypes, which releases the GIL as ops do. Runs on any Python."""
+
+import asyncio
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+
+from protocol import serve
+
+shim = ctypes.CDLL(sys.argv[1])
+shim.allocate.restype = ctypes.c_void_p
+shim.allocate.argtypes = [ctypes.c_size_t]
+shim.release.argtypes = [ctypes.c_void_p]
+shim.report.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
+shim.report_failure.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_int]
+allocate, release, churn = shim.allocate, shim.release, shim.churn
+report, report_failure = shim.report, shim.report_failure
+witnessed = {}
+
+
+def own_stack():
+    frames, frame = [], sys._getframe(1)
+    while frame:
+        frames.append([frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name])
+        frame = frame.f_back
+    return frames
+
+
+def witness():
+    """Allocates a size that nothing else has, and notes Python's own view of the stack."""
+    size = 1000 + len(witnessed)
+    witnessed[size], block = own_stack(), allocate(size)
+    release(block)
+
+
+def in_thread(function, *arguments):
+    thread = threading.Thread(target=function, args=arguments)
+    thread.start()
+    thread.join()
+    return thread.native_id
+
+
+class Größe:
+    def __init__(self):
+        witness()
+
+    @property
+    def 値(self):
+        return witness()
+
+
+def generator():
+    yield witness()
+    yield witness()
+
+
+async def coroutine():
+    await asyncio.sleep(0)
+    witness()
+
+
+def recurse(depth):
+    return recurse(depth - 1) if depth else witness()
+
+
+def varied_stacks():
+    # Often enough for the interpreter to specialise the calls.
+    for _ in range(70):
+        Größe().値  # noqa: B018
+    list(generator())
+    [witness() for _ in range(2)]
+    sorted(
+        [1],
+        key=lambda _: witness(),
+    )
+    asyncio.run(coroutine())
+    in_thread(recurse, 40)
+    try:
+        raise ValueError
+    except ValueError:
+        witness()
+    exec(compile("x = 1\n" * 9000 + "witness()", "/long/" + "é" * 300 + ".py", "exec"))
+    return witnessed
+
+
+def short_lived_code():
+    addresses = set()
+    for number in range(200):
+        scope = {"witness": witness}
+        exec(compile("\n" * (number % 3) + f"def f{number}(): witness()", f"<made {number}>", "exec"), scope)
+        addresses.add(id(scope[f"f{number}"].__code__))
+        scope.pop(f"f{number}")()
+        gc.collect()
+    return {"witnessed": witnessed, "addresses": len(addresses)}
+
+
+def too_deep():
+    recurse(600)
+    return witnessed
+
+
+def release_elsewhere(block):
+    return in_thread(release, block)
+
+
+def hold(count, size):
+    return [allocate(size) for _ in range(count)]
+
+
+def hold_then_release(count, size):
+    for block in hold(count, size):
+        release(block)
+
+
+def leak(seconds):
+    for _ in range(seconds * 100):
+        allocate(100_000)  # LEAK
+        time.sleep(0.01)
+
+
+def crowd(threads, rounds):
+    """Each thread has its own size and its own depth. All share one core with one that keeps preempting."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    nag = "import os, time\nos.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))\nwhile 1: time.sleep(2e-5)"
+    nagger = subprocess.Popen([sys.executable, "-c", nag])
+    start = threading.Barrier(threads)
+
+    def descend(depth, size):
+        return descend(depth - 1, size) if depth else churn(size, rounds)
+
+    def work(number):
+        start.wait()
+        descend(60 + number, 5000 + number)
+
+    workers = [threading.Thread(target=work, args=(number,)) for number in range(threads)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    nagger.kill()
+    nagger.wait()
+    return [worker.native_id for worker in workers]
+
+
+def fork(size):
+    """The child allocates every 10 ms, for a second or until it is killed."""
+    if pid := os.fork():
+        return pid
+    for _ in range(100):
+        release(allocate(size))
+        time.sleep(0.01)
+    os._exit(7)
+
+
+def wait_for(pid):
+    return os.waitpid(pid, 0)[1]
+
+
+children = []
+
+
+def spawn():
+    children.append(subprocess.Popen([sys.executable, *sys.argv], stdin=-1, stdout=-1, text=True))
+    children[-1].stdout.readline()
+    return children[-1].pid
+
+
+def ask_child(*words):
+    print(*words, file=children[-1].stdin, flush=True)
+    return children[-1].stdout.readline()
+
+
+def become_anew():
+    os.execv(sys.executable, [sys.executable, *sys.argv])
+
+
+def allocate_and_die(size):
+    def last_words():
+        allocate(size)
+        os.kill(os.getpid(), 9)
+
+    last_words()
+
+
+serve(globals())

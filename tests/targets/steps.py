@@ -1,0 +1,97 @@
+"""Runs real PyTorch work, plainly or under torch.profiler."""
+
+import hashlib
+import json
+import sys
+import tempfile
+
+import torch
+import workloads
+from protocol import serve
+
+
+@torch.library.custom_op("tests::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def boxed():
+    x = torch.ones(8, 8)
+    index = torch.zeros(1, 8, dtype=torch.long)
+
+    def step():
+        torch.ops.aten.add.Tensor(x, x)
+        torch.ops.tests.double(x).sum().item()
+        x.scatter(0, index, 1.0)
+        x.scatter_reduce(0, index, x, "sum")
+        (x > 0) & (x > 1)
+        x.clone().tril_()
+
+    return step
+
+
+def errors():
+    x = torch.ones(3, 4)
+
+    def step():
+        for fail in (lambda: torch.nn.functional.linear(x, x.T), lambda: torch.ops.aten.mm(x, x)):
+            try:
+                fail()
+            except RuntimeError:
+                torch.tensor(list(range(77)))
+        x.add_(1)
+        return x
+
+    return step
+
+
+step = (globals().get(sys.argv[1]) or getattr(workloads, sys.argv[1]))()
+for _ in range(2):
+    step()
+
+
+def run(steps):
+    for _ in range(steps):
+        step()
+
+
+def profile(steps):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        run(steps)
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        with open(f"{folder}/trace.json") as file:
+            events = sorted(json.load(file)["traceEvents"], key=lambda event: event.get("ts", 0))
+    return {
+        "memory": [[e["args"]["Addr"], e["args"]["Bytes"]] for e in events if e["name"] == "[memory]"],
+        "ops": [e["name"] for e in events if e.get("cat") == "cpu_op"],
+        "averages": {row.key: row.count for row in profiler.key_averages()},
+    }
+
+
+def train(steps):
+    """A digest of everything that training computed, with an op error caught at every step."""
+    torch.manual_seed(1)
+    model, digest, fail = torch.nn.Linear(32, 32), hashlib.sha256(), errors()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(8, 32)).square().mean().backward()
+        optimizer.step()
+        digest.update(model.weight.detach().numpy().tobytes() + fail().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def exhaust():
+    try:
+        torch.empty(1 << 50, dtype=torch.uint8)  # TOO MUCH
+    except RuntimeError as error:
+        return str(error)
+
+
+def op_names():
+    names = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+    return sorted({name for name in names if name.startswith("aten::")})
+
+
+serve(globals())

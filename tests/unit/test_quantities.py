@@ -1,0 +1,31 @@
+import click
+import pytest
+
+from tracer.cli.quantities import MomentType, Seconds, Size
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [("4096", 4096), ("512k", 512 << 10), ("1.5 GiB", 3 << 29), ("100MB", 10**8), ("2M", 2 << 20)],
+)
+def test_sizes(typed, size):
+    assert Size().convert(typed, None, None) == size
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("5", 5), ("250ms", 0.25), ("90s", 90), ("2m", 120), (".5h", 1800)]
+)
+def test_times(typed, seconds):
+    assert Seconds().convert(typed, None, None) == seconds
+
+
+@pytest.mark.parametrize(("typed", "moment"), [("2ns", 102), ("-30ns", 170), ("@150", 150)])
+def test_moments(typed, moment):
+    assert MomentType().convert(typed, None, None).resolve(100, 200) == moment
+
+
+@pytest.mark.parametrize("kind", [Size(), Seconds(), MomentType()])
+@pytest.mark.parametrize("typed", ["", "nan", "inf", "1,5", "1e9", "5 parsecs", "9" * 400])
+def test_anything_else_is_wrong_usage(kind, typed):
+    with pytest.raises(click.BadParameter):
+        kind.convert(typed, None, None)
