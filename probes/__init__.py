@@ -11,7 +11,20 @@ _HERE = Path(__file__).parent
 # bcc refuses to compile without kernel headers, which many hosts lack. This tree stands in for them.
 KERNEL_TREE = _HERE / "kernel"
 # bcc rewrites map calls in the main file only, so these are joined and not included.
-_FILES = ("common", "threads", "python", "stacks", "ops", "shared", "allocator", "lifecycle")
+_FILES = (
+    "common",
+    "threads",
+    "python",
+    "native",
+    "learning",
+    "stacks",
+    "ops",
+    "shared",
+    "allocator",
+    "lifecycle",
+    "libraries",
+    "sampler",
+)
 
 
 def _declare_struct(name: str, layout: np.dtype[np.void]) -> Iterator[str]:

@@ -4,9 +4,14 @@ import enum
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 MAX_PYTHON_FRAMES = 256
+MAX_NATIVE_FRAMES = 512
 MAX_OP_DEPTH = 64
+STACK_PAGE = 4096
+MAX_STACK_PAGES = 16
+CODE_FILTER_BYTES = 1 << 17
 
 
 class Site(enum.IntEnum):
@@ -21,6 +26,7 @@ class Site(enum.IntEnum):
     OP_ENTRY = 7
     OP_EXIT = 8
     CATCH = 9
+    LOADER = 10
 
 
 class Event(enum.IntEnum):
@@ -31,6 +37,7 @@ class Event(enum.IntEnum):
     OP_RETURNED = 5
     OP_RAISED = 6
     OP_VANISHED = 7
+    SAMPLE = 8
 
 
 class Detail(enum.IntEnum):
@@ -42,6 +49,9 @@ class Detail(enum.IntEnum):
     VFORK = 6
     EXEC = 7
     EXIT = 8
+    NATIVE = 9
+    STACK_PAGE = 10
+    LIBRARY = 11
 
 
 class Counter(enum.IntEnum):
@@ -52,15 +62,52 @@ class Counter(enum.IntEnum):
     OPS = 2
     UNPLACED_FREES = 3
     STACKS = 4
-    CUT_STACKS = 5
+    SAMPLES = 5
     OP_NAMES = 6
     DEEP_OPS = 7
+
+
+class Unwound(enum.IntEnum):
+    """How the kernel's unwinding ended."""
+
+    WHOLE = 0
+    CUT = 1
+    NEEDS_RULE = 2
 
 
 NO_CHAIN = 0
 UNKNOWN_CHAIN = 1
 BOXED_OP = 0
 POSITION_BITS = 48
+MULTIPLIER = 0x9E3779B97F4A7C15
+
+
+class Base(enum.IntEnum):
+    """Named as in symbolizer.cfi."""
+
+    STACK_POINTER = 1
+    FRAME_POINTER = 2
+    REALIGNED = 3
+    OUTERMOST = 4
+    UNKNOWN = 5
+
+
+def rule_key(salt: int, pc: int) -> int:
+    return (pc ^ salt) * MULTIPLIER % (1 << 64)
+
+
+def pack_rule(base: Base, offset: int, saved_frame_pointer: int) -> int:
+    """In 26 bits, as native.c takes it apart."""
+    if offset % 8 or saved_frame_pointer % 8 or not (0 <= offset < 8 << 16 and saved_frame_pointer < 8 << 7):
+        return Base.UNKNOWN
+    return offset // 8 << 10 | saved_frame_pointer // 8 << 3 | base
+
+
+def code_filter_bits(spans: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The bits to set for addresses shifted right by 16, as looks_like_code in learning.c tests them."""
+    hashes = spans * np.uint64(MULTIPLIER)
+    bits: NDArray[np.uint64] = np.concatenate([hashes >> 44, hashes >> 24]) % (8 * CODE_FILTER_BYTES)
+    return bits
 
 
 def cookie(process: int, site: Site, pushed: int = 0, op: int = 0) -> int:
@@ -103,6 +150,10 @@ PYTHON = _struct(
             "thread_frame",
             "has_cframe",
             "cframe_frame",
+            "thread_cframe",
+            "cframe_previous",
+            "string_data",
+            "code_first_line",
             "frame_size",
             "frame_previous",
             "frame_code",
@@ -119,20 +170,43 @@ PROCESS = _struct(
     ("c10_start", "u8"),
     ("c10_end", "u8"),
     ("ops_live", "u8"),
+    ("unwinds", "u8"),
+    ("loader_state", "u8"),
+    ("loads", "u8"),  # Changes whenever a library is loaded.
+    ("rule_salt", "u8"),  # Part of every rule's key. Changes whenever a library is unloaded.
     ("python", PYTHON),
 )
 
 # `position` has the instruction in its low POSITION_BITS, and the frame's ownership bytes above them.
-PYTHON_FRAME = _struct(("code", "u8"), ("position", "u8"))
+# `anchor` helps to find the native frame that runs it: see PythonStacks.runs.
+PYTHON_FRAME = _struct(("code", "u8"), ("position", "u8"), ("anchor", "u8"))
+NATIVE_FRAME = _struct(("pc", "u8"), ("sp", "u8"))
+# Followed by its frames. A NATIVE record, and any pages, come ahead of the STACK record of the same `sender`.
+NATIVE = _struct(
+    ("kind", "u4"),
+    ("process", "u4"),
+    ("sender", "u8"),
+    ("rule_salt", "u8"),
+    ("frame_pointer", "u8"),
+    ("frames", "u4"),
+    ("unwound", "u2"),
+    ("sampled", "u2"),
+)
+PAGE = _struct(("kind", "u4"), ("process", "u4"), ("sender", "u8"), ("address", "u8"), ("words", "u8", STACK_PAGE // 8))
+LIBRARY = _struct(("kind", "u4"), ("process", "u4"), ("bias", "u8"), ("dynamic", "u8"), ("name", "S1024"))
+# A Bloom filter of the 64 KiB spans that hold code, true of the libraries as of `loads`.
+CODE_FILTER = _struct(("loads", "u8"), ("bits", "u1", CODE_FILTER_BYTES))
 # Followed by its frames.
 STACK = _struct(
     ("kind", "u4"),
     ("process", "u4"),
+    ("sender", "u8"),
     ("key", "u8"),
     ("chain", "u8"),
     ("python_frames", "u4"),
-    ("cut", "u2"),
-    ("has_ops", "u2"),
+    ("cut", "u1"),
+    ("has_ops", "u1"),
+    ("borrowed", "u2"),  # The frames are those of the thread that waits in backward().
 )
 COPY = _struct(("address", "u8"), ("size", "u8"))
 # Copies of a code object and of what it points to, followed by the copy of its line table.
@@ -157,6 +231,11 @@ STRUCTS = {
     "python": PYTHON,
     "process": PROCESS,
     "python_frame": PYTHON_FRAME,
+    "native_frame": NATIVE_FRAME,
+    "native_record": NATIVE,
+    "page_record": PAGE,
+    "library_record": LIBRARY,
+    "code_filter": CODE_FILTER,
     "stack_record": STACK,
     "copy": COPY,
     "code_record": CODE,
@@ -164,9 +243,14 @@ STRUCTS = {
     "thread_record": THREAD,
     "lifecycle_record": LIFECYCLE,
 }
-ENUMS = {"SITE": Site, "EVENT": Event, "DETAIL": Detail, "COUNT": Counter}
+ENUMS = {"SITE": Site, "EVENT": Event, "DETAIL": Detail, "COUNT": Counter, "UNWOUND": Unwound, "BASE": Base}
 CONSTANTS = {
     "MAX_PYTHON_FRAMES": MAX_PYTHON_FRAMES,
+    "MAX_NATIVE_FRAMES": MAX_NATIVE_FRAMES,
+    "STACK_PAGE": STACK_PAGE,
+    "MAX_STACK_PAGES": MAX_STACK_PAGES,
+    "CODE_FILTER_BYTES": CODE_FILTER_BYTES,
+    "MULTIPLIER": MULTIPLIER,
     "MAX_OP_DEPTH": MAX_OP_DEPTH,
     "NO_CHAIN": NO_CHAIN,
     "UNKNOWN_CHAIN": UNKNOWN_CHAIN,

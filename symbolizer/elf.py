@@ -27,6 +27,11 @@ class BadElf(Exception):
     """The file is not a whole, well-formed, 64-bit little-endian ELF file."""
 
 
+def explain(error: Exception) -> str:
+    """Why a file could not be read, without its name."""
+    return getattr(error, "strerror", None) or str(error)[:200] or type(error).__name__
+
+
 @dataclass(frozen=True)
 class Segment:
     kind: str
@@ -35,6 +40,7 @@ class Segment:
     file_size: int
     memory_size: int
     align: int
+    executable: bool
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Symbol:
 
 
 class ElfFile:
-    """Reads with pread, never mmap: a file cut short under a mapping would kill the reader."""
+    """Reads, and never maps: a file cut short under a mapping would kill the reader."""
 
     def __init__(self, file: BinaryIO, path: str) -> None:
         self.file = file
@@ -71,7 +77,7 @@ class ElfFile:
             self.machine = str(self._header.e_machine)
             self.structs.create_advanced_structs(self._header.e_type, self.machine, "ELFOSABI_SYSV")
             self.segments = [
-                Segment(str(p.p_type), p.p_vaddr, p.p_offset, p.p_filesz, p.p_memsz, p.p_align)
+                Segment(str(p.p_type), p.p_vaddr, p.p_offset, p.p_filesz, p.p_memsz, p.p_align, bool(p.p_flags & 1))
                 for p in self._headers(self.structs.Elf_Phdr, self._header.e_phoff, self._header.e_phnum)
             ]
             self.loads = [segment for segment in self.segments if segment.kind == "PT_LOAD"]
@@ -145,6 +151,9 @@ class ElfFile:
     def section(self, name: str) -> Section | None:
         return next((s for s in self.sections if s.name == name and s.kind != "SHT_NOBITS"), None)
 
+    def table(self, section: Section, row: np.dtype[np.void]) -> NDArray[np.void]:
+        return np.frombuffer(self.read(section.offset, section.size - section.size % row.itemsize), row)
+
     def symbol_table(self, name: str) -> "SymbolTable | None":
         section = self.section(name)
         if section is None:
@@ -185,27 +194,32 @@ class ElfFile:
         return [self._parse(layout, offset + index * layout.sizeof()) for index in range(count)]
 
 
+@dataclass(frozen=True)
+class Strings:
+    elf: ElfFile
+    section: Section
+
+    def at(self, offset: int) -> str:
+        return self.elf.string(self.section.offset + offset)
+
+
 class SymbolTable:
     """A NumPy view of the symbols: libtorch_cpu has half a million."""
 
     _WINDOW = 4 << 20
 
     def __init__(self, elf: ElfFile, symbols: Section, names: Section) -> None:
-        self._elf = elf
-        self.names = names
-        rows = np.frombuffer(elf.read(symbols.offset, symbols.size - symbols.size % SYMBOL.itemsize), SYMBOL)
-        self.all: NDArray[np.void] = rows
-        self.defined: NDArray[np.void] = rows[(rows["section"] != 0) & (rows["name"] < names.size)]
-
-    def name(self, row: np.void) -> str:
-        return self._elf.string(self.names.offset + int(row["name"]))
+        self.strings = Strings(elf, names)
+        self.all: NDArray[np.void] = elf.table(symbols, SYMBOL)
+        self.defined = self.all.take(np.flatnonzero((self.all["section"] != 0) & (self.all["name"] < names.size)))
 
     def matching(self, pattern: bytes) -> Iterator[Symbol]:
         expression = re.compile(b"(?:" + pattern + b")\0")
+        elf, names = self.strings.elf, self.strings.section
         found: dict[int, str] = {}
-        for start in range(0, self.names.size, self._WINDOW):
-            size = min(self._WINDOW + MAX_NAME, self.names.size - start)
-            for match in expression.finditer(self._elf.read(self.names.offset + start, size)):
+        for start in range(0, names.size, self._WINDOW):
+            size = min(self._WINDOW + MAX_NAME, names.size - start)
+            for match in expression.finditer(elf.read(names.offset + start, size)):
                 found[start + match.start()] = match[0][:-1].decode(errors="replace")
         for row in self.defined[np.isin(self.defined["name"], list(found))]:
             yield Symbol(found[int(row["name"])], int(row["value"]), int(row["size"]))

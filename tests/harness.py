@@ -1,5 +1,6 @@
 """Starts targets and the real command, and waits for them by handshake."""
 
+import contextlib
 import json
 import os
 import queue
@@ -45,9 +46,7 @@ class Lines:
 class Started:
     def __init__(self, command, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.popen = subprocess.Popen(
-            list(map(str, command)), text=True, start_new_session=True, **pipes | options
-        )
+        self.popen = subprocess.Popen(list(map(str, command)), text=True, start_new_session=True, **pipes | options)
         self.pid = self.popen.pid
         self.out, self.err = Lines(self.popen.stdout), Lines(self.popen.stderr)
 
@@ -71,10 +70,8 @@ class Started:
 
     def kill(self):
         """With its children: it leads a process group of its own."""
-        try:
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        except ProcessLookupError:
-            pass
         self.popen.wait()
 
 
@@ -144,8 +141,4 @@ def marked_line(path, mark="# CULPRIT"):
 
 def python_frames(allocation):
     """As (file, line, name), innermost first."""
-    return [
-        (f["file"], f["line"], f["name"])
-        for f in allocation["stack"]
-        if f.get("language", "python") == "python"
-    ]
+    return [(f["file"], f["line"], f["name"]) for f in allocation["stack"] if f.get("language", "python") == "python"]

@@ -16,9 +16,7 @@ PID = 100
 def as_events(rows):
     """From (nanoseconds after START, kind, address, bytes, line), and optionally a process and a device."""
     events = np.zeros(len(rows), EVENT)
-    for name, column in zip(
-        ("time", "kind", "address", "size", "key"), zip(*rows, strict=True), strict=False
-    ):
+    for name, column in zip(("time", "kind", "address", "size", "key"), zip(*rows, strict=True), strict=False):
         events[name] = column
     events["process"] = [row[5] if len(row) > 5 else 1 for row in rows]
     events["device"] = [row[6] if len(row) > 6 else 0 for row in rows]
@@ -45,9 +43,7 @@ def write_trace(path, rows, per_chunk=1000, end_ns=None, name="f", file="job.py"
         definitions.frames.append(Frame(name, file, line, Origin.USER, name))
         definitions.stacks.append(Stack((line - 1,), (name,)))
     for number in (1, 2):
-        definitions.processes[number] = Process(
-            PID + number - 1, 1, name, "3.11", START, first_allocation_ns=START
-        )
+        definitions.processes[number] = Process(PID + number - 1, 1, name, "3.11", START, first_allocation_ns=START)
     pairing, output = Pairing(), Output(str(path))
     writer, time_ns = Writer(output, definitions, pairing.live, **options), START
     for at in range(0, len(events), per_chunk):

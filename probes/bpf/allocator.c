@@ -76,7 +76,7 @@ INLINE void handle_allocator(struct pt_regs *ctx)
     if (REREAD(event.kind) != EVENT_FREE) {
         if (REREAD(event.shared))
             event.share = shared_file_at(event.address);
-        event.key = thread ? capture_stack(process, thread) : 0;
+        event.key = thread ? capture_stack(process, thread, ctx, false) : 0;
         if (!event.key)
             count(COUNT_STACKS);
     }

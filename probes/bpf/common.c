@@ -78,7 +78,7 @@ INLINE u64 kernel_value(u64 address, u32 size)
 
 INLINE u64 mix(u64 hash, u64 word)
 {
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15ULL;
+    hash = (hash ^ word) * MULTIPLIER;
     return hash ^ hash >> 29;
 }
 

@@ -1,19 +1,45 @@
 /* The Python stack of the current thread, and copies of the code objects in it. */
 
 #define MAX_PYTHON_THREADS 1024
+#define MAX_WAITING_THREADS 128
+#define TEXT_ENGINE_ 0x5f656e69676e655fULL /* "_engine_" */
+#define TEXT_RUN_BACK 0x6b6361625f6e7572ULL /* "run_back" */
 #define OBJECT_TYPE 8
 #define OBJECT_SIZE 16
 #define BYTES_HEADER 32
 
-/* The code objects that the collector has a copy of. */
-BPF_F_TABLE("hash", struct code_key, u8, codes, 1048576, BPF_F_NO_PREALLOC);
+/* The code objects that the collector has a copy of, and the fingerprint that a sample last saw. */
+BPF_F_TABLE("hash", struct code_key, u64, codes, 262144, BPF_F_NO_PREALLOC);
+
+INLINE u64 frame_of_state(struct python *python, u64 state)
+{
+    u64 frame = user_word(state + python->thread_frame);
+    return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;
+}
 
 INLINE u64 innermost_frame_of(struct python *python, struct thread *thread, u64 state)
 {
-    if (user_word(state + python->thread_id) != thread->pthread)
-        return 0;
-    u64 frame = user_word(state + python->thread_frame);
-    return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;
+    return user_word(state + python->thread_id) == thread->pthread ? frame_of_state(python, state) : 0;
+}
+
+/* Autograd's own threads run no Python. If just one thread waits in backward(), they work for that one. */
+INLINE u64 frame_waiting_in_backward(struct python *python, struct thread *thread)
+{
+    u64 state = user_word(python->threads_head);
+    thread->waiting_frame = 0;
+    LOOP (int i = 0; state && i < MAX_WAITING_THREADS; i++) {
+        u64 frame = frame_of_state(python, state);
+        u64 code = frame ? user_word(frame + python->frame_code) & ~7ULL : 0;
+        u64 name = code ? user_word(code + python->code_name) + python->string_data : 0;
+        if (name && user_word(name) == TEXT_ENGINE_ && user_word(name + 8) == TEXT_RUN_BACK) {
+            if (REREAD(thread->waiting_frame))
+                return 0;
+            thread->waiting_frame = frame;
+        }
+        state = user_word(state + python->thread_next);
+    }
+    thread->stack.borrowed = REREAD(thread->waiting_frame) != 0;
+    return REREAD(thread->waiting_frame);
 }
 
 /* Ops release the GIL, so the state is found by its thread. Threads drop states and make new ones. */
@@ -32,7 +58,7 @@ INLINE u64 innermost_frame(struct python *python, struct thread *thread)
     }
     thread->python_state = 0;
     thread->stack.cut = state != 0;
-    return 0;
+    return frame_waiting_in_backward(python, thread);
 }
 
 INLINE u64 frame_field(struct thread *thread, u32 offset)
@@ -58,6 +84,7 @@ INLINE u64 walk_python(struct python *python, struct thread *thread, u64 hash)
                        (marker & python->marker_mask) << POSITION_BITS;
         thread->frames[i].code = code;
         thread->frames[i].position = position;
+        thread->frames[i].anchor = frame;
         thread->stack.python_frames = i + 1;
         hash = mix(mix(hash, code), position);
         frame = frame_field(thread, python->frame_previous);
@@ -65,6 +92,38 @@ INLINE u64 walk_python(struct python *python, struct thread *thread, u64 hash)
     if (frame)
         thread->stack.cut = 1;
     return hash;
+}
+
+/* Up to 3.12, each call of the interpreter's loop has a cframe on the native stack. */
+INLINE void anchor_to_cframes(struct python *python, struct thread *thread)
+{
+    if (!python->thread_cframe)
+        return;
+    u64 cframe = user_word(thread->python_state + python->thread_cframe);
+    LOOP (u32 i = 0; i < MAX_PYTHON_FRAMES && i < REREAD(thread->stack.python_frames); i++) {
+        thread->frames[i].anchor = cframe;
+        cframe = user_word(cframe + python->cframe_previous);
+    }
+}
+
+INLINE u64 mix_tail(u64 hash, u64 object, u64 header)
+{
+    u64 words[4] = {}, length = user_word(object + OBJECT_SIZE);
+    /* Branch-free, for the verifier's sake: the lesser of the length and 31. */
+    u64 excess = (s64)(31 - length) >> 63;
+    OPAQUE(excess);
+    u64 size = (length | excess) & 31;
+    read_user(words, size, (void *)(object + header + length - size));
+    return mix(mix(mix(mix(mix(hash, length), words[0]), words[1]), words[2]), words[3]);
+}
+
+/* Samples may be taken with no probe on the freeing of code, so they tell code objects apart by content. */
+INLINE u64 fingerprint(struct python *python, u64 code)
+{
+    u64 hash = mix(4, (u32)user_word(code + python->code_first_line));
+    hash = mix_tail(hash, user_word(code + python->code_name), python->string_data);
+    hash = mix_tail(hash, user_word(code + python->code_filename), python->string_data);
+    return mix_tail(hash, user_word(code + python->code_linetable), BYTES_HEADER);
 }
 
 /* The object may end near an unmapped page, so a failed copy is tried again up to the page's end. */
@@ -101,10 +160,11 @@ INLINE bool send_code(struct python *python, struct code_key *key, u64 table, u6
 }
 
 /* The copy is made now, because the code or the whole process may be gone before the collector looks. */
-INLINE bool announce_code(struct python *python, u32 process, u64 code)
+INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 print, const bool sampled)
 {
     struct code_key key = {.address = code, .process = process};
-    if (codes.lookup(&key))
+    u64 *known = codes.lookup(&key);
+    if (known && (!sampled || *known == print))
         return true;
     /* A type of 0 is a page that is not resident, which the collector can still read. */
     u64 type = user_word(code + OBJECT_TYPE);
@@ -112,21 +172,28 @@ INLINE bool announce_code(struct python *python, u32 process, u64 code)
         return true;
     u64 table = user_word(code + python->code_linetable);
     u64 size = BYTES_HEADER + user_word(table + OBJECT_SIZE);
-    u8 yes = 1;
     bool sent = size <= 1024    ? send_code(python, &key, table, size, 1024)
                 : size <= 12288 ? send_code(python, &key, table, size, 12288)
                                 : send_code(python, &key, table, size, 122880);
     if (!sent)
         return false;
-    codes.update(&key, &yes);
-    return codes.lookup(&key) != NULL;
+    codes.update(&key, &print);
+    /* In an interrupt, a map can take only a few new entries. A sample's key is sound without this one. */
+    return sampled || codes.lookup(&key) != NULL;
 }
 
-INLINE bool announce_codes(struct python *python, struct thread *thread)
+/* Mixes the fingerprints of a sample's code objects into its key. */
+INLINE bool announce_codes(struct python *python, struct thread *thread, const bool sampled)
 {
-    LOOP (u32 i = 0; i < MAX_PYTHON_FRAMES && i < REREAD(thread->stack.python_frames); i++)
-        if (!announce_code(python, thread->process, thread->frames[i].code))
+    LOOP (u32 i = 0; i < MAX_PYTHON_FRAMES && i < REREAD(thread->stack.python_frames); i++) {
+        u64 code = thread->frames[i].code, print = 0;
+        if (sampled && user_word(code + OBJECT_TYPE) == python->code_type)
+            print = fingerprint(python, code);
+        if (sampled)
+            thread->stack.key = mix(thread->stack.key, print);
+        if (!announce_code(python, thread->process, code, print, sampled))
             return false;
+    }
     return true;
 }
 

@@ -6,14 +6,20 @@ struct open_op {
 
 struct thread {
     u32 process, tid;
-    u64 pthread, python_state;
+    u64 key, pthread, python_state, waiting_frame, stack_top;
     u64 op_depth, too_deep_sp;
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
     u64 frame_words[16];
     struct stack_record stack;
     struct python_frame frames[MAX_PYTHON_FRAMES];
+    struct native_record native;
+    struct native_frame native_frames[MAX_NATIVE_FRAMES];
+    struct page_record page;
 };
+
+/* A sample may interrupt a uprobe program on the same thread, so it has state of its own. */
+#define SAMPLER_KEY (1ULL << 63)
 
 BPF_F_TABLE("hash", u64, struct thread, threads, 65536, BPF_F_NO_PREALLOC);
 BPF_ARRAY(blank_thread, struct thread, 1);
@@ -31,9 +37,8 @@ INLINE u32 visible_id(u64 task)
     return 0;
 }
 
-INLINE struct thread *current_thread(u32 process)
+INLINE struct thread *thread_with_key(u64 key, u32 process)
 {
-    u64 key = bpf_get_current_pid_tgid();
     struct thread *thread = threads.lookup(&key);
     if (thread && thread->process == process)
         return thread;
@@ -43,9 +48,11 @@ INLINE struct thread *current_thread(u32 process)
     if (!blank || threads.update(&key, blank) || !(thread = threads.lookup(&key)))
         return NULL;
     u64 task = bpf_get_current_task();
+    thread->key = key;
     thread->process = process;
     thread->tid = visible_id(task);
     thread->pthread = kernel_value(task + TASK_THREAD_POINTER, 8);
+    thread->stack_top = kernel_value(kernel_value(task + TASK_MM, 8) + MM_START_STACK, 8);
 
     struct thread_record record = {.kind = DETAIL_THREAD, .process = process, .tid = thread->tid};
     bpf_get_current_comm(record.name, sizeof(record.name));
@@ -53,8 +60,16 @@ INLINE struct thread *current_thread(u32 process)
     return thread;
 }
 
+INLINE struct thread *current_thread(u32 process)
+{
+    return thread_with_key(bpf_get_current_pid_tgid(), process);
+}
+
 INLINE void forget_thread(u64 key)
 {
+    if (threads.lookup(&key))
+        threads.delete(&key);
+    key |= SAMPLER_KEY;
     if (threads.lookup(&key))
         threads.delete(&key);
 }

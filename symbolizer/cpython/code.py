@@ -66,9 +66,7 @@ class Markers:
 
     @property
     def offset(self) -> int:
-        return self.layout.get(
-            "_PyInterpreterFrame.is_entry", self.layout.get("_PyInterpreterFrame.owner", 0)
-        )
+        return self.layout.get("_PyInterpreterFrame.is_entry", self.layout.get("_PyInterpreterFrame.owner", 0))
 
     @property
     def mask(self) -> int:
@@ -82,6 +80,10 @@ class Markers:
         if self.layout.minor < 12:
             return False
         return marker >= self.layout.first("FRAME_OWNED_BY_INTERPRETER", "FRAME_OWNED_BY_CSTACK")
+
+    def ends_run(self, marker: int) -> bool:
+        """Whether the frame is the outermost that one call of the interpreter's loop runs."""
+        return self.layout.minor == 10 or (bool(marker & 0xFF) if self.layout.minor == 11 else self.is_shim(marker))
 
     def is_incomplete(self, marker: int, code: Code, position: int) -> bool:
         """As _PyFrame_IsIncomplete: Python itself shows no such frame."""

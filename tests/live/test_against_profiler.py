@@ -91,9 +91,7 @@ def test_every_op_has_a_real_name_and_emulated_sites(live, torch_folder):
         while (sites := search.result()) is None:
             pass
         opcodes = {elf.read(probe.offset, 2) for probe in sites.probes}
-    entries, exits = (
-        {p.op for p in sites.probes if p.site is site} for site in (Site.OP_ENTRY, Site.OP_EXIT)
-    )
+    entries, exits = ({p.op for p in sites.probes if p.site is site} for site in (Site.OP_ENTRY, Site.OP_EXIT))
     assert not sites.warnings
     assert entries == exits
     assert len(entries) > 1500

@@ -8,9 +8,7 @@ from harness import TESTS, run
 def test_a_clean_install_from_a_git_url_records_without_torch(live, bare, tmp_path):
     """pip builds a wheel from the clone, so this covers `pip install .` and a wheel too."""
     source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(
-        TESTS.parent, source, ignore=shutil.ignore_patterns(".venv", ".pythons", ".git", ".*_cache")
-    )
+    shutil.copytree(TESTS.parent, source, ignore=shutil.ignore_patterns(".venv", ".pythons", ".git", ".*_cache"))
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         subprocess.run([*git, *arguments], check=True)

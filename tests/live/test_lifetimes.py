@@ -1,3 +1,4 @@
+import itertools
 import signal
 from collections import Counter
 
@@ -9,10 +10,7 @@ def test_addresses_are_reused_and_ids_are_not(live, bare):
     rows = trace.allocations()
     assert len({row["id"] for row in rows}) == 500
     assert len({row["address"] for row in rows}) < 100
-    assert all(
-        row["alloc_ns"] < row["free_ns"] < after["alloc_ns"]
-        for row, after in zip(rows, rows[1:], strict=False)
-    )
+    assert all(row["alloc_ns"] < row["free_ns"] < after["alloc_ns"] for row, after in itertools.pairwise(rows))
 
 
 def test_frees_pair_across_threads_and_older_blocks_are_counted(live, bare):
@@ -47,9 +45,7 @@ def test_each_device_has_its_own_addresses_peak_and_failures(live, bare):
     assert trace.json("peak", "--device", "xpu")["bytes"] == 1024
     totals = trace.json("stat", "--device", "cuda")
     assert (totals["allocated_bytes"], totals["older_frees"]) == (2560, 1)
-    assert [(failure["device"], failure["bytes"]) for failure in totals["out_of_memory"]] == [
-        ("cuda:1", 5 << 30)
-    ]
+    assert [(failure["device"], failure["bytes"]) for failure in totals["out_of_memory"]] == [("cuda:1", 5 << 30)]
 
 
 def stalled(recording, target, *requests):

@@ -52,9 +52,7 @@ def test_the_last_stack_of_a_killed_process_has_its_names(live, bare):
     assert "killed by SIGKILL" in trace.text("peak")
 
 
-@pytest.mark.parametrize(
-    ("version", "named"), [("3.9", "Python 3.9"), ("3.13t", "free-threaded Python 3.13")]
-)
+@pytest.mark.parametrize(("version", "named"), [("3.9", "Python 3.9"), ("3.13t", "free-threaded Python 3.13")])
 def test_an_unknown_python_is_named_and_recorded_without_its_stacks(live, bare, version, named):
     target = start(bare, version)
     recording = live.record(target)

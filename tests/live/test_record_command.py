@@ -117,9 +117,7 @@ def test_a_full_disk_ends_the_recording_and_leaves_a_readable_trace(live, bare, 
 
 def test_a_terminal_gets_a_status_line(live, bare, tmp_path):
     ours, theirs = pty.openpty()
-    subprocess.run(
-        [*COMMAND, "record", "-p", str(bare().pid), "-d", "1.2"], cwd=tmp_path, stderr=theirs, check=True
-    )
+    subprocess.run([*COMMAND, "record", "-p", str(bare().pid), "-d", "1.2"], cwd=tmp_path, stderr=theirs, check=True)
     assert b"\r\x1b[Krecording 1 process: " in os.read(ours, 10_000)
 
 

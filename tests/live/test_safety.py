@@ -50,10 +50,7 @@ def loaded_instructions(program):
     struct.pack_into("I", info, 20, len(code))
     struct.pack_into("Q", info, 32, ctypes.addressof(code))
     kernel.bpf(_OBJECT_INFO, "IIQ", program, 40, info)
-    return [
-        (op, value)
-        for op, value in struct.iter_unpack("B3xi", code.raw[: struct.unpack_from("I", info, 20)[0]])
-    ]
+    return [(op, value) for op, value in struct.iter_unpack("B3xi", code.raw[: struct.unpack_from("I", info, 20)[0]])]
 
 
 @pytest.mark.parametrize("name", UPROBE_PROGRAMS)

@@ -22,7 +22,7 @@ def verdicts(tmp_path_factory):
         rows = from_lifetimes([lifetime for lifetime in seen if 0 <= lifetime[0] < SECONDS])
         with Trace(write_trace(path, rows, end_ns=SECONDS * 10**9)) as trace:
             sites = Sites(trace.definitions)
-            leaks = find_leaks(View(trace), sites)
+            leaks = find_leaks(View(trace))
             return [(sites.frame(leak.stack).line, leak.kind, leak.bytes_per_second / MIB) for leak in leaks]
 
     return judge

@@ -12,7 +12,6 @@ from synthetic import PID, START, write_trace
 from probes.layouts import Event
 from tracer.analysis.events import events
 from tracer.analysis.peak import find_peak
-from tracer.analysis.sites import Sites
 from tracer.analysis.totals import find_totals
 from tracer.analysis.usage import find_usage
 from tracer.analysis.view import Selection, View
@@ -55,7 +54,7 @@ def live_at(blocks, time):
 
 
 def listed(view, like):
-    return [{key: row[key].item() for key in like} for born, _, _ in events(view) for row in born]
+    return [{key: row[key].item() for key in like} for chunk in events(view) for row in chunk["allocations"]]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +71,7 @@ def test_any_range_agrees_with_the_model(record, rows, per_chunk, one, other, pi
     blocks = [block for block in blocks if not pids or block["process"] == 1]
     made = [block for block in blocks if since <= block["alloc_ns"] <= until]
     with record(rows, per_chunk) as trace:
-        view, sites = View(trace, Selection(since, until, pids=pids)), Sites(trace.definitions)
+        view = View(trace, Selection(since, until, pids=pids))
         assert listed(view, blocks[0] if blocks else ()) == made
 
         totals = find_totals(view)
@@ -83,9 +82,9 @@ def test_any_range_agrees_with_the_model(record, rows, per_chunk, one, other, pi
         by_line = Counter()
         for block in made:
             by_line[block["stack"]] += block["bytes"]
-        assert {u.key["site"].line: u.sums["bytes"] for u in find_usage(view, sites, ["site"])} == by_line
+        assert {u.key["site"].line: u.sums["bytes"] for u in find_usage(view, ["site"])} == by_line
 
-        peak = find_peak(view, sites)
+        peak = find_peak(view)
         levels = [
             sum(block["bytes"] for block in live_at(blocks, time) if block["device"] == device)
             for time in [since, *(block["alloc_ns"] for block in made)]
@@ -104,9 +103,7 @@ def test_a_rotated_file_has_every_block_that_was_live_since_its_start(record, ro
     with record(rows, 3, max_size=6000) as trace:
         assert trace.start_ns > START
         assert trace.size <= 6000
-        assert listed(View(trace), blocks[0] if blocks else ()) == [
-            b for b in blocks if b["end_ns"] > trace.start_ns
-        ]
+        assert listed(View(trace), blocks[0] if blocks else ()) == [b for b in blocks if b["end_ns"] > trace.start_ns]
 
 
 @given(st.lists(st.integers(0, 1000)), st.integers(0, 1000))

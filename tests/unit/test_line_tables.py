@@ -39,9 +39,7 @@ def test_any_bytes_give_a_line_or_none(table, minor, offset):
 
 def test_the_layouts_are_those_of_the_real_headers():
     pythons = [other_python(f"3.{minor}") for minor in range(10, 15)]
-    generated = json.loads(
-        subprocess.check_output([TESTS.parent / "scripts/generate-python-layouts", *pythons])
-    )
+    generated = json.loads(subprocess.check_output([TESTS.parent / "scripts/generate-python-layouts", *pythons]))
     stored = json.loads((TESTS.parent / "symbolizer/cpython/layouts.json").read_text())
     # These move between patch releases, and are read from the process where they do.
     for layouts in (generated, stored):

@@ -12,9 +12,7 @@ def test_sizes(typed, size):
     assert Size().convert(typed, None, None) == size
 
 
-@pytest.mark.parametrize(
-    ("typed", "seconds"), [("5", 5), ("250ms", 0.25), ("90s", 90), ("2m", 120), (".5h", 1800)]
-)
+@pytest.mark.parametrize(("typed", "seconds"), [("5", 5), ("250ms", 0.25), ("90s", 90), ("2m", 120), (".5h", 1800)])
 def test_times(typed, seconds):
     assert Seconds().convert(typed, None, None) == seconds
 

@@ -21,9 +21,7 @@ from tracer.store import blocks
 from tracer.store.reader import Trace
 
 REPORTS = ["report", "script", "stat", "leaks", "peak"]
-ROWS = from_lifetimes(
-    [(at / 10, at / 10 + 0.25 if at % 2 else None, 1 << 20, 1 + at % 3) for at in range(100)]
-)
+ROWS = from_lifetimes([(at / 10, at / 10 + 0.25 if at % 2 else None, 1 << 20, 1 + at % 3) for at in range(100)])
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +59,7 @@ def test_a_truncated_trace_gives_all_its_whole_blocks(sample, data):
         assert rows is None
     else:
         everything, _ = read_everything(sample.with_name("cut"), sample.read_bytes())
-        assert [row["id"] for row in rows] == [
-            r["id"] for r in everything if r["alloc_ns"] <= whole[-1].end_ns
-        ]
+        assert [row["id"] for row in rows] == [r["id"] for r in everything if r["alloc_ns"] <= whole[-1].end_ns]
         assert bool(damage) == (size != whole[-1].offset + whole[-1].size)
 
 

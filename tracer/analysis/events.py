@@ -6,7 +6,9 @@ import numpy as np
 
 from tracer.analysis.view import View
 from tracer.model import tables
-from tracer.model.tables import ENDING, OPEN, Table, join, where
+from tracer.model.tables import ENDING, OPEN, Chunk, Table, join, where
+
+_TIME_COLUMNS = {"ops": "end_ns", "out_of_memory": "time_ns", "samples": "time_ns"}
 
 
 def _late_endings(view: View) -> Table:
@@ -19,20 +21,18 @@ def _late_endings(view: View) -> Table:
     return tables.sorted_by(join(found, ENDING), "id")
 
 
-def events(view: View) -> Iterator[tuple[Table, Table, Table]]:
-    """The allocations, ops and out-of-memory events of each chunk."""
+def events(view: View) -> Iterator[Chunk]:
+    """Chunks of only the selected events, in which each allocation has its end."""
     endings = _late_endings(view)
     ids = np.ascontiguousarray(endings["id"])
-    for chunk in view.chunks(frozenset({"allocations", "ops", "out_of_memory"})):
+    for chunk in view.chunks(frozenset({"allocations", *_TIME_COLUMNS})):
         born = view.select(chunk["allocations"])
-        born = where(
-            born, (born["alloc_ns"] >= (view.selection.since_ns or 0)) & (born["alloc_ns"] <= view.end_ns)
-        )
+        born = where(born, (born["alloc_ns"] >= (view.selection.since_ns or 0)) & (born["alloc_ns"] <= view.end_ns))
         if len(ids):
             still_open = np.flatnonzero(born["end_ns"] == OPEN)
             at = np.minimum(np.searchsorted(ids, born["id"][still_open]), len(ids) - 1)
             found = ids[at] == born["id"][still_open]
             for column in ("end_ns", "state"):
                 born[column][still_open[found]] = endings[column][at[found]]
-        ops = view.select(view.within(chunk["ops"], "end_ns"))
-        yield born, ops, view.select(view.within(chunk["out_of_memory"], "time_ns"))
+        others = {name: view.select(view.within(chunk[name], column)) for name, column in _TIME_COLUMNS.items()}
+        yield Chunk(chunk.start_ns, chunk.end_ns, {"allocations": born, **others})

@@ -59,9 +59,7 @@ class Floors:
                 self._make_room()
                 self._add_series(row, window, times[start:end], deltas[start:end], signs[start:end])
 
-    def _add_series(
-        self, row: int, window: Window, times: Integers, deltas: Integers, signs: Integers
-    ) -> None:
+    def _add_series(self, row: int, window: Window, times: Integers, deltas: Integers, signs: Integers) -> None:
         levels = self._level[row] + np.cumsum(deltas)
         self._level[row] = levels[-1]
         edges = window.start_ns + np.ceil(np.arange(BINS + 1) * window.bin_ns).astype(np.int64)
@@ -75,6 +73,4 @@ class Floors:
     def series(self) -> dict[Key, Series]:
         levels, counts = self._net_bytes.cumsum(axis=1), self._net_blocks.cumsum(axis=1)
         floors = np.minimum(self._lowest[:, 1:-1], levels[:, :-2])
-        return {
-            key: Series(floors[row], levels[row, 1:-1], counts[row, 1:-1]) for key, row in self._rows.items()
-        }
+        return {key: Series(floors[row], levels[row, 1:-1], counts[row, 1:-1]) for key, row in self._rows.items()}

@@ -9,7 +9,6 @@ import numpy as np
 from tracer.analysis.floors import Floors, Series, Window
 from tracer.analysis.grouping import Key, Tally
 from tracer.analysis.growth import BINS, Growth, find_growth
-from tracer.analysis.sites import Sites
 from tracer.analysis.timeline import changes
 from tracer.analysis.view import Replay, View
 from tracer.model.definitions import Process
@@ -82,9 +81,9 @@ def _kind(series: Series, growth: Growth, last: int) -> Kind:
     return Kind.NEVER_FREED if thirds[2].min() > thirds[1].min() else Kind.GROWING_BUFFER
 
 
-def find_leaks(view: View, sites: Sites, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
+def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
     """Worst first."""
-    windows = _windows(view)
+    windows, sites = _windows(view), view.sites
     floors, replay, byte_seconds = Floors(windows, sites.of_stack), Replay(view), Tally("weight")
 
     def weigh(rows: Table) -> None:
@@ -99,8 +98,8 @@ def find_leaks(view: View, sites: Sites, min_growth: int = DEFAULT_MIN_GROWTH) -
         weigh(step.ended)
     weigh(replay.live())
     stacks: dict[Key, Counter[int]] = {}
-    for (process, stack, device), sums in byte_seconds.items():
-        stacks.setdefault((process, int(sites.of_stack[stack]), device), Counter())[stack] = sums["weight"]
+    for (number, stack, device), sums in byte_seconds.items():
+        stacks.setdefault((number, int(sites.of_stack[stack]), device), Counter())[stack] = sums["weight"]
 
     leaks: dict[tuple[int, int, Kind], Leak] = {}
     grown: Counter[tuple[int, int, Kind]] = Counter()

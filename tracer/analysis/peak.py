@@ -76,7 +76,7 @@ def live_at(view: View, time_ns: int) -> Table:
     return tables.sorted_by(replay.live(), "id")
 
 
-def find_peak(view: View, sites: Sites) -> Peak:
+def find_peak(view: View) -> Peak:
     levels = Levels(view)
     for step in Replay(view):
         levels.add(step)
@@ -90,6 +90,6 @@ def find_peak(view: View, sites: Sites) -> Peak:
         device,
         peaks.pop(device),
         time_ns,
-        by_site(distinct_blocks(live[live["device"] == device]), sites),
+        by_site(distinct_blocks(live[live["device"] == device]), view.sites),
         peaks,
     )

@@ -1,44 +1,104 @@
-"""The line to which an allocation is charged."""
+"""The line to which an event is charged, and the frames that are worth showing."""
+
+import dataclasses
+import functools
+import os
+import re
 
 import numpy as np
 
-from tracer.model.definitions import Definitions, Frame, Origin, Stack
+from tracer.model.definitions import NATIVE_ORIGINS, Definitions, Frame, Origin
 
-_SITE_ORIGINS = (Origin.USER, Origin.PACKAGE)
+_SITE_ORIGINS = (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
 _FALLBACK_ORIGINS = (Origin.TORCH, Origin.STDLIB)
+_PLUMBING = re.compile(
+    r"""c10::(impl::|Dispatcher|KernelFunction|BoxedKernel|OperatorHandle|TypedOperatorHandle|guts::|detail::)
+    | c10::(ProfiledCPUMemoryReporter|DefaultCPUAllocator|alloc_cpu|report\w+ToProfiler|make_intrusive|intrusive_ptr)
+    | at::(_ops::\w+::redispatch|redispatch::|wrapper_|\w+::wrapper_)
+    | torch::(ADInplaceOrView|autograd::(VariableType|THP|dispatch_|TypeError_to|CppFunction))
+    | THP | pybind11:: | std::(_Function_handler|function::|__invoke|thread::|_Bind)
+    | (__libc_start_\w+|_start|start_thread|_*clone3?|execute_native_thread_routine)$""",
+    re.VERBOSE,
+)
+_PLUMBING_LIBRARIES = ("libffi", "_ctypes.", "_asyncio.")
+_RUNTIME_LIBRARIES = (
+    "libtorch",
+    "libc10",
+    "libshm",
+    "libc.",
+    "libstdc++",
+    "libgomp",
+    "libomp",
+    "libiomp",
+    "libm.",
+    "ld-",
+)
+
+
+def _is_plumbing(frame: Frame) -> bool:
+    if frame.origin != Origin.NATIVE:
+        return frame.origin == Origin.INTERPRETER
+    library = os.path.basename(frame.library or "")
+    unnamed_runtime = library.startswith("libc.") and (frame.name or "").startswith(library)
+    return unnamed_runtime or library.startswith(_PLUMBING_LIBRARIES) or bool(_PLUMBING.match(frame.name or ""))
+
+
+def _is_own_native(frame: Frame) -> bool:
+    """An extension's or a C++ program's, and not PyTorch's or the system's."""
+    return frame.origin == Origin.NATIVE and not os.path.basename(frame.library or "ld-").startswith(_RUNTIME_LIBRARIES)
 
 
 class Sites:
-    def __init__(self, definitions: Definitions) -> None:
+    """With `plumbing`, the interpreter's and the dispatcher's own frames are shown too."""
+
+    def __init__(self, definitions: Definitions, plumbing: bool = False) -> None:
         self._definitions = definitions
+        self.plumbing = plumbing
+        self._shown = functools.cache(self._show)
         self.all: list[Frame | None] = []
-        numbers: dict[tuple[str | None, int | None] | None, int] = {}
+        numbers: dict[tuple[object, ...], int] = {}
         of_stack = []
-        for stack in definitions.stacks:
-            frame = self._innermost(stack, _SITE_ORIGINS) or self._innermost(stack, _FALLBACK_ORIGINS)
-            place = (frame.file, frame.line) if frame else None
+        for stack in range(len(definitions.stacks)):
+            frame = self._site(stack)
+            place = (frame.file, frame.line, frame.library and frame.name) if frame else ()
             if place not in numbers:
                 numbers[place] = len(self.all)
                 self.all.append(frame)
             of_stack.append(numbers[place])
-        # From a stack's number to an index into `all`, where None stands for having no Python frames.
+        # From a stack's number to an index into `all`, where None stands for having no frames.
         self.of_stack = np.array(of_stack, np.int64)
 
-    def _innermost(self, stack: Stack, origins: tuple[Origin, ...]) -> Frame | None:
+    def _show(self, number: int) -> list[Frame]:
+        frame = self._definitions.frames[number]
+        inlined = [dataclasses.replace(frame, name=n, file=f, line=line, inlined=()) for n, f, line in frame.inlined]
+        return [each for each in (*inlined, frame) if self.plumbing or not _is_plumbing(each)]
+
+    def frames(self, stack: int) -> list[Frame]:
+        """Innermost first, with each inlined call as a frame."""
+        return [frame for number in self._definitions.stacks[stack].frames for frame in self._shown(number)]
+
+    def _innermost(self, stack: int, origins: tuple[Origin, ...]) -> Frame | None:
         frames = self._definitions.frames
-        return next((frames[number] for number in stack.frames if frames[number].origin in origins), None)
+        return next((frames[n] for n in self._definitions.stacks[stack].frames if frames[n].origin in origins), None)
+
+    def _site(self, stack: int) -> Frame | None:
+        if python := self._innermost(stack, _SITE_ORIGINS) or self._innermost(stack, _FALLBACK_ORIGINS):
+            return python
+        frames = (self._definitions.frames[number] for number in self._definitions.stacks[stack].frames)
+        native = [frame for frame in frames if frame.origin in NATIVE_ORIGINS and not _is_plumbing(frame)]
+        own = [f for f in native if _is_own_native(f) and not (f.name or "").startswith(("at::", "torch::", "c10::"))]
+        return next(iter(own or native), None)
 
     def frame(self, stack: int) -> Frame | None:
-        return self.all[self.of_stack[stack]]
+        return self.all[int(self.of_stack[stack])]
 
     def caller(self, stack: int) -> Frame | None:
-        """The user's own line, where the site is inside a package."""
+        """The user's own line, where the site is inside a package or generated code."""
         site = self.frame(stack)
-        if site is None or site.origin == Origin.USER:
-            return None
-        return self._innermost(self._definitions.stacks[stack], (Origin.USER,))
+        return None if site is None or site.origin == Origin.USER else self._innermost(stack, (Origin.USER,))
 
     def callers(self, stack: int) -> list[Frame]:
-        """The frames outside the site, innermost first, without torch's and the standard library's."""
-        frames = [self._definitions.frames[number] for number in self._definitions.stacks[stack].frames]
-        return [frame for frame in frames if frame.origin in _SITE_ORIGINS][1:]
+        """The frames outside the site, innermost first, without PyTorch's and the system's."""
+        frames, site = self.frames(stack), self._site(stack)
+        outside = frames[frames.index(site) + 1 :] if site in frames else []
+        return [frame for frame in outside if frame.origin in _SITE_ORIGINS or _is_own_native(frame)]

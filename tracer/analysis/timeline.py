@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.analysis.view import Step
-from tracer.model.tables import ALLOCATION, Integers, Mask, Table, join
+from tracer.model.tables import ALLOCATION, Integers, Mask, Table, join, where
 
 _REMEMBERED_FILES = 1 << 20
 
@@ -72,4 +72,4 @@ def distinct_blocks(live: Table) -> Table:
     files = np.stack([live["share"][shared].astype(np.int64), live["bytes"][shared]], axis=1)
     keep = live["share"] == 0
     keep[shared[np.unique(files, axis=0, return_index=True)[1]]] = True
-    return live[keep]
+    return where(live, keep)

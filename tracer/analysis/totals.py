@@ -18,6 +18,7 @@ class Totals:
     levels: dict[int, Level] = field(default_factory=dict)
     older_frees: int = 0
     ops: int = 0
+    samples: int = 0
 
     def overall(self, measure: str) -> int:
         return sum(sums[measure] for sums in self.by_device.values())
@@ -44,6 +45,7 @@ def find_totals(view: View) -> Totals:
         defaultdict(Level, levels.by_device),
         count_older_frees(view),
         sum(len(ops) for ops in view.rows("ops", "end_ns")) if view.definitions.recording.ops else 0,
+        sum(map(len, view.rows("samples", "time_ns"))) if view.definitions.recording.cpu_hertz else 0,
     )
 
 

@@ -1,17 +1,15 @@
 """Who allocated how much and for how long, and where ops spent their time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tracer.analysis.grouping import Tally
-from tracer.analysis.sites import Sites
 from tracer.analysis.view import Replay, View
-from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
 from tracer.model.tables import Outcome, State, Table, where
 
-SORT_KEYS = ("site", "op", "thread", "pid", "device")
+SORT_KEYS = ("site", "op", "node", "thread", "pid", "device")
 _COLUMNS = ("stack", "process", "tid", "device")
 
 
@@ -26,16 +24,6 @@ class Usage:
     @property
     def mean_lifetime_ns(self) -> int | None:
         return self.sums["lifetime_ns"] // self.sums["freed"] if self.sums["freed"] else None
-
-
-@dataclass
-class Caller:
-    frame: Frame | None
-    bytes: int = 0
-    callers: dict[Frame | None, "Caller"] = field(default_factory=dict)
-
-    def largest_first(self) -> list["Caller"]:
-        return sorted(self.callers.values(), key=lambda caller: -caller.bytes)
 
 
 def _tally(view: View) -> Tally:
@@ -61,15 +49,16 @@ def _tally(view: View) -> Tally:
     return tally
 
 
-def find_usage(view: View, sites: Sites, keys: Sequence[str]) -> list[Usage]:
+def find_usage(view: View, keys: Sequence[str]) -> list[Usage]:
     """Largest first."""
     definitions = view.definitions
     rows: dict[tuple[Hashable, ...], Usage] = {}
     for (stack, process, tid, device), sums in _tally(view).items():
         ops, pid = definitions.stacks[stack].ops, definitions.processes[process].pid
         values: dict[str, Hashable] = {
-            "site": sites.frame(stack),
+            "site": view.sites.frame(stack),
             "op": ops[0] if ops else None,
+            "node": definitions.stacks[stack].node,
             "thread": (pid, tid, definitions.threads.get((process, tid))),
             "pid": pid,
             "device": device_name(device),
@@ -79,16 +68,6 @@ def find_usage(view: View, sites: Sites, keys: Sequence[str]) -> list[Usage]:
         usage.sums.update(sums)
         usage.bytes_by_stack[stack] += sums["bytes"]
     return sorted(rows.values(), key=lambda usage: -usage.sums["bytes"])
-
-
-def caller_tree(bytes_by_stack: Counter[int], path_of: Callable[[int], Sequence[Frame | None]]) -> Caller:
-    root = Caller(None, bytes_by_stack.total())
-    for stack, size in bytes_by_stack.items():
-        node = root
-        for frame in path_of(stack):
-            node = node.callers.setdefault(frame, Caller(frame))
-            node.bytes += size
-    return root
 
 
 def find_op_times(view: View) -> list[tuple[str, Counter[str]]]:

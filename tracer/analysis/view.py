@@ -1,10 +1,12 @@
 """A trace as the filters leave it, replayed a chunk at a time."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.analysis.sites import Sites
 from tracer.model import tables
 from tracer.model.devices import device_name
 from tracer.model.live_set import LiveSet
@@ -33,7 +35,8 @@ class Step:
 
 
 class View:
-    def __init__(self, trace: Trace, selection: Selection | None = None) -> None:
+    def __init__(self, trace: Trace, selection: Selection | None = None, plumbing: bool = False) -> None:
+        self._plumbing = plumbing
         self.trace = trace
         self.definitions = trace.definitions
         self.selection = selection = selection or Selection()
@@ -44,6 +47,10 @@ class View:
             for number, process in trace.definitions.processes.items()
             if not selection.pids or process.pid in selection.pids
         }
+
+    @functools.cached_property
+    def sites(self) -> Sites:
+        return Sites(self.definitions, self._plumbing)
 
     @property
     def end_ns(self) -> int:
@@ -58,9 +65,7 @@ class View:
             table = where(table, np.isin(table["tid"], selection.tids))
         if selection.devices and "device" in (table.dtype.names or ()):
             names = {device: device_name(device) for device in np.unique(table["device"]).tolist()}
-            chosen = [
-                key for key, name in names.items() if {name, name.partition(":")[0]} & {*selection.devices}
-            ]
+            chosen = [key for key, name in names.items() if {name, name.partition(":")[0]} & {*selection.devices}]
             table = where(table, np.isin(table["device"], chosen))
         return table
 

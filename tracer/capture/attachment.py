@@ -1,6 +1,7 @@
 """The probes in one process."""
 
 import os
+import secrets
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import numpy as np
 from probes import layouts
 from tracer.capture import kernel
 from tracer.capture.op_chains import OpChains
+from tracer.capture.options import Options
 from tracer.capture.programs import Programs
 from tracer.capture.python_stacks import describe_walk
 from tracer.target.image import Image, ProbedFile
@@ -26,7 +28,10 @@ def close_links(links: list[int]) -> None:
 class Attachment:
     """Links are silent until `enable`, so that the probes of a process go live at one instant."""
 
-    def __init__(self, programs: Programs, chains: OpChains, number: int, pid: int, image: Image) -> None:
+    def __init__(
+        self, programs: Programs, chains: OpChains, options: Options, number: int, pid: int, image: Image
+    ) -> None:
+        self._options = options
         self._programs = programs
         self._chains = chains
         self._pid = pid
@@ -34,21 +39,23 @@ class Attachment:
         self.number = number
         self.image = image
         self.has_ops = False
+        self.hears_loader = False
 
     def _link(self, program: str, file: ProbedFile) -> None:
         if not file.probes:
             return
-        cookies = [
-            layouts.cookie(self.number, p.site, p.pushed, self._chains.number(p.op)) for p in file.probes
-        ]
+        cookies = [layouts.cookie(self.number, p.site, p.pushed, self._chains.number(p.op)) for p in file.probes]
         path = f"/proc/self/fd/{file.elf.file.fileno()}"
         offsets = [probe.offset for probe in file.probes]
-        self._links.append(
-            kernel.link_uprobes(self._programs.uprobe(program), path, self._pid, offsets, cookies)
-        )
+        self._links.append(kernel.link_uprobes(self._programs.uprobe(program), path, self._pid, offsets, cookies))
 
     def link_allocator(self) -> None:
+        if not self._options.memory:
+            return
         self._link("on_allocator", self.image.c10)
+        if self.image.loader and self._options.native:
+            self._link("on_loader", self.image.loader)
+            self.hears_loader = True
         if self.image.code_free:
             self._link("on_code_free", self.image.code_free)
 
@@ -58,8 +65,12 @@ class Attachment:
         self.has_ops = any(file.probes for file in files)
 
     def enable(self) -> None:
+        """Calling it again makes the kernel forget the process's stacks and rules."""
         settings = np.zeros(1, layouts.PROCESS)
-        settings["epoch"] = time.monotonic_ns()
+        settings["epoch"] = settings["loads"] = time.monotonic_ns()
+        settings["rule_salt"] = secrets.randbits(64)
+        settings["unwinds"] = self._options.native
+        settings["loader_state"] = self.image.loader_state if self.hears_loader else 0
         settings["c10_start"], settings["c10_end"] = self.image.c10_span
         settings["ops_live"] = self.has_ops
         if self.image.python:

@@ -34,9 +34,7 @@ def find() -> str:
 def load() -> Any:
     """The module is pure ctypes, so it works under any Python. Nothing else in its folder is exposed."""
     folder = find()
-    spec = importlib.util.spec_from_file_location(
-        "bcc", f"{folder}/__init__.py", submodule_search_locations=[folder]
-    )
+    spec = importlib.util.spec_from_file_location("bcc", f"{folder}/__init__.py", submodule_search_locations=[folder])
     assert spec and spec.loader
     module = sys.modules["bcc"] = importlib.util.module_from_spec(spec)
     try:

@@ -22,6 +22,7 @@ _OFFSETS = {
     "SIGNAL_LIVE": "signal_struct.live",
     "SIGNAL_EXIT_CODE": "signal_struct.group_exit_code",
     "SIGNAL_OOM_MM": "signal_struct.oom_mm",
+    "MM_START_STACK": "mm_struct.start_stack",
     "MM_TREE_ROOT": "mm_struct.mm_mt.ma_root",
     "NODE_PIVOT": "maple_range_64.pivot",
     "NODE_SLOT": "maple_range_64.slot",

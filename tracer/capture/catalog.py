@@ -14,6 +14,8 @@ class Catalog:
         self._definitions = definitions
         self._frames: dict[Frame, int] = {}
         self._stacks = {stack: number for number, stack in enumerate(definitions.stacks)}
+        self.is_cut = bytearray(len(definitions.stacks))
+        self.is_scanned = bytearray(len(definitions.stacks))
         self.keys: dict[int, int] = {}
         self._retired_keys: dict[int, int] = {}
 
@@ -27,6 +29,8 @@ class Catalog:
         if stack not in self._stacks:
             self._stacks[stack] = len(self._definitions.stacks)
             self._definitions.stacks.append(stack)
+            self.is_cut.append(stack.cut)
+            self.is_scanned.append(stack.scanned)
         return self._stacks[stack]
 
     def look_up(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]:

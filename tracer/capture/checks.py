@@ -39,6 +39,7 @@ def _load_everything() -> None:
     programs = Programs(ring_bytes=4096)
     for name in UPROBE_PROGRAMS:
         programs.uprobe(name)
+    programs.sampler()
     for link in programs.link_lifecycle():
         os.close(link)
 
@@ -52,11 +53,7 @@ def host_checks() -> Iterator[Check]:
     yield (machine := _try("architecture", arch.require_supported, platform.machine()))
     yield (root := _try("root", require_root, "running as root"))
     yield (bcc := _try("bcc", lambda: f"version {bcc_loader.load().__version__}"))
-    yield (
-        bpf := _try(
-            "BPF", kernel.require_bpf, f"Linux {platform.release()}", machine.status == root.status == OK
-        )
-    )
+    yield (bpf := _try("BPF", kernel.require_bpf, f"Linux {platform.release()}", machine.status == root.status == OK))
     yield (types := _try("BTF", _kernel_types, needs=bcc.status == OK))
     detail = "they compile and load, and uprobe_multi links cover all threads"
     yield _try("probes", _load_everything, detail, bpf.status == types.status == OK)
@@ -94,14 +91,10 @@ def _image_checks(process: LiveProcess, inspector: Inspector) -> Iterator[Check]
                 "`record` waits for that, and follows children.",
             )
             return
-        raise Failure(
-            f"process {process.pid} is not a PyTorch process", "Find the PID with `pgrep -af python`."
-        )
+        raise Failure(f"process {process.pid} is not a PyTorch process", "Find the PID with `pgrep -af python`.")
     yield Check("PyTorch", OK, f"{len(image.c10.probes)} allocator sites in {image.c10.elf.path}")
     if stepped := sum(not probe.emulated for probe in image.c10.probes):
-        yield Check(
-            "speed", WARNING, f"{stepped} sites must be single-stepped, which costs five times as much"
-        )
+        yield Check("speed", WARNING, f"{stepped} sites must be single-stepped, which costs five times as much")
     if image.python:
         yield Check("Python", OK, f"{image.python.version} in {image.python.mapping.path}")
     elif not image.warnings:
@@ -110,8 +103,6 @@ def _image_checks(process: LiveProcess, inspector: Inspector) -> Iterator[Check]
         time.sleep(0.05)
     files, warnings = found or ([], [])
     if files:
-        yield Check(
-            "ops", OK, f"{len({probe.op for probe in files[0].probes} - {None}):,} ops in {files[0].elf.path}"
-        )
+        yield Check("ops", OK, f"{len({probe.op for probe in files[0].probes} - {None}):,} ops in {files[0].elf.path}")
     for warning in image.warnings + warnings:
         yield Check("build", WARNING, warning, "docs/limits.md lists the builds that have every feature.")

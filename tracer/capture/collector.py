@@ -8,12 +8,13 @@ import numpy as np
 from probes.layouts import EVENT, Counter, Event
 from tracer.capture.details import Details
 from tracer.capture.lost_frees import LostFrees
+from tracer.capture.options import Options
 from tracer.capture.pairing import Pairing, settle
 from tracer.capture.programs import Programs
 from tracer.capture.ring import EventRing
 from tracer.model import tables
 from tracer.model.definitions import Definitions, Process
-from tracer.model.tables import ENDING, OP, OUT_OF_MEMORY, Chunk, Integers, State, Table, where
+from tracer.model.tables import ENDING, OP, OUT_OF_MEMORY, SAMPLE, Chunk, Integers, State, Table, where
 from tracer.target.image import Image
 from tracer.target.process import LiveProcess
 
@@ -28,21 +29,26 @@ def strictly_rising(times: Integers, after_ns: int) -> Integers:
 
 
 class Collector:
-    def __init__(self, programs: Programs, definitions: Definitions, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, programs: Programs, definitions: Definitions, options: Options, say: Callable[[str], None]
+    ) -> None:
         self._programs = programs
         self._say = say
         self._lost_frees = LostFrees(programs.maps["lost_frees"])
         self._counters = programs.counters()
         self._doubt_ns: int | None = None
         self._ending: dict[int, tuple[int, str, int | None]] = {}
-        self._time_ns = 0
+        self._stopped_ns: int | None = None
+        self.time_ns = 0
         self.definitions = definitions
-        self.details = Details(programs, definitions)
+        self.details = Details(programs, definitions, options.debug_folders, self.warn)
         self.chains = self.details.chains
         self.ring = EventRing(programs.maps["events"].descriptor, programs.ring_bytes, EVENT)
         self.pairing = Pairing()
         self.ops = 0
-        self.batch_events = BATCH_EVENTS
+        self.samples = 0
+        # A file turns over between chunks, so a chunk must be a small part of it.
+        self.batch_events = min(BATCH_EVENTS, max(256, options.max_size // 128)) if options.max_size else BATCH_EVENTS
 
     def warn(self, warning: str) -> None:
         warnings = self.definitions.recording.warnings
@@ -60,8 +66,8 @@ class Collector:
         return notices
 
     def begin_process(self, number: int, record: Process, process: LiveProcess, image: Image) -> None:
-        if not self._time_ns:
-            self._time_ns = self.definitions.recording.start_ns = record.attached_ns
+        if not self.time_ns:
+            self.time_ns = self.definitions.recording.start_ns = record.attached_ns
             self.definitions.recording.wall_time = time.time()
         self.definitions.processes[number] = record
         self.details.begin_process(number, process, image)
@@ -70,17 +76,22 @@ class Collector:
         """Takes effect once all of its events have been read."""
         self._ending[number] = time_ns, ending, status
 
+    def stop(self) -> None:
+        """The probes are silent, so the trace's time ends here."""
+        self._stopped_ns = time.monotonic_ns()
+
     def chunks(self) -> Iterator[Chunk]:
         """All that is in the ring now. Each chunk must be written before the next is asked for."""
-        now, pending = time.monotonic_ns(), self.ring.pending
+        now, pending = self._stopped_ns or time.monotonic_ns(), self.ring.pending
         self._read_counters()
         while True:
             wanted = min(pending, self.batch_events)
             events = self.ring.take(wanted)
             pending -= len(events)
             self.details.drain()
+            self.details.define_stacks()
             # Everything that happened up to the horizon has been read.
-            horizon = now if not pending else int(events["time"].max(initial=self._time_ns))
+            horizon = now if not pending else int(events["time"].max(initial=self.time_ns))
             chunk, ended = self._chunk(events, horizon)
             yield chunk
             for number in ended:
@@ -108,29 +119,33 @@ class Collector:
         if self.chains.unobserved:
             events = where(events, ~np.isin(events["key"], np.fromiter(self.chains.unobserved, np.uint64)))
         events["key"] = self.details.catalog.look_up(events["key"])
-        events["time"] = strictly_rising(events["time"].astype(np.int64), self._time_ns)
-        last_event_ns = int(events["time"][-1]) if len(events) else self._time_ns
-        chunk = Chunk(self._time_ns, max(horizon, last_event_ns + 1))
-        self._time_ns = chunk.end_ns
+        events["time"] = strictly_rising(events["time"].astype(np.int64), self.time_ns)
+        last_event_ns = int(events["time"][-1]) if len(events) else self.time_ns
+        chunk = Chunk(self.time_ns, max(horizon, last_event_ns + 1))
+        self.time_ns = chunk.end_ns
 
         kinds = np.ascontiguousarray(events["kind"])
         chunk.tables = self.pairing.pair(where(events, kinds <= Event.LOST_FREE))
-        chunk.tables["ops"] = _ops(where(events, kinds >= Event.OP_RETURNED))
+        chunk.tables["ops"] = _ops(where(events, (kinds >= Event.OP_RETURNED) & (kinds <= Event.OP_VANISHED)))
+        chunk.tables["samples"] = _stamped(where(events, kinds == Event.SAMPLE), SAMPLE)
         chunk.tables["out_of_memory"] = _failures(where(events, kinds == Event.OUT_OF_MEMORY))
         self.ops += len(chunk["ops"])
+        self.samples += len(chunk["samples"])
+        catalog = self.details.catalog
+        for name, flags in (("cut_stacks", catalog.is_cut), ("scanned_stacks", catalog.is_scanned)):
+            if count := int(np.frombuffer(flags, bool)[events["key"]].sum()):
+                self.count_loss(name, count)
         self._note_activity(chunk["allocations"])
 
         endings = [chunk["endings"]]
         ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
-        if self._doubt_ns and (ended or self._doubt_ns <= horizon or self.definitions.recording.stopped_by):
+        if self._doubt_ns and (ended or self._doubt_ns <= horizon or self._stopped_ns):
             endings.append(self.pairing.end_all(chunk.end_ns, State.UNKNOWN))
             self._doubt_ns = None if self._doubt_ns <= horizon else self._doubt_ns
         for number in ended:
             record = self.definitions.processes[number]
             time_ns, record.ending, record.status = self._ending.pop(number)
-            record.end_ns = min(
-                max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns
-            )
+            record.end_ns = min(max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns)
             endings.append(self.pairing.end_all(record.end_ns, State.LIVE, number))
         chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
         return chunk, ended
@@ -149,8 +164,13 @@ def _ops(events: Table) -> Table:
     return ops
 
 
+def _stamped(events: Table, layout: np.dtype[np.void]) -> Table:
+    rows = tables.project(events, layout)
+    rows["time_ns"], rows["stack"] = events["time"], events["key"]
+    return rows
+
+
 def _failures(events: Table) -> Table:
-    failures = tables.project(events, OUT_OF_MEMORY)
-    failures["time_ns"], failures["stack"] = events["time"], events["key"]
+    failures = _stamped(events, OUT_OF_MEMORY)
     failures["bytes"] = np.where(events["size"] < 0, np.iinfo(np.int64).max, events["size"])
     return failures

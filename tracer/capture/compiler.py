@@ -47,10 +47,7 @@ def compile_probes(settings: dict[str, int]) -> Compiled:
         compiler = bcc.BPF(text=text.encode(), cflags=["-w", f"-DHOST_PAGE_SIZE={mmap.PAGESIZE}"])
     library, module = bcc.lib, compiler.module
     try:
-        maps = {
-            name.decode(): _describe(library.bpf_table_fd(module, name))
-            for name in _map_names(library, module)
-        }
+        maps = {name.decode(): _describe(library.bpf_table_fd(module, name)) for name in _map_names(library, module)}
         programs = {}
         for index in range(library.bpf_num_functions(module)):
             name = library.bpf_function_name(module, index)

@@ -10,39 +10,32 @@ from collections.abc import Iterator, Sequence
 from tracer.model.errors import Failure
 from tracer.target.arch import host
 
-UPROBE_PROGRAM, TRACEPOINT_PROGRAM = 2, 17
+UPROBE_PROGRAM, PERF_EVENT_PROGRAM, TRACEPOINT_PROGRAM = 2, 7, 17
 UPROBE_MULTI = 48
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROGRAM_LOAD = range(6)
 _RAW_TRACEPOINT_OPEN, _TAKE, _LINK_CREATE = 17, 21, 28
 _MAP_TYPE_ARRAY = 2
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def bpf(command: int, layout: str, *fields: int | str | bytes | ctypes.Array[ctypes.c_char]) -> int:
     """Bytes and buffers among the fields are passed by address, and names in place."""
     values = [ctypes.create_string_buffer(field) if isinstance(field, bytes) else field for field in fields]
     words = [
-        v if isinstance(v, int) else v.encode()[:15] if isinstance(v, str) else ctypes.addressof(v)
-        for v in values
+        v if isinstance(v, int) else v.encode()[:15] if isinstance(v, str) else ctypes.addressof(v) for v in values
     ]
     attributes = struct.pack(layout, *words)
-    result: int = _libc.syscall(
-        host.SYS_BPF, command, ctypes.create_string_buffer(attributes), len(attributes)
-    )
+    result: int = libc.syscall(host.SYS_BPF, command, ctypes.create_string_buffer(attributes), len(attributes))
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 
 class Map:
-    def __init__(
-        self, name: str, kind: int, key_size: int, value_size: int, entries: int, flags: int
-    ) -> None:
+    def __init__(self, name: str, kind: int, key_size: int, value_size: int, entries: int, flags: int) -> None:
         try:
-            self.descriptor = bpf(
-                _MAP_CREATE, "7I16s", kind, key_size, value_size, entries, flags, 0, 0, name
-            )
+            self.descriptor = bpf(_MAP_CREATE, "7I16s", kind, key_size, value_size, entries, flags, 0, 0, name)
         except OSError as error:
             raise Failure(
                 f"the kernel cannot make the map {name}: {error.strerror}",
@@ -84,8 +77,8 @@ def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
     def load(log: ctypes.Array[ctypes.c_char] | None) -> int:
         logging = (1, len(log), log) if log else (0, 0, 0)
         # The helpers that read memory are for programs that declare this licence.
-        fields = (kind, len(code) // 8, code, b"GPL", *logging, 0, 0, name, 0, attach_type)
-        return bpf(_PROGRAM_LOAD, "IIQQIIQII16sII", *fields)
+        program = (kind, len(code) // 8, code, b"GPL")
+        return bpf(_PROGRAM_LOAD, "IIQQIIQII16sII", *program, *logging, 0, 0, name, 0, attach_type)
 
     with contextlib.suppress(OSError):
         return load(None)
@@ -93,9 +86,7 @@ def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
     try:
         return load(log)
     except OSError as error:
-        lines = log.value.decode(errors="replace").splitlines()[
-            -60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :
-        ]
+        lines = log.value.decode(errors="replace").splitlines()[-60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :]
         raise Failure(
             " | ".join([f"the kernel refuses the program {name}: {error.strerror}", *lines]),
             "It takes Linux 6.10 or later, or an updated 6.6; run `tensorsnoop doctor`.",

@@ -19,9 +19,7 @@ def sudo_caller() -> tuple[int, int] | None:
 def _environment_as_given() -> dict[bytes, bytes]:
     """Ours has gained settings for our own libraries since."""
     with open("/proc/self/environ", "rb") as file:
-        return {
-            name: value for name, _, value in (v.partition(b"=") for v in file.read().split(b"\0")) if name
-        }
+        return {name: value for name, _, value in (v.partition(b"=") for v in file.read().split(b"\0")) if name}
 
 
 def launch(command: Sequence[str]) -> subprocess.Popen[bytes]:

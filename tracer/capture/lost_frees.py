@@ -15,9 +15,9 @@ class LostFrees:
         self._waiting = tables.empty(EVENT)
 
     def collect(self) -> None:
-        found = [(key, times) for key in list(self._map) if (times := self._map.take(key))]
+        found = [(key, value) for key in list(self._map) if (value := self._map.take(key))]
         blocks = np.frombuffer(b"".join(key for key, _ in found), layouts.BLOCK)
-        times = np.frombuffer(b"".join(times for _, times in found), layouts.LOST_FREE)
+        times = np.frombuffer(b"".join(value for _, value in found), layouts.LOST_FREE)
         # The first ends a block that was seen before the loss, and the last one that was seen during it.
         for column in ("first", "last"):
             events = tables.project(blocks, EVENT)

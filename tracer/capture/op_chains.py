@@ -30,9 +30,7 @@ class OpChains:
 
     def learn(self, data: bytes) -> int:
         _, op, key, parent, text = np.frombuffer(data, layouts.CHAIN, 1)[0].item()
-        name = (
-            text.partition(b"\0")[0].decode(errors="replace") if op == layouts.BOXED_OP else self._names[op]
-        )
+        name = text.partition(b"\0")[0].decode(errors="replace") if op == layouts.BOXED_OP else self._names[op]
         if name in UNOBSERVED:
             self.unobserved.add(key)
         self._chains[key] = self[parent] if name in UNOBSERVED else (*self[parent], name)

@@ -12,9 +12,7 @@ from tracer.model.tables import ALLOCATION, ENDING, OLDER_FREE, OPEN, Integers, 
 
 def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
     """An address means one block only within one process, device and allocator."""
-    keys = (
-        events["process"].astype(np.int64) << 24 | events["device"].astype(np.int64) << 8 | events["shared"]
-    )
+    keys = events["process"].astype(np.int64) << 24 | events["device"].astype(np.int64) << 8 | events["shared"]
     if len(keys) and (keys == keys[0]).all():
         yield int(keys[0]), np.arange(len(keys))
     elif len(keys):

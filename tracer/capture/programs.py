@@ -9,12 +9,12 @@ import numpy as np
 from probes import layouts
 from tracer.capture import kernel
 from tracer.capture.compiler import compiled_probes
+from tracer.capture.options import DEFAULT_RING_BYTES
 from tracer.model.errors import Failure
 from tracer.target import arch
 
-DEFAULT_RING_BYTES = 32 << 20
-DETAIL_RING_BYTES = 16 << 20
-UPROBE_PROGRAMS = ("on_allocator", "on_code_free", "on_op")
+DETAIL_RING_BYTES = 32 << 20
+UPROBE_PROGRAMS = ("on_allocator", "on_code_free", "on_op", "on_loader")
 TRACEPOINTS = {
     "on_fork": "sched_process_fork",
     "on_exec": "sched_process_exec",
@@ -57,6 +57,9 @@ class Programs:
     def uprobe(self, name: str) -> int:
         """Loaded at first use, as the verifier takes a while."""
         return self._load(name, kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
+
+    def sampler(self) -> int:
+        return self._load("on_sample", kernel.PERF_EVENT_PROGRAM)
 
     def link_lifecycle(self) -> list[int]:
         return [

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,13 @@ from tracer.target.python import Interpreter
 from tracer.target.sources import Sources, origin_of
 
 _UNKNOWN = Frame(None, None, None, Origin.UNKNOWN)
+
+
+class Run(NamedTuple):
+    """The frames that one call of the interpreter's loop runs, and an address in that call's native frame."""
+
+    anchor: int
+    frames: list[int]
 
 
 def describe_walk(python: Interpreter, walk: np.void) -> None:
@@ -36,10 +43,12 @@ def describe_walk(python: Interpreter, walk: np.void) -> None:
         "marker_mask": markers.mask,
         "thread_next": layout["PyThreadState.next"],
         "thread_id": layout["PyThreadState.thread_id"],
-        "thread_frame": layout.first(
-            "PyThreadState.current_frame", "PyThreadState.cframe", "PyThreadState.frame"
-        ),
-        "has_cframe": "PyThreadState.cframe" in layout,
+        "thread_frame": layout.first("PyThreadState.current_frame", "PyThreadState.frame", "PyThreadState.cframe"),
+        "has_cframe": "_PyCFrame.current_frame" in layout,
+        "thread_cframe": layout["PyThreadState.cframe"] if layout.minor <= 11 else 0,
+        "cframe_previous": layout.get("_PyCFrame.previous", layout.get("CFrame.previous", 0)),
+        "string_data": layout["sizeof(PyASCIIObject)"],
+        "code_first_line": layout["PyCodeObject.co_firstlineno"],
         "cframe_frame": layout.get("_PyCFrame.current_frame", 0),
         **{f"code_{name}": layout[f"PyCodeObject.co_{name}"] for name in ("name", "filename", "linetable")},
     }
@@ -63,34 +72,37 @@ class PythonStacks:
         record = np.frombuffer(data, layouts.CODE, 1)[0]
         contents = {name: record[f"{name}_bytes"].tobytes() for name in ("object", "name", "filename")}
         contents["linetable"] = data[layouts.CODE.itemsize :]
-        copies = [
-            (int(record[name]["address"]), copy[: record[name]["size"]]) for name, copy in contents.items()
-        ]
+        copies = [(int(record[name]["address"]), copy[: record[name]["size"]]) for name, copy in contents.items()]
         address, code = copies[0][0], None
         # Only what was not resident, or too long, is missing from the copies.
         with contextlib.suppress(Unreadable):
             code = read_code(with_copies(copies, self._process.read), self._layout, address)
         self.codes[address] = code, {}
 
-    def frames(self, raw: list[tuple[int, int]]) -> Iterator[int]:
-        for address, marked in raw:
+    def runs(self, raw: list[tuple[int, int, int]]) -> list[Run]:
+        """Up to 3.11 the kernel puts the anchor of run N in frame N. Later, a run's shim is its anchor."""
+        runs: list[Run] = []
+        frames: list[int] = []
+        for address, marked, own_anchor in raw:
             marker, position = divmod(marked, 1 << layouts.POSITION_BITS)
-            if self._markers.is_shim(marker):
-                continue
-            code, seen = self.codes.get(address, (None, {}))
-            if code is None:
-                yield self._catalog.frame(_UNKNOWN)
-            elif not self._markers.is_incomplete(marker, code, position):
-                if position not in seen:
-                    seen[position] = self._catalog.frame(self._frame(code, code.line(position)))
-                yield seen[position]
+            if not self._markers.is_shim(marker):
+                frames += self._frames(address, marker, position)
+            if self._markers.ends_run(marker):
+                runs.append(Run(own_anchor if self._markers.is_shim(marker) else raw[len(runs)][2], frames))
+                frames = []
+        return [*runs, Run(0, frames)]
+
+    def _frames(self, address: int, marker: int, position: int) -> list[int]:
+        code, seen = self.codes.get(address, (None, {}))
+        if code is None:
+            return [self._catalog.frame(_UNKNOWN)]
+        if self._markers.is_incomplete(marker, code, position):
+            return []
+        if position not in seen:
+            seen[position] = self._catalog.frame(self._frame(code, code.line(position)))
+        return [seen[position]]
 
     def _frame(self, code: Code, line: int | None) -> Frame:
         origin = origin_of(code.file, self._torch_folder)
-        quoted = line and origin in (Origin.USER, Origin.PACKAGE)
-        return Frame(
-            code.name, code.file, line, origin, self._sources.line(code.file, line or 0) if quoted else None
-        )
-
-    def close(self) -> None:
-        self._sources.close()
+        quoted = line and origin in (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
+        return Frame(code.name, code.file, line, origin, self._sources.line(code.file, line or 0) if quoted else None)

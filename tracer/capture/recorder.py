@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tracer.capture.attachment import close_links
+from tracer.capture.clock import sample_threads
 from tracer.capture.collector import Collector
-from tracer.capture.programs import DEFAULT_RING_BYTES, Programs
+from tracer.capture.options import Options
+from tracer.capture.programs import Programs
 from tracer.capture.tree import Tree
 from tracer.model.definitions import Definitions, Recording
 from tracer.model.errors import Failure
@@ -25,16 +27,8 @@ _FLUSH_SECONDS = 0.5
 _IDLE_SECONDS = 0.05
 _WAITING_SECONDS = 0.02
 _STARTING_SECONDS = 1.0
+_NAMING_SECONDS = 20.0
 _DEFAULT_WAIT_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class Options:
-    duration: float | None = None
-    wait: float | None = None
-    ops: bool = False
-    max_size: int | None = None
-    ring_bytes: int = DEFAULT_RING_BYTES
 
 
 @dataclass(frozen=True)
@@ -43,6 +37,7 @@ class Progress:
     processes: int
     allocations: int
     ops: int
+    samples: int
     lost_events: int
     file_bytes: int
 
@@ -58,42 +53,52 @@ class Recorder:
         self._options = options
         self._console = console
         self._programs = Programs(options.ring_bytes)
-        self._programs.uprobe("on_allocator")
-        self.recording = Recording(host=platform.node(), kernel=platform.release(), ops=options.ops)
-        self._collector = Collector(self._programs, Definitions(self.recording), console.say)
-        if options.max_size:
-            # A file turns over between chunks, so a chunk must be a small part of it.
-            self._collector.batch_events = min(
-                self._collector.batch_events, max(256, options.max_size // 128)
-            )
+        # Now, and not in the gap between an import of torch and its probes.
+        if options.memory:
+            self._programs.uprobe("on_allocator")
+        self.recording = Recording(host=platform.node(), kernel=platform.release(), memory=options.memory)
+        self.recording.ops, self.recording.native, self.recording.cpu_hertz = (
+            options.ops,
+            options.native,
+            options.cpu_hertz,
+        )
+        self._collector = Collector(self._programs, Definitions(self.recording), options, console.say)
         self._writer: Writer | None = None
         self._attached_at: float | None = None
 
-    def record(self, root: LiveProcess, launched: bool, interrupted: Callable[[], bool]) -> Progress:
+    def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> Progress:
         self.recording.root_pid, self.recording.launched = root.pid, launched
         # Each process takes about eight descriptors.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(close_links, self._programs.link_lifecycle())
-            tree = Tree(self._programs, self._collector, root, self._options.ops)
+            tree = Tree(self._programs, self._collector, root, self._options)
             cleanup.callback(tree.close)
-            cleanup.callback(lambda: self._writer and self._writer.close())
-            reason = self._run(tree, interrupted)
+            cleanup.callback(self._collector.details.close)
+            for process in tree.processes if self._options.cpu_hertz else ():
+                cleanup.callback(
+                    close_links, sample_threads(process, self._programs.sampler(), self._options.cpu_hertz)
+                )
+            cleanup.callback(lambda: self._writer.close() if self._writer else None)
+            reason = self._run(tree, interruptions)
             tree.silence()
+            self._collector.stop()
             if not self._writer:
                 raise _never_attached(root.pid, reason)
             self._flush()
+            earlier = interruptions()
+            self._collector.details.native_frames.finish(_NAMING_SECONDS, lambda: interruptions() > earlier)
             self.recording.stopped_by = reason
             self._flush()
             return self._progress(tree)
 
-    def _run(self, tree: Tree, interrupted: Callable[[], bool]) -> str:
+    def _run(self, tree: Tree, interruptions: Callable[[], int]) -> str:
         began = flushed = time.monotonic()
         details = select.poll()
         details.register(self._collector.details.ring.descriptor, select.POLLIN)
         said: set[str] = set()
-        while not interrupted():
+        while not interruptions():
             tree.update()
             now = time.monotonic()
             if not self._writer and self._collector.definitions.processes:
@@ -117,6 +122,7 @@ class Recorder:
                     return "duration"
             if self._writer and (now - flushed >= _FLUSH_SECONDS or self._is_filling()):
                 flushed = now
+                tree.check_libraries()
                 self._flush()
                 self._console.show(self._progress(tree))
             else:
@@ -139,9 +145,7 @@ class Recorder:
         """Why the probes are not live yet."""
         pid = self.recording.root_pid
         if tree.has_torch:
-            return (
-                "finding the ops in this build of PyTorch; the next time is faster" if waited > 0.5 else None
-            )
+            return "finding the ops in this build of PyTorch; the next time is faster" if waited > 0.5 else None
         if self.recording.launched:
             return None
         if any(map(is_python, tree.processes)):
@@ -174,10 +178,11 @@ class Recorder:
 
     def _progress(self, tree: Tree) -> Progress:
         return Progress(
-            (time.monotonic_ns() - self.recording.start_ns) / 1e9,
+            (self._collector.time_ns - self.recording.start_ns) / 1e9,
             tree.attached,
             self._collector.pairing.allocations,
             self._collector.ops,
+            self._collector.samples,
             lost_events(self.recording.losses),
             self._writer.size if self._writer else 0,
         )

@@ -13,6 +13,7 @@ from probes import layouts
 from probes.layouts import Detail
 from tracer.capture.attachment import Attachment
 from tracer.capture.collector import Collector
+from tracer.capture.options import Options
 from tracer.capture.programs import Programs
 from tracer.model.definitions import Process
 from tracer.model.errors import Failure
@@ -37,10 +38,10 @@ class _Member:
 
 
 class Tree:
-    def __init__(self, programs: Programs, collector: Collector, root: LiveProcess, ops: bool) -> None:
+    def __init__(self, programs: Programs, collector: Collector, root: LiveProcess, options: Options) -> None:
         self._programs = programs
         self._collector = collector
-        self._ops = ops
+        self._options = options
         self._inspector = Inspector()
         self._numbers = itertools.count(1)
         self._members: dict[int, _Member] = {}
@@ -88,9 +89,7 @@ class Tree:
                     with contextlib.suppress(OSError):
                         child = LiveProcess(pid)
                         if child.alive:
-                            work.append(
-                                self._add(child, member.process.pid, None if first else self._rescan_ns)
-                            )
+                            work.append(self._add(child, member.process.pid, None if first else self._rescan_ns))
                         else:
                             child.close()
         self._rescan_ns = time.monotonic_ns()
@@ -126,9 +125,7 @@ class Tree:
         elif member:
             self._remove(member, time_ns, "exit", os.WEXITSTATUS(value))
 
-    def _forked(
-        self, parent: _Member | None, parent_pid: int, pid: int, time_ns: int, borrows_memory: bool
-    ) -> None:
+    def _forked(self, parent: _Member | None, parent_pid: int, pid: int, time_ns: int, borrows_memory: bool) -> None:
         if pid in self._members:
             return
         image = parent.attachment.image if parent and parent.attachment and not borrows_memory else None
@@ -168,8 +165,9 @@ class Tree:
 
     def _attach(self, member: _Member, image: Image) -> None:
         number, pid = next(self._numbers), member.process.pid
-        member.attachment = Attachment(self._programs, self._collector.chains, number, pid, image)
-        member.awaits_ops = self._ops
+        member.attachment = Attachment(self._programs, self._collector.chains, self._options, number, pid, image)
+        member.awaits_ops = self._options.ops
+        member.process.hold_root()
         for warning in image.warnings:
             self._collector.warn(warning)
         try:
@@ -177,7 +175,7 @@ class Tree:
         except OSError as error:
             return self._failed(member, error)
         # One that was running anyway can wait for its op probes. A new one is in a gap.
-        if not self._ops or member.clean_ns is not None:
+        if not self._options.ops or member.clean_ns is not None:
             self._enable(member)
 
     def _link_ops(self, member: _Member) -> None:
@@ -212,9 +210,7 @@ class Tree:
         if member.record is None:
             python = attachment.image.python.version if attachment.image.python else None
             process = member.process
-            member.record = Process(
-                process.pid, member.parent_pid, process.command, python, now, member.clean_ns
-            )
+            member.record = Process(process.pid, member.parent_pid, process.command, python, now, member.clean_ns)
             self._collector.begin_process(attachment.number, member.record, process, attachment.image)
         if attachment.has_ops:
             member.record.ops_attached_ns = now
@@ -236,6 +232,17 @@ class Tree:
         del self._members[member.process.pid]
         member.process.close()
         self.root_ended |= member is self._root
+
+    def check_libraries(self) -> None:
+        """Without a probe in the loader, the only way to learn that one library has replaced another."""
+        for member in self._members.values():
+            attachment = member.attachment if member.record else None
+            if (
+                attachment
+                and not attachment.hears_loader
+                and self._collector.details.has_replaced_code(attachment.number)
+            ):
+                attachment.enable()
 
     def silence(self) -> None:
         for member in self._members.values():

@@ -10,7 +10,7 @@ import click
 from tracer.cli.output import say
 from tracer.model.errors import Failure
 
-COMMANDS = ("record", "leaks", "peak", "report", "stat", "script", "doctor")
+COMMANDS = ("record", "leaks", "peak", "report", "stat", "script", "tls", "doctor")
 
 
 class _Commands(click.Group):
@@ -26,9 +26,7 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="tensorsnoop", prog_name="tensorsnoop")
 def tensorsnoop() -> None:
     """Find which line of a running PyTorch program allocates each tensor, and what leaks.

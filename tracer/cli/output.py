@@ -12,6 +12,9 @@ from tracer.reports.text import clean
 
 DEFAULT_TRACE = "tensorsnoop.data"
 
+limit_option = click.option(
+    "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -1,8 +1,8 @@
 import click
 
 from tracer.analysis.view import View
-from tracer.cli.output import print_report
-from tracer.cli.reading import limit_option, reads_trace
+from tracer.cli.output import limit_option, print_report
+from tracer.cli.reading import reads_trace, require_memory
 from tracer.reports.peak import PeakReport
 
 
@@ -16,4 +16,5 @@ def peak(view: View, as_json: bool, limit: int) -> None:
       tensorsnoop peak
       tensorsnoop peak --device cuda:1 --since 30s
     """
+    require_memory(view)
     print_report(PeakReport(view, limit), as_json)

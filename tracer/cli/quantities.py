@@ -33,7 +33,7 @@ def _scaled(value: str, units: dict[str, Any]) -> float | None:
     return None
 
 
-class Size(click.ParamType):
+class Size(click.ParamType[int]):
     name = "size"
 
     def __init__(self, least: int = 0, most: int = 1 << 60) -> None:
@@ -49,7 +49,7 @@ class Size(click.ParamType):
         return int(size)
 
 
-class Seconds(click.ParamType):
+class Seconds(click.ParamType[float]):
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -69,7 +69,7 @@ class Moment:
         return max(1, min(offset.get(self.anchor, self.nanoseconds), 1 << 62))
 
 
-class MomentType(click.ParamType):
+class MomentType(click.ParamType[Moment]):
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Moment:

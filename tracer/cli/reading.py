@@ -8,14 +8,12 @@ from typing import Any
 import click
 
 from tracer.analysis.view import Selection, View
+from tracer.cli.debug_info import add_debug_info, debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, json_option
 from tracer.cli.quantities import Moment, MomentType
 from tracer.model.devices import TYPE_NAMES
+from tracer.model.errors import Failure
 from tracer.store.reader import Trace
-
-limit_option = click.option(
-    "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
-)
 
 
 def _devices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -33,12 +31,15 @@ def _ids(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tupl
     return tuple(map(int, words))
 
 
+def require_memory(view: View) -> None:
+    if not view.definitions.recording.memory:
+        raise Failure(f"{view.trace.path} has clock samples only", "Record again without --cpu, or add --memory.")
+
+
 def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the input and filter options, and calls the command with the View that they make."""
 
-    @click.option(
-        "-i", "--input", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace."
-    )
+    @click.option("-i", "--input", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace.")
     @click.option(
         "--since",
         type=MomentType(),
@@ -55,6 +56,8 @@ def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option("--pid", "pids", multiple=True, callback=_ids, metavar="PIDS", help="Only these processes.")
     @click.option("--tid", "tids", multiple=True, callback=_ids, metavar="TIDS", help="Only these threads.")
+    @click.option("--native", "plumbing", is_flag=True, help="Show the interpreter's and dispatcher's frames too.")
+    @debug_dir_option
     @json_option
     @functools.wraps(command)
     def with_view(
@@ -64,14 +67,16 @@ def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
         devices: tuple[str, ...],
         pids: tuple[int, ...],
         tids: tuple[int, ...],
+        plumbing: bool,
+        debug_folders: tuple[str, ...],
         **options: Any,
     ) -> None:
         with Trace(path) as trace:
-            since_ns, until_ns = (
-                m.resolve(trace.start_ns, trace.end_ns) if m else None for m in (since, until)
-            )
+            since_ns, until_ns = (m.resolve(trace.start_ns, trace.end_ns) if m else None for m in (since, until))
             if since_ns and until_ns and since_ns > until_ns:
                 raise click.UsageError("--since is later than --until")
-            command(View(trace, Selection(since_ns, until_ns, devices, pids, tids)), **options)
+            if debug_folders:
+                add_debug_info(trace.definitions, debug_folders)
+            command(View(trace, Selection(since_ns, until_ns, devices, pids, tids), plumbing), **options)
 
     return with_view

@@ -4,12 +4,15 @@ import signal
 import subprocess
 import sys
 import time
+from typing import Any
 
 import click
 
 from tracer.capture.launch import launch, sudo_caller
-from tracer.capture.programs import DEFAULT_RING_BYTES, require_root
-from tracer.capture.recorder import Options, Progress, Recorder
+from tracer.capture.options import DEFAULT_RING_BYTES, Options
+from tracer.capture.programs import require_root
+from tracer.capture.recorder import Progress, Recorder
+from tracer.cli.debug_info import debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, say
 from tracer.cli.quantities import Seconds, Size
 from tracer.model.errors import Failure
@@ -18,10 +21,13 @@ from tracer.reports import text
 from tracer.store.output import Output
 from tracer.target.process import LiveProcess
 
+_DEFAULT_HERTZ = 99
+
 
 def _summary(progress: Progress) -> str:
-    ops = f", {text.counted(progress.ops, 'op')}" if progress.ops else ""
-    events = f"{text.counted(progress.allocations, 'allocation')}{ops}, {progress.lost_events:,} lost"
+    counts = {"allocation": progress.allocations, "op": progress.ops, "sample": progress.samples}
+    seen = ", ".join(text.counted(count, name) for name, count in counts.items() if count) or "no events"
+    events = f"{seen}, {progress.lost_events:,} lost"
     return f"{progress.seconds:.1f} s, {events}, {text.size(progress.file_bytes)}"
 
 
@@ -42,9 +48,7 @@ class _Console:
         say(message)
 
     def show(self, progress: Progress) -> None:
-        self._status(
-            f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}"
-        )
+        self._status(f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}")
 
 
 class _Signals:
@@ -73,24 +77,25 @@ def _report(recorder: Recorder, progress: Progress, path: str, console: _Console
     for name, count in recorder.recording.losses.items():
         console.say(f"warning: {count:,} {LOSSES[name]}")
     flag = "" if path == DEFAULT_TRACE else f" -i {path}"
-    console.say(f"wrote {path}: {_summary(progress)}. Next: tensorsnoop leaks{flag}")
+    reader = "leaks" if recorder.recording.memory else "report"
+    console.say(f"wrote {path}: {_summary(progress)}. Next: tensorsnoop {reader}{flag}")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="The process to attach to.")
 @click.option("-d", "--duration", type=Seconds(), help="Stop this long after the probes are live.")
-@click.option(
-    "-o", "--output", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace."
-)
+@click.option("-o", "--output", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace.")
 @click.option("--ops", is_flag=True, help="Record the start and end of every op too.")
-@click.option(
-    "--max-size", type=Size(least=16 << 10), help="Keep only the newest data, in a file of this size."
-)
-@click.option(
-    "--wait", type=Seconds(), help="How long to wait for `import torch`. [default: 30s with -p and -d]"
-)
+@click.option("--cpu", is_flag=True, help="Take clock samples. Alone, it records no allocations and places no uprobe.")
+@click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="For --cpu. [default: 99]")
+@click.option("--memory", is_flag=True, help="With --cpu, record allocations as well.")
+@click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
+@debug_dir_option
+@click.option("--max-size", type=Size(least=16 << 10), help="Keep only the newest data, in a file of this size.")
+@click.option("--wait", type=Seconds(), help="How long to wait for `import torch`. [default: 30s with -p and -d]")
 @click.option(
     "--buffer-size",
+    "ring_bytes",
     type=Size(4 << 10, 1 << 30),
     default=f"{DEFAULT_RING_BYTES >> 20}M",
     show_default=True,
@@ -98,14 +103,7 @@ def _report(recorder: Recorder, progress: Progress, path: str, console: _Console
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def record(
-    pid: int | None,
-    duration: float | None,
-    path: str,
-    ops: bool,
-    max_size: int | None,
-    wait: float | None,
-    buffer_size: int,
-    command: tuple[str, ...],
+    pid: int | None, path: str, cpu: bool, memory: bool, frequency: int | None, command: tuple[str, ...], **chosen: Any
 ) -> None:
     """Record a running process, or a command, with its children.
 
@@ -117,12 +115,12 @@ def record(
         raise click.UsageError("give either -p PID or a command after --")
     require_root()
     signals, console = _Signals(), _Console()
+    hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
+    options = Options(memory=memory or chosen["ops"] or not hertz, cpu_hertz=hertz, **chosen)
     root = LiveProcess.named_by_user(pid) if pid else None
-    recorder = Recorder(
-        Output(path, sudo_caller()), Options(duration, wait, ops, max_size, buffer_size), console
-    )
+    recorder = Recorder(Output(path, sudo_caller()), options, console)
     if root:
-        _report(recorder, recorder.record(root, False, lambda: bool(signals.received)), path, console)
+        _report(recorder, recorder.record(root, False, lambda: len(signals.received)), path, console)
         return
     if signals.received:
         raise click.Abort
@@ -130,7 +128,7 @@ def record(
     try:
         _report(
             recorder,
-            recorder.record(LiveProcess(child.pid), True, lambda: bool(signals.received)),
+            recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received)),
             path,
             console,
         )

@@ -2,8 +2,8 @@ import click
 
 from tracer.analysis.usage import SORT_KEYS
 from tracer.analysis.view import View
-from tracer.cli.output import print_report
-from tracer.cli.reading import limit_option, reads_trace
+from tracer.cli.output import limit_option, print_report
+from tracer.cli.reading import reads_trace
 from tracer.model.errors import Failure
 from tracer.reports.usage import UsageReport
 
@@ -21,9 +21,7 @@ def _keys(_: click.Context, __: click.Parameter, value: str) -> list[str]:
     "-s", "--sort", "keys", default="site", callback=_keys, metavar="KEYS", help=f"Of {', '.join(SORT_KEYS)}."
 )
 @click.option("-g", "--callers", is_flag=True, help="Show each row's tree of callers.")
-@click.option(
-    "--ops", "needs_ops", is_flag=True, help="Insist on time by op, which is shown whenever it was recorded."
-)
+@click.option("--ops", "needs_ops", is_flag=True, help="Insist on time by op, which is shown whenever it was recorded.")
 @limit_option
 def report(view: View, as_json: bool, keys: list[str], callers: bool, needs_ops: bool, limit: int) -> None:
     """Show who allocates how much, and time by op.

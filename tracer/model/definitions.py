@@ -1,7 +1,8 @@
 """What rows refer to by number: frames, stacks and processes. All of it is plain data."""
 
 import enum
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 
 class Origin(enum.StrEnum):
@@ -11,7 +12,15 @@ class Origin(enum.StrEnum):
     PACKAGE = "package"
     TORCH = "torch"
     STDLIB = "stdlib"
+    GENERATED = "generated"  # By torch.compile or torch.fx.
     UNKNOWN = "unknown"
+    NATIVE = "native"
+    INTERPRETER = "interpreter"  # CPython's own native code.
+
+
+NATIVE_ORIGINS = (Origin.NATIVE, Origin.INTERPRETER)
+# A function's name, file and line.
+Place = tuple[str | None, str | None, int | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +30,16 @@ class Frame:
     line: int | None
     origin: str
     source: str | None = None
+    library: str | None = None
+    address: int | None = None  # As the library numbers it, and within the calling instruction.
+    build_id: str | None = None
+    inlined: tuple[Place, ...] = ()  # Innermost first.
+
+
+def with_places(frame: Frame, places: Sequence[Place]) -> Frame:
+    """A native frame with what the symbolizer found, whose last place is the function that was called."""
+    name, file, line = places[-1]
+    return replace(frame, name=name or frame.name, file=file, line=line, inlined=tuple(places[:-1]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +47,8 @@ class Stack:
     frames: tuple[int, ...] = ()  # Innermost first.
     ops: tuple[str, ...] | None = None  # Outermost first; None if not known.
     cut: bool = False
+    node: str | None = None  # The autograd node that was running.
+    scanned: bool = False  # The callers of generated code were found by scanning, and not by rules.
 
 
 NO_STACK = 0
@@ -60,7 +81,10 @@ class Recording:
     kernel: str = ""
     root_pid: int = 0
     launched: bool = False
+    memory: bool = True
     ops: bool = False
+    native: bool = False
+    cpu_hertz: int = 0
     stopped_by: str | None = None  # None while it runs, and if the recorder was killed.
     losses: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -73,3 +97,8 @@ class Definitions:
     stacks: list[Stack] = field(default_factory=lambda: [Stack()])
     processes: dict[int, Process] = field(default_factory=dict)
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # By process and thread ID.
+    revised_frames: list[int] = field(default_factory=list)
+
+    def revise(self, number: int, frame: Frame) -> None:
+        self.frames[number] = frame
+        self.revised_frames.append(number)

@@ -28,24 +28,23 @@ class Outcome(enum.IntEnum):
 
 
 def _table(columns: str) -> np.dtype[np.void]:
-    return np.dtype(
-        [(name, f"<{kind}") for name, kind in (c.split(":") for c in columns.split())], align=True
-    )
+    return np.dtype([(name, f"<{kind}") for name, kind in (c.split(":") for c in columns.split())], align=True)
 
 
 # `process` indexes Definitions.processes and `stack` indexes Definitions.stacks. `share` identifies
 # the file behind a `shared` block, or is 0.
 ALLOCATION = _table(
-    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4 "
-    "device:u2 shared:u1 state:u1"
+    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4 device:u2 shared:u1 state:u1"
 )
 ENDING = _table("id:i8 end_ns:i8 state:u1")
 OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 process:u4 tid:u4 outcome:u1")
 # `bytes` is 0 where the allocator does not tell.
 OLDER_FREE = _table("time_ns:i8 address:u8 bytes:i8 process:u4 tid:u4 device:u2")
 OUT_OF_MEMORY = _table("time_ns:i8 bytes:i8 stack:u4 process:u4 tid:u4 device:u2")
+SAMPLE = _table("time_ns:i8 stack:u4 process:u4 tid:u4")
 
 LAYOUTS = {
+    "samples": SAMPLE,
     "allocations": ALLOCATION,
     "endings": ENDING,
     "ops": OP,

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracer.analysis.sites import Sites
 from tracer.analysis.view import View
-from tracer.model.definitions import Frame, Process
+from tracer.model.definitions import NATIVE_ORIGINS, Frame, Process
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES, lost_events
 from tracer.model.tables import Table
@@ -22,14 +22,18 @@ _FAILURES_SHOWN = 3
 def frame_json(frame: Frame | None) -> Json:
     if frame is None:
         return {"name": None, "file": None, "line": None}
-    return {"name": frame.name, "file": frame.file, "line": frame.line}
+    place = {"name": frame.name, "file": frame.file, "line": frame.line}
+    if frame.origin in NATIVE_ORIGINS:
+        return place | {"language": "native", "library": frame.library, "address": frame.address}
+    return place | {"language": "python"}
 
 
-def site_json(view: View, sites: Sites, stack: int) -> Json:
-    frame, caller, ops = sites.frame(stack), sites.caller(stack), view.definitions.stacks[stack].ops
+def site_json(view: View, stack: int) -> Json:
+    frame, caller, ops = view.sites.frame(stack), view.sites.caller(stack), view.definitions.stacks[stack].ops
     return frame_json(frame) | {
         "source": frame.source if frame else None,
         "ops": None if ops is None else list(ops),
+        "node": view.definitions.stacks[stack].node,
         "caller": frame_json(caller) if caller else None,
     }
 
@@ -54,9 +58,8 @@ def _ending(process: Process) -> str | None:
 class Context:
     """Make it after the analysis, which may come upon damage."""
 
-    def __init__(self, view: View, sites: Sites) -> None:
+    def __init__(self, view: View) -> None:
         self._view = view
-        self._sites = sites
         self._recording = view.definitions.recording
         self._failures: list[Json] = []
         self._failure_count = 0
@@ -72,7 +75,7 @@ class Context:
                     "pid": self._view.definitions.processes[int(row["process"])].pid,
                     "device": device_name(int(row["device"])),
                     "bytes": int(row["bytes"]),
-                    **site_json(self._view, self._sites, int(row["stack"])),
+                    **site_json(self._view, int(row["stack"])),
                 }
             )
 
@@ -116,9 +119,7 @@ class Context:
         view, selection = self._view, self._view.selection
         pids = {process.pid for process in view.processes.values()}
         who = f"process {min(pids)}" if len(pids) == 1 else text.counted(len(pids), "process", "processes")
-        filters = [f"device {name}" for name in selection.devices] + [
-            f"thread {tid}" for tid in selection.tids
-        ]
+        filters = [f"device {name}" for name in selection.devices] + [f"thread {tid}" for tid in selection.tids]
         lost = text.counted(lost_events(self._recording.losses), "lost event")
         yield f"# {view.trace.path}: {text.duration(view.end_ns - view.start_ns)} of {', '.join([who, *filters, lost])}"
         for process in view.processes.values():

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tracer.analysis.leaks import Kind, Leak, find_leaks
-from tracer.analysis.sites import Sites
 from tracer.analysis.totals import count_older_frees
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
@@ -23,14 +22,14 @@ class LeaksReport:
         self._view = view
         self._min_growth = min_growth
         self._limit = limit
-        self._sites = Sites(view.definitions)
-        self._leaks = find_leaks(view, self._sites, min_growth)
+        self._sites = view.sites
+        self._leaks = find_leaks(view, min_growth)
         self._older_frees = count_older_frees(view)
-        self._context = Context(view, self._sites)
+        self._context = Context(view)
 
     def json(self) -> Json:
         sites = [
-            site_json(self._view, self._sites, leak.stack)
+            site_json(self._view, leak.stack)
             | {
                 "kind": leak.kind,
                 "live_bytes": leak.live_bytes,
@@ -68,8 +67,8 @@ class LeaksReport:
             yield f"       {frame.source}"
         blocks = f"{text.size(leak.live_bytes)} live in {text.counted(leak.live_blocks, 'block')}"
         yield f"   +{text.size(leak.bytes_per_second)}/s, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
-        if ops := self._view.definitions.stacks[leak.stack].ops:
-            yield f"   in {text.chain(ops)}"
+        if ops := text.chain(self._view.definitions.stacks[leak.stack]):
+            yield f"   in {ops}"
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
         for caller in callers if own is None or own in callers else [*callers[:-1], own]:
             yield f"   called from {text.place(caller)}" + (f": {caller.source}" if caller.source else "")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tracer.analysis.peak import find_peak
-from tracer.analysis.sites import Sites
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
 from tracer.reports import text
@@ -14,9 +13,9 @@ class PeakReport:
     def __init__(self, view: View, limit: int) -> None:
         self._view = view
         self._limit = limit
-        self._sites = Sites(view.definitions)
-        self._peak = find_peak(view, self._sites)
-        self._context = Context(view, self._sites)
+        self._sites = view.sites
+        self._peak = find_peak(view)
+        self._context = Context(view)
 
     def json(self) -> Json:
         peak = self._peak
@@ -25,8 +24,7 @@ class PeakReport:
             "bytes": peak.bytes,
             "time_ns": peak.time_ns,
             "sites": [
-                site_json(self._view, self._sites, site.stack) | {"bytes": site.bytes, "count": site.count}
-                for site in peak.sites
+                site_json(self._view, site.stack) | {"bytes": site.bytes, "count": site.count} for site in peak.sites
             ],
             "other_devices": {device_name(device): size for device, size in peak.other_devices.items()},
             **self._context.json(),

@@ -3,11 +3,10 @@
 import functools
 import heapq
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tracer.analysis.events import events
-from tracer.analysis.sites import Sites
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
 from tracer.model.tables import Outcome, State, Table, sorted_by
@@ -27,23 +26,28 @@ class ScriptReport:
         self._view = view
         self._definitions = view.definitions
         self._show_stacks = stacks
-        self._sites = Sites(view.definitions)
+        self._sites = view.sites
 
     def warnings(self) -> Iterator[str]:
-        return Context(self._view, self._sites).warnings()
+        return Context(self._view).warnings()
 
     def _events(self) -> Iterator[tuple[int, int, Json]]:
         """Each with its time and its stack's number."""
-        for born, ops, failures in events(self._view):
+
+        def stream(rows: Table, time: str, describe: Callable[[Json], Json]) -> Iterator[tuple[int, int, Json]]:
+            return ((row[time], row["stack"], describe(row)) for row in _dicts(sorted_by(rows, time)))
+
+        for chunk in events(self._view):
             yield from heapq.merge(
-                (
-                    (row["start_ns"], row["stack"], self._op(row))
-                    for row in _dicts(sorted_by(ops, "start_ns"))
-                ),
-                ((row["alloc_ns"], row["stack"], self._allocation(row)) for row in _dicts(born)),
-                ((row["time_ns"], row["stack"], self._failure(row)) for row in _dicts(failures)),
+                stream(chunk["ops"], "start_ns", self._op),
+                stream(chunk["allocations"], "alloc_ns", self._allocation),
+                stream(chunk["out_of_memory"], "time_ns", self._failure),
+                stream(chunk["samples"], "time_ns", self._sample),
                 key=lambda event: event[0],
             )
+
+    def _sample(self, row: Json) -> Json:
+        return {"type": "sample", **self._thread(row), "time_ns": row["time_ns"]}
 
     def _thread(self, row: Json) -> Json:
         return {"pid": self._definitions.processes[row["process"]].pid, "tid": row["tid"]}
@@ -87,34 +91,40 @@ class ScriptReport:
         @functools.lru_cache(_CACHED_STACKS)
         def stack_keys(number: int) -> str:
             stack = self._definitions.stacks[number]
-            frames = [frame_json(self._definitions.frames[frame]) for frame in stack.frames]
-            return json.dumps({"ops": stack.ops, "stack": frames, "stack_cut": stack.cut})[1:]
+            frames = list(map(frame_json, self._sites.frames(number)))
+            return json.dumps(
+                {
+                    "ops": stack.ops,
+                    "node": stack.node,
+                    "stack": frames,
+                    "stack_cut": stack.cut,
+                    "stack_scanned": stack.scanned,
+                }
+            )[1:]
 
         for _, stack, event in self._events():
             line = json.dumps(event)
             yield line if event["type"] == "op" else f"{line[:-1]}, {stack_keys(stack)}"
 
     def lines(self) -> Iterator[str]:
-        yield from Context(self._view, self._sites).lines()
+        yield from Context(self._view).lines()
         for time_ns, number, event in self._events():
             start = f"{event['pid']:>7}/{event['tid']:<7} {time_ns / 1e9:.6f}:"
             if event["type"] == "op":
                 took = text.duration(event["end_ns"] and event["end_ns"] - time_ns)
                 yield f"{start} op     {'  ' * event['depth']}{event['name']} {took}{' raised' * event['raised']}"
                 continue
-            stack, block = self._definitions.stacks[number], f"{event['device']} {text.size(event['bytes'])}"
-            if event["type"] == "allocation":
+            stack, block = self._definitions.stacks[number], f"{event.get('device')} {text.size(event.get('bytes', 0))}"
+            if event["type"] == "sample":
+                what = "sample"
+            elif event["type"] == "allocation":
                 fate = (
-                    f"freed after {text.duration(event['free_ns'] - time_ns)}"
-                    if event["free_ns"]
-                    else event["state"]
+                    f"freed after {text.duration(event['free_ns'] - time_ns)}" if event["free_ns"] else event["state"]
                 )
                 what = f"alloc  #{event['id']} {block} at {event['address']:#x}, {fate}"
             else:
                 what = f"out of memory  {block}"
-            yield f"{start} {what}  {site_text(self._sites, number)}  {text.chain(stack.ops)}".rstrip()
+            yield f"{start} {what}  {site_text(self._sites, number)}  {text.chain(stack)}".rstrip()
             if self._show_stacks:
-                yield from (
-                    f"        {text.place(self._definitions.frames[frame])}" for frame in stack.frames
-                )
+                yield from (f"        {text.place(frame)}" for frame in self._sites.frames(number))
                 yield from ["        [cut]", ""] if stack.cut else [""]

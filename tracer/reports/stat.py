@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from tracer.analysis.sites import Sites
 from tracer.analysis.totals import MEASURES, find_totals
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
@@ -16,7 +15,7 @@ class StatReport:
     def __init__(self, view: View) -> None:
         self._view = view
         self._totals = find_totals(view)
-        self._context = Context(view, Sites(view.definitions))
+        self._context = Context(view)
 
     def json(self) -> Json:
         totals = self._totals
@@ -24,6 +23,7 @@ class StatReport:
             **{measure: totals.overall(measure) for measure in MEASURES},
             "older_frees": totals.older_frees,
             "ops": totals.ops if self._view.definitions.recording.ops else None,
+            "samples": totals.samples if self._view.definitions.recording.cpu_hertz else None,
             "devices": [
                 {"device": device_name(device), **sums, "peak_bytes": totals.levels[device].peak_bytes}
                 for device, sums in totals.by_device.items()
@@ -47,13 +47,13 @@ class StatReport:
         yield f"{totals.older_frees:>15,}  frees of blocks older than the recording"
         if view.definitions.recording.ops:
             yield f"{totals.ops:>15,}  op calls"
+        if view.definitions.recording.cpu_hertz:
+            yield f"{totals.samples:>15,}  clock samples"
         yield ""
         rows = [
             [
                 f"{sums['allocations']:,}",
-                *map(
-                    text.size, (sums["allocated_bytes"], totals.levels[device].peak_bytes, sums["live_bytes"])
-                ),
+                *map(text.size, (sums["allocated_bytes"], totals.levels[device].peak_bytes, sums["live_bytes"])),
                 device_name(device),
             ]
             for device, sums in totals.by_device.items()

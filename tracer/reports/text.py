@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from tracer.model.definitions import Frame
+from tracer.model.definitions import Frame, Stack
 
 _BYTE_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _TIME_UNITS = ((3600e9, "h"), (60e9, "min"), (1e9, "s"), (1e6, "ms"), (1e3, "us"))
@@ -50,14 +50,15 @@ def short_path(path: str) -> str:
 
 def place(frame: Frame | None) -> str:
     if frame is None:
-        return "[no Python frames]"
+        return "[no frames]"
+    name, library = frame.name or "[unknown]", os.path.basename(frame.library or "")
     if frame.file is None:
-        return frame.name or "[unknown]"
-    return f"{short_path(frame.file)}:{frame.line or '?'} in {frame.name}"
+        return name if name.startswith(library) else f"{name} ({library})"
+    return f"{short_path(frame.file)}{'' if frame.line is None else f':{frame.line}'} in {name}"
 
 
-def chain(ops: Sequence[str] | None) -> str:
-    return " > ".join(ops or ())
+def chain(stack: Stack) -> str:
+    return " > ".join(filter(None, (stack.node, *(stack.ops or ()))))
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> list[str]:

@@ -20,6 +20,7 @@ _CODINGS = {
     ("ops", "end_ns"): _STEPS,
     ("ops", "start_ns"): "end_ns",
     ("older_frees", "time_ns"): _STEPS,
+    ("samples", "time_ns"): _STEPS,
 }
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 import types
 import typing
 from collections.abc import Callable
@@ -16,13 +17,13 @@ from tracer.store.blocks import Damaged
 Record = TypeVar("Record", Frame, Stack, Process, Recording)
 
 
-@functools.cache
-def _hints(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+_HINTS = {kind: typing.get_type_hints(kind) for kind in (Frame, Stack, Process, Recording)}
 
 
 def _as_json(record: Frame | Stack | Process | Recording) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in _hints(type(record))}
+    values = {name: getattr(record, name) for name in _HINTS[type(record)]}
+    defaults = {field.name: field.default for field in dataclasses.fields(record)}
+    return {name: value for name, value in values.items() if value is not defaults[name]}
 
 
 class NoteTaker:
@@ -30,13 +31,15 @@ class NoteTaker:
 
     def __init__(self) -> None:
         self._told = Definitions()
-        self._frames = 0
+        self._frames = self._revisions = 0
         self._stacks = len(self._told.stacks)
 
     def news(self, now: Definitions) -> bytes | None:
         told = self._told
         processes = {key: value for key, value in now.processes.items() if told.processes.get(key) != value}
+        revised = sorted({number for number in now.revised_frames[self._revisions :] if number < self._frames})
         notes = {
+            "revised_frames": [[number, _as_json(now.frames[number])] for number in revised],
             "recording": _as_json(now.recording) if now.recording != told.recording else None,
             "frames": [_as_json(frame) for frame in now.frames[self._frames :]],
             "stacks": [_as_json(stack) for stack in now.stacks[self._stacks :]],
@@ -44,6 +47,7 @@ class NoteTaker:
             "threads": [[*key, name] for key, name in now.threads.items() if told.threads.get(key) != name],
         }
         self._frames, self._stacks = len(now.frames), len(now.stacks)
+        self._revisions = len(now.revised_frames)
         told.recording = copy.deepcopy(now.recording)
         told.processes = {key: dataclasses.replace(process) for key, process in now.processes.items()}
         told.threads = dict(now.threads)
@@ -54,11 +58,19 @@ class NoteTaker:
 @functools.cache
 def _checker(hint: Any) -> Callable[[Any], bool]:
     container, inner = typing.get_origin(hint), typing.get_args(hint)
-    if container is types.UnionType:
+    if container in (types.UnionType, typing.Union):
         either = [_checker(choice) for choice in inner]
         return lambda value: any(check(value) for check in either)
     if container is dict:
         return lambda value: type(value) is dict and all(map(_checker(inner[1]), value.values()))
+    if container is tuple and inner[-1] is not Ellipsis:
+        checks = [_checker(member) for member in inner]
+        return lambda value: (
+            type(value) is list and len(value) == len(checks) and all(map(operator.call, checks, value))
+        )
+    if container is tuple and inner[0] is int:
+        # The frames of stacks are most of the notes, and their range is checked later.
+        return lambda value: type(value) is list and set(map(type, value)) <= {int}
     if container in (list, tuple):
         return lambda value: type(value) is list and all(map(_checker(inner[0]), value))
     if hint is int:
@@ -66,14 +78,20 @@ def _checker(hint: Any) -> Callable[[Any], bool]:
     return lambda value: type(value) is hint
 
 
+def _frozen(value: Any) -> Any:
+    if type(value) is not list:
+        return value
+    return tuple(map(tuple, value)) if value and type(value[0]) is list else tuple(value)
+
+
 def _from_json(kind: type[Record], fields: dict[str, Any]) -> Record:
-    hints = _hints(kind)
+    hints = _HINTS[kind]
     known = {name: value for name, value in fields.items() if name in hints}
     for name, value in known.items():
         if not _checker(hints[name])(value):
             raise ValueError(f"{name} has the wrong type")
-    if kind is Stack:
-        known = {name: tuple(value) if type(value) is list else value for name, value in known.items()}
+    if kind in (Frame, Stack):
+        known = {name: _frozen(value) for name, value in known.items()}
     return kind(**known)
 
 
@@ -86,7 +104,8 @@ def apply(raw: bytes, definitions: Definitions) -> None:
         stacks = [_from_json(Stack, fields) for fields in notes.get("stacks", ())]
         processes = {int(key): _from_json(Process, fields) for key, fields in notes.get("processes", ())}
         threads = {(int(process), int(tid)): str(name) for process, tid, name in notes.get("threads", ())}
-        used = set(itertools.chain.from_iterable(stack.frames for stack in stacks))
+        revised = {int(key): _from_json(Frame, fields) for key, fields in notes.get("revised_frames", ())}
+        used = revised.keys() | set(itertools.chain.from_iterable(stack.frames for stack in stacks))
         if used and not 0 <= min(used) <= max(used) < len(definitions.frames) + len(frames):
             raise ValueError("a stack has a frame that is not defined")
         if not all(0 <= key < 1 << 32 for key in processes):
@@ -95,6 +114,8 @@ def apply(raw: bytes, definitions: Definitions) -> None:
         raise Damaged(f"a block of notes is malformed ({error})") from None
     definitions.recording = recording or definitions.recording
     definitions.frames += frames
+    for number, frame in revised.items():
+        definitions.frames[number] = frame
     definitions.stacks += stacks
     definitions.processes |= processes
     definitions.threads |= threads

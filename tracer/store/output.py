@@ -45,9 +45,7 @@ class Draft:
     def publish(self, name: str) -> None:
         if self._name is None:
             hidden = self._hidden_name()
-            os.link(
-                f"/proc/self/fd/{self._descriptor}", hidden, dst_dir_fd=self._folder, follow_symlinks=True
-            )
+            os.link(f"/proc/self/fd/{self._descriptor}", hidden, dst_dir_fd=self._folder, follow_symlinks=True)
             self._name = hidden
         os.rename(self._name, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
         self._name = None
@@ -83,9 +81,7 @@ class Output:
             mode = os.stat(name, dir_fd=self._folder, follow_symlinks=False).st_mode
             # Renaming onto a link replaces the link, and leaves what it points to alone.
             if not stat.S_ISREG(mode) and not (stat.S_ISLNK(mode) and name != self._name):
-                what = (
-                    "a symbolic link, which is never followed" if stat.S_ISLNK(mode) else "not a regular file"
-                )
+                what = "a symbolic link, which is never followed" if stat.S_ISLNK(mode) else "not a regular file"
                 raise Failure(f"cannot write {shown}: it is {what}", "Name another file with -o.")
 
     def failure(self, error: OSError) -> Failure:

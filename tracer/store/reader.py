@@ -131,9 +131,7 @@ def _open(path: str) -> int:
 def _read_version(descriptor: int, path: str) -> int:
     header = os.pread(descriptor, blocks.FILE_HEADER.size, 0)
     if not blocks.MAGIC.startswith(header[: len(blocks.MAGIC)]):
-        raise Failure(
-            f"{path} is not a tensorsnoop trace", "Name a file that `tensorsnoop record` wrote with -i."
-        )
+        raise Failure(f"{path} is not a tensorsnoop trace", "Name a file that `tensorsnoop record` wrote with -i.")
     if len(header) < blocks.FILE_HEADER.size:
         raise Failure(f"{path} is empty, or truncated within its header", "Copy it again, or record again.")
     version: int = blocks.FILE_HEADER.unpack(header)[1]

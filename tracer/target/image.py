@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import dataclass, field
 
 from probes.layouts import Site
-from symbolizer.elf import BadElf, ElfFile
+from symbolizer.elf import BadElf, ElfFile, explain
 from tracer.model.errors import Failure
 from tracer.target.op_sites import OpSearch
 from tracer.target.process import LiveProcess, Mapping, load_bias
 from tracer.target.python import Interpreter, UnknownPython, find_interpreter
-from tracer.target.sites import Probe, allocator_probes, catch_probes, entry_probe
+from tracer.target.sites import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
 
 
 @dataclass
@@ -26,6 +26,8 @@ class Image:
     c10_span: tuple[int, int]
     python: Interpreter | None = None
     code_free: ProbedFile | None = None
+    loader: ProbedFile | None = None
+    loader_state: int = 0  # The address of _r_debug.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -58,7 +60,7 @@ class Inspector:
             return None
         except (BadElf, OSError) as error:
             raise Failure(
-                f"cannot probe {mapping.path} in process {process.pid}: {getattr(error, 'strerror', error)}",
+                f"cannot probe {mapping.path} in process {process.pid}: {explain(error)}",
                 "It takes PyTorch 2.1 or later, and root with CAP_SYS_ADMIN.",
             ) from None
         end = load_bias(c10, mapping) + max(load.address + load.memory_size for load in c10.loads)
@@ -68,7 +70,15 @@ class Inspector:
             self._add_python(process, image)
         except (UnknownPython, BadElf, OSError) as error:
             image.warnings.append(f"{error}, so allocations are recorded without Python stacks")
+        with contextlib.suppress(BadElf, OSError):
+            self._add_loader(process, image)
         return image
+
+    def _add_loader(self, process: LiveProcess, image: Image) -> None:
+        if mapping := lowest_mapping(process.mappings("/ld-"), "ld-linux", "ld-2."):
+            elf = self._open(process, mapping)
+            if (state := elf.find_symbols(b"_r_debug")) and (probes := loader_probes(elf)):
+                image.loader, image.loader_state = ProbedFile(elf, probes), load_bias(elf, mapping) + state[0].address
 
     def _add_python(self, process: LiveProcess, image: Image) -> None:
         python = find_interpreter(process, process.mappings("/"))

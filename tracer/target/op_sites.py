@@ -4,26 +4,22 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import re
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from probes.layouts import Site
 from symbolizer import cache
-from symbolizer.elf import BadElf, ElfFile, Symbol
+from symbolizer.elf import BadElf, ElfFile
+from symbolizer.worker import start_helper
 from tracer.target.arch import host
-from tracer.target.arch.instruction import Flow, Instruction
 from tracer.target.exits import find_exits
+from tracer.target.op_names import MAX_OP_BYTES, OP_CALL, OpNamer
 from tracer.target.sites import Probe, entry_probe
 
 _SEARCH_VERSION = 1
-_CALL = rb"_ZN2at4_ops\d+\w+?4callE\w*"
 # torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
 _CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
-_MAX_FUNCTION_BYTES = 1 << 16
 _MAX_FUNCTIONS = 20_000
 
 
@@ -31,48 +27,6 @@ _MAX_FUNCTIONS = 20_000
 class OpSites:
     probes: list[Probe] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-def _strings_loaded(elf: ElfFile, instructions: list[Instruction]) -> Iterator[str]:
-    for instruction in instructions:
-        if instruction.flow is Flow.NEXT and instruction.target is not None:
-            with contextlib.suppress(BadElf):
-                yield elf.string(elf.file_offset(instruction.target), 128)
-
-
-class _Namer:
-    """`scatter_reduce` may be aten::scatter or aten::scatter_reduce: the symbol does not tell.
-
-    The function looks its schema up by name, itself or through a helper, and that string does.
-    """
-
-    def __init__(self, elf: ElfFile) -> None:
-        self._elf = elf
-        self._helpers: dict[int, list[str]] = {}
-
-    def _strings_in_helper(self, address: int) -> list[str]:
-        if address not in self._helpers:
-            self._helpers[address] = []
-            with contextlib.suppress(BadElf):
-                code = host.decode(self._elf.read_at(address, 256), address)
-                self._helpers[address] = list(_strings_loaded(self._elf, code))
-        return self._helpers[address]
-
-    def name(self, symbol: Symbol, instructions: list[Instruction]) -> str | None:
-        length = re.match(r"_ZN2at4_ops(\d+)", symbol.name)
-        assert length
-        identifier = symbol.name[length.end() :][: int(length[1])]
-
-        def candidates() -> Iterator[str]:
-            yield from _strings_loaded(self._elf, instructions)
-            for instruction in instructions:
-                if instruction.flow is Flow.CALL and instruction.target is not None:
-                    yield from self._strings_in_helper(instruction.target)
-
-        return next(
-            (s for s in candidates() if s.startswith("aten::") and f"{identifier}_".startswith(f"{s[6:]}_")),
-            None,
-        )
 
 
 def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
@@ -85,10 +39,10 @@ def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
 def search(elf: ElfFile) -> str:
     """Takes seconds. The answer is JSON, with a digest of the code that it is true of."""
     boxed = elf.find_symbols(_CALL_BOXED, ".symtab") or elf.find_symbols(_CALL_BOXED)
-    symbols = {s.address: s for s in elf.find_symbols(_CALL) + boxed if 0 < s.size <= _MAX_FUNCTION_BYTES}
+    symbols = {s.address: s for s in elf.find_symbols(OP_CALL.encode()) + boxed if 0 < s.size <= MAX_OP_BYTES}
     if len(symbols) > _MAX_FUNCTIONS:
         raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
-    namer, sites, skipped, endless = _Namer(elf), OpSites(), 0, 0
+    namer, sites, skipped, endless = OpNamer(elf), OpSites(), 0, 0
     for symbol in symbols.values():
         instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
         is_boxed = symbol in boxed
@@ -108,9 +62,7 @@ def search(elf: ElfFile) -> str:
     if skipped:
         sites.warnings.append(f"{skipped} ops of this build have no safe probe site and are not recorded")
     if endless:
-        sites.warnings.append(
-            f"{endless} ops of this build have no safe exit, so their end times are unknown"
-        )
+        sites.warnings.append(f"{endless} ops of this build have no safe exit, so their end times are unknown")
     functions = [[symbol.address, symbol.size] for symbol in symbols.values()]
     probes = [dataclasses.astuple(probe) for probe in sites.probes]
     return json.dumps([functions, _digest(elf, functions), probes, sites.warnings])
@@ -135,14 +87,7 @@ class OpSearch:
         self._worker: subprocess.Popen[bytes] | None = None
         if self._sites is None:
             self._answer = tempfile.TemporaryFile()  # noqa: SIM115
-            start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as this; this.serve()"
-            self._worker = subprocess.Popen(
-                [sys.executable, "-I", "-c", start],
-                stdin=elf.file,
-                stdout=self._answer,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._worker = start_helper(__name__, stdin=elf.file, stdout=self._answer)
 
     def result(self) -> OpSites | None:
         """None until the search is over."""

@@ -39,6 +39,9 @@ class LiveProcess:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._memory: int | None = None
+        self._root: int | None = None
+        self._working_folder = ""
+        self.root_path = ""
         with contextlib.ExitStack() as undo:
             self._pidfd = os.pidfd_open(pid)
             undo.callback(os.close, self._pidfd)
@@ -69,11 +72,11 @@ class LiveProcess:
         return process
 
     def close(self) -> None:
-        for descriptor in (self._pidfd, self._folder, self._memory):
+        for descriptor in (self._pidfd, self._folder, self._memory, self._root):
             if descriptor is not None and descriptor >= 0:
                 os.close(descriptor)
         # Later reads must fail, and not reach whatever is given these numbers next.
-        self._pidfd = self._folder = self._memory = -1
+        self._pidfd = self._folder = self._memory = self._root = -1
 
     @property
     def alive(self) -> bool:
@@ -93,9 +96,7 @@ class LiveProcess:
             return ""
 
     def status(self, key: str) -> list[str]:
-        return next(
-            (line.split()[1:] for line in self.text("status").split("\n") if line.startswith(f"{key}:")), []
-        )
+        return next((line.split()[1:] for line in self.text("status").split("\n") if line.startswith(f"{key}:")), [])
 
     @property
     def command(self) -> str:
@@ -110,10 +111,35 @@ class LiveProcess:
     def mappings(self, containing: str = "") -> list[Mapping]:
         return [parse_mapping(line) for line in self.text("maps").split("\n") if line and containing in line]
 
-    def children(self) -> Iterator[int]:
+    def threads(self) -> list[int]:
         with contextlib.suppress(OSError):
-            for thread in os.listdir(self.path("task")):
-                yield from map(int, self.text(f"task/{thread}/children").split())
+            return list(map(int, os.listdir(self.path("task"))))
+        return []
+
+    def children(self) -> Iterator[int]:
+        for thread in self.threads():
+            yield from map(int, self.text(f"task/{thread}/children").split())
+
+    def hold_root(self) -> None:
+        """Lets `find` work even after the process has exited."""
+        with contextlib.suppress(OSError):
+            self._working_folder = os.readlink(self.path("cwd"))
+            root = os.open(self.path("root"), os.O_PATH)
+            if self._root is not None:
+                os.close(self._root)
+            self._root = root
+            self.root_path = "" if os.path.samestat(os.fstat(root), os.stat("/")) else f"/proc/{self.pid}/root"
+
+    @contextlib.contextmanager
+    def find(self, name: str) -> Iterator[str]:
+        """A path to the file that the process knows by this name. It is not opened: it may be a device."""
+        if self._root is None or "\0" in name:
+            raise FileNotFoundError(name)
+        handle = os.open(os.path.join(self._working_folder, name).lstrip("/"), os.O_PATH, dir_fd=self._root)
+        try:
+            yield f"/proc/self/fd/{handle}"
+        finally:
+            os.close(handle)
 
     def open_file(self, mapping: Mapping) -> ElfFile:
         """The very file that is mapped, even if it is in a container or has been replaced since."""

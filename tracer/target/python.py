@@ -28,9 +28,7 @@ class Interpreter:
     code_dealloc: int
 
 
-def _find_file(
-    process: LiveProcess, mappings: list[Mapping]
-) -> tuple[Mapping, int, dict[str, int], str] | None:
+def _find_file(process: LiveProcess, mappings: list[Mapping]) -> tuple[Mapping, int, dict[str, int], str] | None:
     try:
         executable = os.readlink(process.path("exe")).removesuffix(" (deleted)")
     except OSError:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from probes.layouts import Site
+from symbolizer.cfi import UnwindTable
 from symbolizer.elf import BadElf, ElfFile
 from tracer.target.arch import host
 
@@ -31,9 +32,7 @@ class Probe:
     emulated: bool = True
 
 
-def entry_probe(
-    elf: ElfFile, address: int, site: Site, arguments: int, op: str | None = None
-) -> Probe | None:
+def entry_probe(elf: ElfFile, address: int, site: Site, arguments: int, op: str | None = None) -> Probe | None:
     if elf.machine != host.ELF_MACHINE:
         raise BadElf("it is for another architecture")
     offset = elf.file_offset(address)
@@ -57,7 +56,19 @@ def allocator_probes(c10: ElfFile) -> tuple[list[Probe], list[str]]:
 
 def catch_probes(runtime: ElfFile) -> list[Probe]:
     """Where the C++ runtime begins a handler, and so every op below that frame is over."""
-    found = (
-        entry_probe(runtime, s.address, Site.CATCH, 0) for s in runtime.find_symbols(b"__cxa_begin_catch")
-    )
+    found = (entry_probe(runtime, s.address, Site.CATCH, 0) for s in runtime.find_symbols(b"__cxa_begin_catch"))
     return [probe for probe in found if probe][:1]
+
+
+def loader_probes(loader: ElfFile) -> list[Probe]:
+    """Where the dynamic loader tells debuggers of a change. That function is a bare `ret`, so its callers."""
+    hooks, text = loader.find_symbols(b"_dl_debug_state"), loader.section(".text")
+    if not hooks or text is None:
+        return []
+    table, probes = UnwindTable(loader, host.DWARF_REGISTERS), []
+    for address in host.possible_calls(loader.read(text.offset, text.size), text.address, hooks[0].address):
+        if function := table.function_at(address):
+            instructions = host.decode(loader.read_at(*function), function[0])
+            if any(each.address == address and each.emulated for each in instructions):
+                probes.append(Probe(loader.file_offset(address), Site.LOADER))
+    return probes

@@ -1,14 +1,19 @@
 """Everything that is particular to x86-64."""
 
 import functools
+import re
 from typing import Any
 
 import capstone
 
+from symbolizer.cfi import Registers
 from tracer.target.arch.instruction import Entry, Flow, Instruction
 
 ELF_MACHINE = "EM_X86_64"
 SYS_BPF = 321
+SYS_PERF_EVENT_OPEN = 298
+DWARF_REGISTERS = Registers(stack_pointer=7, frame_pointer=6)
+STATIC_TLS_RELOCATIONS = (18, 23)  # R_X86_64_TPOFF64 and R_X86_64_TPOFF32.
 
 # pthread_self() is the FS base, in glibc and in musl.
 THREAD_POINTER_FIELD = "thread.fsbase"
@@ -24,6 +29,11 @@ struct pt_regs {
 #define ARGUMENT_4(regs) ((regs)->cx)
 #define ARGUMENT_5(regs) ((regs)->r8)
 #define STACK_POINTER(regs) ((regs)->sp)
+#define FRAME_POINTER(regs) ((regs)->bp)
+#define PROGRAM_COUNTER(regs) ((regs)->ip)
+/* The ABI aligns the stack at each call, so return addresses lie only in every other word. */
+#define FIRST_RETURN_SLOT 1
+#define RETURN_SLOT_STRIDE 2
 #define RETURN_ADDRESS(regs, entry_sp) user_word(entry_sp)
 """
 
@@ -99,3 +109,18 @@ def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
         elif written & (needed | {"rsp"}) or instruction.group(capstone.CS_GRP_JUMP):
             break
     return fallback
+
+
+def possible_calls(code: bytes, start: int, callee: int) -> list[int]:
+    """Where the bytes would be a call or a jump to `callee`, if an instruction begins there."""
+    found = ((start + match.start(), match[1]) for match in re.finditer(b"(?s)[\xe8\xe9](?=(....))", code))
+    return [at for at, distance in found if at + 5 + int.from_bytes(distance, "little", signed=True) == callee]
+
+
+def ends_with_indirect_call(code: bytes) -> bool:
+    """Of the 8 bytes before a return address."""
+    return any(
+        [(each.flow, each.size) for each in decode(code[-size:], 0)] == [(Flow.INDIRECT_CALL, size)]
+        for size in range(2, 9)
+        if 0xFF in code[-size:][:2]
+    )

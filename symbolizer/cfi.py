@@ -1,0 +1,237 @@
+"""Unwind rules from .eh_frame, one address at a time.
+
+pyelftools parses the whole section, which takes minutes for libtorch_cpu, and rejects
+DW_CFA_GNU_args_size. The format is that of DWARF 5, section 6.4, with the Linux Standard Base's changes.
+"""
+
+import enum
+import functools
+import struct
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from symbolizer.elf import BadElf, ElfFile
+
+_MAX_ENTRY_BYTES = 1 << 20
+_SORTED_TABLE = b"\x01\x1b\x03\x3b"  # Version 1, with the only encodings that linkers write.
+_FIXED_FORMS = {0: "<Q", 2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
+_PC_RELATIVE = 0x10
+_OP_DEREF, _OP_BREG0 = 0x06, 0x70
+# What follows `sp + 8` in the rule that linkers write for a PLT: 8 more once an entry has pushed its index.
+_PLT_EXPRESSION = b"\x77\x08\x80\x00\x3f\x1a"
+
+
+class Base(enum.IntEnum):
+    """Where the canonical frame address (the caller's stack pointer) comes from."""
+
+    STACK_POINTER = 1
+    FRAME_POINTER = 2
+    REALIGNED = 3  # It is saved below the frame pointer, which points at the caller's frame pointer.
+    OUTERMOST = 4
+    UNKNOWN = 5
+
+
+class Rule(NamedTuple):
+    base: Base
+    offset: int = 0  # Above the base; for REALIGNED, below the frame pointer.
+    saved_frame_pointer: int = 0  # Below the canonical frame address; 0 if the register is unchanged.
+
+
+class Registers(NamedTuple):
+    """DWARF's numbers for them."""
+
+    stack_pointer: int
+    frame_pointer: int
+
+
+class _Cursor:
+    def __init__(self, data: bytes, address: int = 0) -> None:
+        self.data, self.address, self.at = data, address, 0
+
+    def fixed(self, form: str) -> int:
+        value: int = struct.unpack_from(form, self.data, self.at)[0]
+        self.at += struct.calcsize(form)
+        return value
+
+    def number(self, signed: bool = False) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self.data[self.at]
+            self.at += 1
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value - (128 << shift) if signed and byte & 64 else value
+        raise ValueError("a number is too long")
+
+    def block(self) -> bytes:
+        size = self.number()
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def pointer(self, encoding: int) -> int:
+        base, form = self.address + self.at if encoding & 0x70 == _PC_RELATIVE else 0, encoding & 15
+        return base + (self.number(form == 9) if form in (1, 9) else self.fixed(_FIXED_FORMS[form]))
+
+
+_UNDEFINED, _ELSEWHERE = "undefined", "elsewhere"
+
+
+@dataclass
+class _Row:
+    cfa_register: int = -1
+    cfa_offset: int = 0
+    cfa_expression: bytes | None = None
+    # An offset from the canonical frame address, an expression, _UNDEFINED or _ELSEWHERE.
+    saved: dict[int, int | bytes | str] = field(default_factory=dict)
+
+    def copy(self) -> "_Row":
+        return replace(self, saved=dict(self.saved))
+
+
+@dataclass
+class _Common:
+    code_unit: int
+    data_unit: int
+    return_register: int
+    pointer_encoding: int = 0
+    augmented: bool = False
+    initial: _Row = field(default_factory=_Row)
+
+
+def _execute(code: _Cursor, common: _Common, distance: int) -> _Row:
+    """The row that holds `distance` bytes into the function."""
+    row, unit = common.initial.copy(), common.data_unit
+    remembered: list[_Row] = []
+    while code.at < len(code.data) and distance >= 0:
+        operation = code.fixed("B")
+        kind, low = operation >> 6, operation & 63
+        if kind == 1 or operation in (2, 3, 4):
+            distance -= common.code_unit * (low if kind else code.fixed("<" + "BHI"[operation - 2]))
+        elif kind == 2 or operation in (0x05, 0x11):
+            register = low if kind else code.number()
+            row.saved[register] = unit * code.number(operation == 0x11)
+        elif kind == 3 or operation in (0x06, 0x08):
+            register = low if kind else code.number()
+            row.saved.pop(register, None)
+            if operation != 0x08 and register in common.initial.saved:
+                row.saved[register] = common.initial.saved[register]
+        elif operation == 0x07:
+            row.saved[code.number()] = _UNDEFINED
+        elif operation in (0x09, 0x14, 0x15, 0x16):
+            row.saved[code.number()] = _ELSEWHERE
+            code.block() if operation == 0x16 else code.number()
+        elif operation == 0x0A and len(remembered) < 64:
+            remembered.append(row.copy())
+        elif operation == 0x0B:
+            row = remembered.pop()
+        elif operation in (0x0C, 0x0D, 0x12):
+            row.cfa_register, row.cfa_expression = code.number(), None
+            if operation != 0x0D:
+                row.cfa_offset = code.number() if operation == 0x0C else unit * code.number(True)
+        elif operation in (0x0E, 0x13):
+            row.cfa_offset = code.number() if operation == 0x0E else unit * code.number(True)
+        elif operation == 0x0F:
+            row.cfa_expression = code.block()
+        elif operation == 0x10:
+            register = code.number()
+            row.saved[register] = code.block()
+        elif operation == 0x2E:  # DW_CFA_GNU_args_size matters only to exception handlers.
+            code.number()
+        elif operation:
+            raise ValueError(f"unknown operation {operation:#x}")
+        if len(row.saved) > 256:
+            raise ValueError("too many registers")
+    return row
+
+
+class UnwindTable:
+    def __init__(self, elf: ElfFile, registers: Registers) -> None:
+        self._elf = elf
+        self._registers = registers
+        header = next((segment for segment in elf.segments if segment.kind == "PT_GNU_EH_FRAME"), None)
+        if header is None:
+            raise BadElf("it has no .eh_frame_hdr")
+        start = elf.read(header.offset, 12)
+        if start[:4] != _SORTED_TABLE:
+            raise BadElf("its .eh_frame_hdr has no sorted table")
+        table = np.frombuffer(elf.read(header.offset + 12, 8 * int.from_bytes(start[8:], "little")), "<i4")
+        self._base = header.address
+        self._starts, self._entries = table[::2].copy(), table[1::2].copy()
+        self._common = functools.lru_cache(256)(self._read_common)
+
+    def _read_entry(self, address: int) -> _Cursor:
+        size = int.from_bytes(self._elf.read_at(address, 4), "little")
+        if size > _MAX_ENTRY_BYTES:
+            raise ValueError("an entry is too long")
+        return _Cursor(self._elf.read_at(address + 4, size), address + 4)
+
+    def _read_common(self, address: int) -> _Common:
+        entry = self._read_entry(address)
+        version, augmentation = entry.data[4], entry.data[5 : entry.data.index(b"\0", 5)]
+        entry.at = 6 + len(augmentation)
+        common = _Common(entry.number(), entry.number(True), entry.fixed("B") if version == 1 else entry.number())
+        if augmentation.startswith(b"z"):
+            common.augmented, arguments = True, _Cursor(entry.block())
+            for letter in augmentation[1:].decode():
+                if letter == "R":
+                    common.pointer_encoding = arguments.fixed("B")
+                elif letter == "P":
+                    arguments.pointer(arguments.fixed("B"))
+                elif letter == "L":
+                    arguments.fixed("B")
+        common.initial = _execute(entry, common, 0)
+        return common
+
+    def _function(self, address: int) -> tuple[int, int, _Common, _Cursor] | None:
+        if not -(1 << 31) <= address - self._base < 1 << 31:
+            return None
+        index = int(np.searchsorted(self._starts, np.int32(address - self._base), "right")) - 1
+        if index < 0:
+            return None
+        entry = self._read_entry(self._base + int(self._entries[index]))
+        common = self._common(entry.address - entry.fixed("<I"))
+        start, size = entry.pointer(common.pointer_encoding), entry.pointer(common.pointer_encoding & 15)
+        if common.augmented:
+            entry.block()
+        return (start, size, common, entry) if start <= address < start + size else None
+
+    def function_at(self, address: int) -> tuple[int, int] | None:
+        """The start and size of the function, even if the file is stripped."""
+        try:
+            found = self._function(address)
+        except (ValueError, LookupError, struct.error) as error:
+            raise BadElf(f"its .eh_frame is malformed ({error})") from None
+        return found[:2] if found else None
+
+    def rule_at(self, address: int) -> Rule:
+        """For a caller, ask about its return address less one: a call may be its function's last instruction."""
+        try:
+            if (found := self._function(address)) is None:
+                return Rule(Base.UNKNOWN)
+            start, _, common, entry = found
+            return self._simplify(_execute(entry, common, address - start), common, address)
+        except (ValueError, LookupError, struct.error) as error:
+            raise BadElf(f"its .eh_frame is malformed ({error})") from None
+
+    def _simplify(self, row: _Row, common: _Common, address: int) -> Rule:
+        stack_pointer, frame_pointer = self._registers
+        returns, saved = row.saved.get(common.return_register), row.saved.get(frame_pointer, 0)
+        if returns == _UNDEFINED:
+            return Rule(Base.OUTERMOST)
+        if returns != -8:
+            return Rule(Base.UNKNOWN)
+        if expression := row.cfa_expression:
+            if expression.startswith(_PLT_EXPRESSION):
+                pushed_from = expression[len(_PLT_EXPRESSION)] - 0x30
+                return Rule(Base.STACK_POINTER, 16 if address % 16 >= pushed_from else 8)
+            operands = _Cursor(expression[1:])
+            offset, from_frame = operands.number(True), _OP_BREG0 + frame_pointer
+            realigned = (expression[0], operands.data[operands.at :]) == (from_frame, bytes([_OP_DEREF]))
+            if realigned and offset < 0 and saved == bytes([from_frame, 0]):
+                return Rule(Base.REALIGNED, -offset)
+        elif row.cfa_register in (stack_pointer, frame_pointer) and isinstance(saved, int) and saved <= 0:
+            base = Base.STACK_POINTER if row.cfa_register == stack_pointer else Base.FRAME_POINTER
+            return Rule(base, row.cfa_offset, -saved)
+        return Rule(Base.UNKNOWN)

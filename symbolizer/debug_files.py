@@ -1,0 +1,89 @@
+"""Finds the file that has a library's debug information."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from symbolizer.elf import BadElf, ElfFile, explain
+
+_MAX_SEARCHED = 1000
+_SYSTEM_FOLDER = "/usr/lib/debug"
+
+
+@dataclass
+class Library:
+    path: str  # As its process knows it.
+    build_id: str | None
+    opened_at: str | None = None  # Where it can be read now, if anywhere.
+    root: str | None = ""  # Where its process's root folder can be reached; None to search `debug_folders` alone.
+    debug_folders: list[str] = field(default_factory=list)
+
+
+def has_dwarf(elf: ElfFile) -> bool:
+    return bool(elf.section(".debug_line") or elf.section(".zdebug_line"))
+
+
+def _debug_link(elf: ElfFile | None) -> tuple[str, int] | None:
+    section = elf.section(".gnu_debuglink") if elf else None
+    if elf is None or section is None or not 8 <= section.size <= 512:
+        return None
+    data = elf.read(section.offset, section.size)
+    return os.path.basename(os.fsdecode(data.partition(b"\0")[0])), int.from_bytes(data[-4:], "little")
+
+
+def _build_id(path: str) -> str | None:
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError, BadElf), ElfFile.open(path) as elf:
+            return elf.build_id
+    return None
+
+
+def _candidates(library: Library, linked: str | None) -> Iterator[str]:
+    folder, name = os.path.split(library.path)
+    if library.build_id:
+        system = () if library.root is None else (library.root + _SYSTEM_FOLDER, _SYSTEM_FOLDER)
+        for base in (*library.debug_folders, *system):
+            yield f"{base}/.build-id/{library.build_id[:2]}/{library.build_id[2:]}.debug"
+    for base in library.debug_folders:
+        for each in filter(None, (linked, f"{name}.debug", name)):
+            yield from (f"{base}/{each}", f"{base}{folder}/{each}")
+        # A file may have any name, if its build ID is right.
+        with contextlib.suppress(OSError):
+            others = (f"{base}/{each}" for each in sorted(os.listdir(base))[:_MAX_SEARCHED])
+            yield from (path for path in others if library.build_id and _build_id(path) == library.build_id)
+    if linked and library.root is not None:
+        yield from (f"{library.root}{base}/{linked}" for base in (folder, f"{folder}/.debug", _SYSTEM_FOLDER + folder))
+
+
+def _checksum(elf: ElfFile) -> int:
+    value = 0
+    for start in range(0, elf.size, 1 << 20):
+        value = zlib.crc32(elf.read(start, min(1 << 20, elf.size - start)), value)
+    return value
+
+
+def find_debug_file(library: Library, elf: ElfFile | None) -> tuple[ElfFile | None, str | None]:
+    """A separate file of the same build, or else why one that has the right name was refused."""
+    link, refusal = _debug_link(elf), None
+    for path in dict.fromkeys(_candidates(library, link[0] if link else None)):
+        if not os.path.isfile(path):
+            continue
+        try:
+            candidate = ElfFile.open(path)
+        except (OSError, BadElf) as error:
+            refusal = f"{path} is not used: {explain(error)}"
+            continue
+        try:
+            same = (
+                candidate.build_id == library.build_id if library.build_id else link and _checksum(candidate) == link[1]
+            )
+            if not same:
+                raise BadElf(f"its build ID or checksum is not that of {library.path}")
+            if has_dwarf(candidate) or candidate.section(".symtab"):
+                return candidate, None
+        except BadElf as error:
+            refusal = f"{path} is not used: {explain(error)}"
+        candidate.close()
+    return None, refusal

@@ -1,0 +1,42 @@
+"""Short names for C++ functions: no return type, template arguments or parameters."""
+
+import re
+
+import pycxxfilt
+
+MAX_LENGTH = 200
+_CLONE = re.compile(r"(\.(cold|isra|part|constprop|lto_priv|localalias|llvm)(\.\d+)*)+$")
+_TOKEN = re.compile(
+    r"\boperator(?:\(\)|\[\]|<=>|<<=?|>>=?|->\*?|[<>]=?| (?:new|delete)?)"
+    r"|\(anonymous namespace\)(?:::)?|->|[<>(){}\[\] ]"
+)
+_QUALIFIERS = re.compile(r" (?:const|volatile|&&?)(?=$|::| )")
+
+
+def shorten(demangled: str) -> str:
+    kept, depth, at = [], 0, 0
+    demangled = _QUALIFIERS.sub("", demangled)
+    for token in _TOKEN.finditer(demangled):
+        text = token[0]
+        if depth == 0:
+            kept.append(demangled[at : token.start()])
+        at = token.end()
+        if text in "<({[":
+            depth += 1
+        elif text in ">)}]":
+            depth = max(0, depth - 1)
+        elif depth == 0 and text == " ":
+            # What came before is a return type, unless this is within the name of a conversion.
+            kept = [*kept, " "] if "operator " in kept else []
+        elif depth == 0 and not text.startswith("("):
+            kept.append(text)
+    return re.sub(r"'lambda\d*'", "lambda", "".join([*kept, demangled[at:] if depth == 0 else ""])) or demangled
+
+
+def readable(symbol: str) -> str:
+    symbol = _CLONE.sub("", symbol.partition("@")[0])
+    try:
+        demangled = pycxxfilt.demangle(symbol) if symbol.startswith("_Z") else None
+    except ValueError:
+        demangled = None
+    return (shorten(demangled) if demangled else symbol)[:MAX_LENGTH]

@@ -1,0 +1,81 @@
+"""A file's thread-local storage."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from symbolizer.elf import ElfFile, Strings
+from symbolizer.symbols import symbol_tables
+
+_DYNAMIC = np.dtype([("tag", "<i8"), ("value", "<u8")])
+_RELOCATION = np.dtype([("offset", "<u8"), ("kind", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_NEEDED, _SONAME, _FLAGS = 1, 14, 30
+_STATIC_TLS_FLAG = 0x10
+_TLS_SYMBOL = 6
+_MAX_VARIABLES = 10_000
+
+
+@dataclass(frozen=True)
+class Variable:
+    symbol: str
+    bytes: int
+    offset: int
+
+
+@dataclass
+class Storage:
+    bytes: int
+    initialized_bytes: int
+    alignment: int
+    variables: list[Variable]
+    flagged_static: bool
+    reaches_own_statically: bool
+    reaches_statically: set[str]  # Variables of other libraries, which then need static storage too.
+    soname: str | None
+    needed: list[str]
+    is_program: bool
+
+
+def _variables(elf: ElfFile) -> list[Variable]:
+    found = {}
+    for table in symbol_tables(elf):
+        rows = table.defined[(table.defined["info"] & 15 == _TLS_SYMBOL) & (table.defined["size"] > 0)]
+        for row in rows[np.argsort(rows["size"])[::-1][:_MAX_VARIABLES]]:
+            name = table.strings.at(int(row["name"])).partition("@")[0]
+            found[name, int(row["value"])] = Variable(name, int(row["size"]), int(row["value"]))
+    return sorted(found.values(), key=lambda variable: (-variable.bytes, variable.offset, variable.symbol))
+
+
+def _static_references(elf: ElfFile, static_relocations: Collection[int]) -> tuple[bool, set[str]]:
+    own, foreign = False, set()
+    section, symbols = elf.section(".rela.dyn"), elf.symbol_table(".dynsym")
+    if section and symbols:
+        relocations = elf.table(section, _RELOCATION)
+        used = np.unique(relocations["symbol"][np.isin(relocations["kind"], list(static_relocations))])
+        for index in used[used < len(symbols.all)][:_MAX_VARIABLES].tolist():
+            if index == 0 or symbols.all[index]["section"]:
+                own = True
+            else:
+                foreign.add(symbols.strings.at(int(symbols.all[index]["name"])))
+    return own, foreign
+
+
+def read_storage(elf: ElfFile, static_relocations: Collection[int]) -> Storage:
+    """`static_relocations` are the kinds that ask for a fixed offset from the thread pointer."""
+    segment = next((each for each in elf.segments if each.kind == "PT_TLS"), None)
+    dynamic, strings = elf.section(".dynamic"), elf.section(".dynstr")
+    entries = elf.table(dynamic, _DYNAMIC)[:4096].tolist() if dynamic else []
+
+    def names(wanted: int) -> list[str]:
+        return [Strings(elf, strings).at(value) for tag, value in entries if tag == wanted] if strings else []
+
+    return Storage(
+        *((segment.memory_size, segment.file_size, segment.align) if segment else (0, 0, 0)),
+        _variables(elf) if segment else [],
+        any(tag == _FLAGS and value & _STATIC_TLS_FLAG for tag, value in entries),
+        *_static_references(elf, static_relocations),
+        next(iter(names(_SONAME)), None),
+        names(_NEEDED),
+        any(each.kind == "PT_INTERP" for each in elf.segments) and not names(_SONAME),
+    )

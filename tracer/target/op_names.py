@@ -1,0 +1,70 @@
+"""Which op, or which autograd node, a function of libtorch is."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from symbolizer.elf import BadElf, ElfFile, Symbol
+from tracer.target.arch import host
+from tracer.target.arch.instruction import Flow, Instruction
+
+OP_CALL = r"_ZN2at4_ops\d+\w+?4callE\w*"
+MAX_OP_BYTES = 1 << 16
+_NODE_SCOPE = re.compile(r"_ZN5torch8autograd(?:9generated|12_GLOBAL__N_1)?L?(\d+)")
+
+
+def node_name(symbol: str) -> str | None:
+    """From the symbol of a node's apply(), or of the function that it hands over to."""
+    if not (scope := _NODE_SCOPE.match(symbol)):
+        return None
+    name, rest = symbol[scope.end() :][: int(scope[1])], symbol[scope.end() + int(scope[1]) :]
+    if helper := re.match(r"([A-Z]\w+?)_apply_(functional|impl)", name):
+        return helper[1]
+    return name if rest.startswith("5applyE") or (name == "CppNode" and "5applyE" in rest) else None
+
+
+def _strings_loaded(elf: ElfFile, instructions: list[Instruction]) -> Iterator[str]:
+    for instruction in instructions:
+        if instruction.flow is Flow.NEXT and instruction.target is not None:
+            with contextlib.suppress(BadElf):
+                yield elf.string(elf.file_offset(instruction.target), 128)
+
+
+class OpNamer:
+    """`scatter_reduce` may be aten::scatter or aten::scatter_reduce: the symbol does not tell.
+
+    The function looks its schema up by name, itself or through a helper, and that string does.
+    """
+
+    def __init__(self, elf: ElfFile) -> None:
+        self._elf = elf
+        self._helpers: dict[int, list[str]] = {}
+
+    def _strings_in_helper(self, address: int) -> list[str]:
+        if address not in self._helpers:
+            self._helpers[address] = []
+            with contextlib.suppress(BadElf):
+                code = host.decode(self._elf.read_at(address, 256), address)
+                self._helpers[address] = list(_strings_loaded(self._elf, code))
+        return self._helpers[address]
+
+    def name(self, symbol: Symbol, instructions: list[Instruction]) -> str | None:
+        length = re.match(r"_ZN2at4_ops(\d+)", symbol.name)
+        assert length
+        identifier = symbol.name[length.end() :][: int(length[1])]
+
+        def candidates() -> Iterator[str]:
+            yield from _strings_loaded(self._elf, instructions)
+            for instruction in instructions:
+                if instruction.flow is Flow.CALL and instruction.target is not None:
+                    yield from self._strings_in_helper(instruction.target)
+
+        return next(
+            (s for s in candidates() if s.startswith("aten::") and f"{identifier}_".startswith(f"{s[6:]}_")),
+            None,
+        )
+
+    def name_if_op(self, symbol: Symbol) -> str | None:
+        if not re.fullmatch(OP_CALL, symbol.name) or symbol.size > MAX_OP_BYTES:
+            return None
+        return self.name(symbol, host.decode(self._elf.read_at(symbol.address, symbol.size), symbol.address))

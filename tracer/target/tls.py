@@ -1,0 +1,84 @@
+"""Thread-local storage across the libraries of a process, or across some files."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+
+from symbolizer.elf import BadElf, ElfFile, explain
+from symbolizer.tls import Storage, read_storage
+from symbolizer.worker import Worker
+from tracer.model.errors import Failure
+from tracer.model.tls import Library, Survey, Variable
+from tracer.target.arch import host
+from tracer.target.process import LiveProcess
+
+
+def _read(elf: ElfFile) -> Storage:
+    return read_storage(elf, host.STATIC_TLS_RELOCATIONS if elf.machine == host.ELF_MACHINE else ())
+
+
+def _why_static(storage: Storage, files: dict[str, Storage]) -> str | None:
+    if not storage.bytes:
+        return None
+    if storage.is_program:
+        return "it is the program"
+    if storage.reaches_own_statically or (storage.flagged_static and not storage.reaches_statically):
+        return "it uses the initial-exec model"
+    symbols = {variable.symbol for variable in storage.variables}
+    user = next((path for path, other in files.items() if other.reaches_statically & symbols), None)
+    return user and f"{os.path.basename(user)} uses its variables with the initial-exec model"
+
+
+def _loaded_at_startup(files: dict[str, Storage], preloaded: Iterable[str]) -> set[str]:
+    by_name = {name: path for path, storage in files.items() for name in (os.path.basename(path), storage.soname)}
+    work = [path for path, storage in files.items() if storage.is_program]
+    work += [by_name[name] for name in map(os.path.basename, preloaded) if name in by_name]
+    found = set()
+    while work:
+        if (path := work.pop()) not in found:
+            found.add(path)
+            work += [by_name[name] for name in files[path].needed if name in by_name]
+    return found
+
+
+def _libraries(files: dict[str, Storage], at_startup: set[str] | None) -> list[Library]:
+    symbols = sorted({variable.symbol for storage in files.values() for variable in storage.variables})
+    with contextlib.closing(Worker()) as worker:
+        names = dict(zip(symbols, worker.readable(symbols), strict=True))
+    return [
+        Library(
+            path,
+            storage.bytes,
+            storage.initialized_bytes,
+            storage.alignment,
+            storage.flagged_static,
+            _why_static(storage, files),
+            storage.is_program or (None if at_startup is None else path in at_startup),
+            [Variable(names[each.symbol], each.symbol, each.bytes, each.offset) for each in storage.variables],
+        )
+        for path, storage in files.items()
+    ]
+
+
+def survey_files(paths: Sequence[str]) -> Survey:
+    files = {}
+    for path in paths:
+        try:
+            with ElfFile.open(path) as elf:
+                files[path] = _read(elf)
+        except (OSError, BadElf) as error:
+            raise Failure(f"cannot read {path}: {explain(error)}", "Name shared libraries or programs.") from None
+    return Survey(_libraries(files, None), None, [])
+
+
+def survey_process(process: LiveProcess) -> Survey:
+    files, warnings = {}, []
+    for mapping in {each.file: each for each in process.mappings("/") if "x" in each.permissions}.values():
+        try:
+            with process.open_file(mapping) as elf:
+                files[mapping.path] = _read(elf)
+        except (OSError, BadElf) as error:
+            warnings.append(f"{mapping.path} is left out: {explain(error)}")
+    environment = dict(entry.partition("=")[::2] for entry in process.text("environ").split("\0"))
+    at_startup = _loaded_at_startup(files, environment.get("LD_PRELOAD", "").replace(":", " ").split())
+    return Survey(_libraries(files, at_startup), len(process.threads()), warnings)
