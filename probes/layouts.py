@@ -67,6 +67,14 @@ class Counter(enum.IntEnum):
     DEEP_OPS = 7
 
 
+class Stage(enum.IntEnum):
+    """The programs that capture a stack are called uprobe_NAME and sample_NAME."""
+
+    UNWIND = 0
+    CODES = 1
+    RAW_KEY = 2
+
+
 class Unwound(enum.IntEnum):
     """How the kernel's unwinding ended."""
 
@@ -243,7 +251,15 @@ STRUCTS = {
     "thread_record": THREAD,
     "lifecycle_record": LIFECYCLE,
 }
-ENUMS = {"SITE": Site, "EVENT": Event, "DETAIL": Detail, "COUNT": Counter, "UNWOUND": Unwound, "BASE": Base}
+ENUMS = {
+    "SITE": Site,
+    "EVENT": Event,
+    "DETAIL": Detail,
+    "COUNT": Counter,
+    "UNWOUND": Unwound,
+    "BASE": Base,
+    "STAGE": Stage,
+}
 CONSTANTS = {
     "MAX_PYTHON_FRAMES": MAX_PYTHON_FRAMES,
     "MAX_NATIVE_FRAMES": MAX_NATIVE_FRAMES,
@@ -256,5 +272,6 @@ CONSTANTS = {
     "UNKNOWN_CHAIN": UNKNOWN_CHAIN,
     "BOXED_OP": BOXED_OP,
     "POSITION_BITS": POSITION_BITS,
+    "STAGES": len(Stage),
     "COUNTERS": len(Counter),
 }

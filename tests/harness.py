@@ -130,8 +130,8 @@ class Reports:
     def allocations(self, *arguments):
         return self.events("allocation", *arguments)
 
-    def of_size(self, size):
-        return [row for row in self.allocations() if row["bytes"] == size]
+    def of_size(self, size, *arguments):
+        return [row for row in self.allocations(*arguments) if row["bytes"] == size]
 
 
 def marked_line(path, mark="# CULPRIT"):
@@ -141,4 +141,21 @@ def marked_line(path, mark="# CULPRIT"):
 
 def python_frames(allocation):
     """As (file, line, name), innermost first."""
-    return [(f["file"], f["line"], f["name"]) for f in allocation["stack"] if f.get("language", "python") == "python"]
+    return [(f["file"], f["line"], f["name"]) for f in allocation["stack"] if f["language"] == "python"]
+
+
+def names(event):
+    return [frame["name"] for frame in event["stack"]]
+
+
+def assert_in_order(found, *expected):
+    remaining = iter(found)
+    assert all(name in remaining for name in expected), found
+
+
+def code_of(pid, name):
+    with open(f"/proc/{pid}/maps") as maps:
+        (fields,) = [line.split() for line in maps if name in line and " r-xp " in line]
+    start, end = (int(bound, 16) for bound in fields[0].split("-"))
+    with open(f"/proc/{pid}/mem", "rb") as memory:
+        return os.pread(memory.fileno(), end - start, start)

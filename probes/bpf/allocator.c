@@ -76,11 +76,12 @@ INLINE void handle_allocator(struct pt_regs *ctx)
     if (REREAD(event.kind) != EVENT_FREE) {
         if (REREAD(event.shared))
             event.share = shared_file_at(event.address);
-        event.key = thread ? capture_stack(process, thread, ctx, false) : 0;
-        if (!event.key)
-            count(COUNT_STACKS);
+        if (thread) {
+            thread->event = event;
+            return capture_stack(ctx, process, thread, ctx, false);
+        }
+        count(COUNT_STACKS);
     }
-    /* Before the reservation, so that a preemption between the two can only make this time early. */
     event.time = bpf_ktime_get_ns();
     if (send_event(&event))
         return;
@@ -93,5 +94,5 @@ INLINE void handle_allocator(struct pt_regs *ctx)
 int on_allocator(struct pt_regs *ctx)
 {
     handle_allocator(ctx);
-    return stay_on_the_thread_stack(ctx);
+    return 0;
 }

@@ -44,7 +44,7 @@ INLINE struct hit decode_hit(struct pt_regs *ctx)
 }
 
 /*
- * Every uprobe program ends here. Such a program can be preempted, yet since Linux 6.13 it may be given
+ * For uprobe programs that have no other tail call. A uprobe program can be preempted, yet since Linux 6.13 it may be given
  * a per-CPU "private stack", which the next thread to hit a probe would overwrite. The verifier gives
  * none to a program that has a tail call (check_max_stack_depth), even one that never succeeds.
  */

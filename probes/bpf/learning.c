@@ -23,14 +23,6 @@ INLINE u64 last_stack_pointer(struct thread *thread)
     return thread->native_frames[(REREAD(thread->native.frames) - 1) % MAX_NATIVE_FRAMES].sp;
 }
 
-/* A thread's descriptor lies at the top of its stack, except in the first thread. */
-INLINE u64 stack_end(struct thread *thread, u64 sp)
-{
-    u64 end = thread->pthread - sp < thread->stack_top - sp ? thread->pthread : thread->stack_top;
-    OPAQUE(end);
-    return end;
-}
-
 INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 hash)
 {
     struct code_filter *filter = code_filters.lookup(&thread->process);

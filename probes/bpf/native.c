@@ -3,6 +3,7 @@
 #define RULE_BITS 26
 #define RULE_MASK ((1ULL << RULE_BITS) - 1)
 #define CACHE_BITS 14
+#define FRAMES_PER_STAGE 128
 
 BPF_TABLE("lru_hash", u64, u32, rules, 131072);
 
@@ -28,49 +29,73 @@ INLINE u64 rule_at(struct rule_cache *cache, u64 salt, u64 pc)
     return entry;
 }
 
-/* Fills thread->native_frames, and returns `hash` with them mixed in. symbolizer/unwind.py is its twin. */
-INLINE u64 walk_native(struct process *process, struct thread *thread, struct pt_regs *regs, u64 hash)
+/* Unwinding only goes up the stack, so the window moves up with it. 0 for what cannot be read. */
+INLINE u64 stack_word(struct thread *thread, u64 address)
+{
+    u64 offset = address - thread->window_start;
+    if (offset >= thread->window_size) {
+        u64 size = (stack_end(thread, address) - address) & ~7ULL;
+        size = size < WINDOW_BYTES ? size : WINDOW_BYTES;
+        OPAQUE(size);
+        /* A large frame may have pages that were never touched. */
+        if (!size || size > WINDOW_BYTES || read_user(thread->window, size, (void *)address)) {
+            size = STACK_PAGE - address % STACK_PAGE;
+            read_user(thread->window, size, (void *)address);
+        }
+        thread->window_start = address;
+        thread->window_size = size;
+        offset = 0;
+    }
+    offset /= 8;
+    OPAQUE(offset);
+    return offset < WINDOW_BYTES / 8 ? thread->window[offset] : 0;
+}
+
+INLINE void begin_native(struct process *process, struct thread *thread, struct pt_regs *regs)
+{
+    thread->next_pc = PROGRAM_COUNTER(regs);
+    thread->next_sp = STACK_POINTER(regs);
+    thread->window_size = 0;
+    thread->native.frame_pointer = FRAME_POINTER(regs);
+    thread->native.rule_salt = process->rule_salt;
+    thread->native.unwound = UNWOUND_CUT;
+    thread->stack.key = mix(thread->stack.key, thread->native.rule_salt);
+}
+
+/* Adds frames to the stack and its key, and tells whether it is done. symbolizer/unwind.py is its twin. */
+INLINE bool walk_native(struct thread *thread)
 {
     struct native_record *native = &thread->native;
-    u64 pc = PROGRAM_COUNTER(regs), sp = STACK_POINTER(regs), salt = process->rule_salt;
-    /* Most frames save the frame pointer and few use it, so it is read only when it is needed. */
-    u64 saved_at = 0;
-    native->frame_pointer = FRAME_POINTER(regs);
-    native->rule_salt = salt;
-    native->unwound = UNWOUND_CUT;
+    u64 pc = thread->next_pc, sp = thread->next_sp;
     int zero = 0;
     struct rule_cache *cache = rule_caches.lookup(&zero);
     if (!cache)
-        return hash;
-    hash = mix(hash, salt);
-    LOOP (u32 i = 0; i < MAX_NATIVE_FRAMES; i++) {
-        thread->native_frames[i].pc = pc;
-        thread->native_frames[i].sp = sp;
-        native->frames = i + 1;
-        hash = mix(hash, pc);
-        u64 rule = rule_at(cache, salt, pc), base = rule & 7;
+        return true;
+    LOOP (int i = 0; i < FRAMES_PER_STAGE; i++) {
+        struct native_frame *frame = &thread->native_frames[REREAD(native->frames)++ % MAX_NATIVE_FRAMES];
+        frame->pc = pc;
+        frame->sp = sp;
+        thread->stack.key = mix(thread->stack.key, pc);
+        u64 rule = rule_at(cache, native->rule_salt, pc), base = rule & 7;
         u64 offset = (rule >> 10) * 8, saved = (rule >> 3 & 127) * 8, above = sp + offset;
-        if (base != BASE_STACK_POINTER) {
-            if (saved_at)
-                native->frame_pointer = user_word(saved_at);
-            saved_at = 0;
-            if (base == BASE_FRAME_POINTER) {
-                above = native->frame_pointer + offset;
-            } else if (base == BASE_REALIGNED) {
-                above = user_word(native->frame_pointer - offset);
-                saved_at = native->frame_pointer;
-            } else {
-                native->unwound = !rule ? UNWOUND_NEEDS_RULE : base == BASE_OUTERMOST ? UNWOUND_WHOLE : UNWOUND_CUT;
-                break;
-            }
+        if (base == BASE_FRAME_POINTER) {
+            above = native->frame_pointer + offset;
+        } else if (base == BASE_REALIGNED) {
+            above = user_word(native->frame_pointer - offset);
+            native->frame_pointer = user_word(native->frame_pointer);
+        } else if (base != BASE_STACK_POINTER) {
+            native->unwound = !rule ? UNWOUND_NEEDS_RULE : base == BASE_OUTERMOST ? UNWOUND_WHOLE : UNWOUND_CUT;
+            return true;
         }
         if (saved)
-            saved_at = above - saved;
-        pc = user_word(above - 8);
+            native->frame_pointer = stack_word(thread, above - saved);
+        pc = stack_word(thread, above - 8);
         if (above <= sp || !pc)
-            break;
+            return true;
         sp = above;
         pc--;
     }
-    return hash;
+    thread->next_pc = pc;
+    thread->next_sp = sp;
+    return native->frames >= MAX_NATIVE_FRAMES;
 }

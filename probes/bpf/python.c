@@ -4,12 +4,21 @@
 #define MAX_WAITING_THREADS 128
 #define TEXT_ENGINE_ 0x5f656e69676e655fULL /* "_engine_" */
 #define TEXT_RUN_BACK 0x6b6361625f6e7572ULL /* "run_back" */
+#define CODES_PER_STAGE 32
+#define PAGE_BYTES 4096
+#define MAX_FRAME_BYTES 128
+#define NOWHERE (~0ULL)
 #define OBJECT_TYPE 8
 #define OBJECT_SIZE 16
 #define BYTES_HEADER 32
 
 /* The code objects that the collector has a copy of, and the fingerprint that a sample last saw. */
 BPF_F_TABLE("hash", struct code_key, u64, codes, 262144, BPF_F_NO_PREALLOC);
+
+INLINE u64 window_word(struct thread *thread, u64 offset)
+{
+    return thread->window[offset / 8 % (2 * PAGE_BYTES / 8)];
+}
 
 INLINE u64 frame_of_state(struct python *python, u64 state)
 {
@@ -19,7 +28,11 @@ INLINE u64 frame_of_state(struct python *python, u64 state)
 
 INLINE u64 innermost_frame_of(struct python *python, struct thread *thread, u64 state)
 {
-    return user_word(state + python->thread_id) == thread->pthread ? frame_of_state(python, state) : 0;
+    read_user(thread->window, (python->thread_id & 0xf8) + 8, (void *)state);
+    if (window_word(thread, python->thread_id) != thread->pthread)
+        return 0;
+    u64 frame = window_word(thread, python->thread_frame);
+    return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;
 }
 
 /* Autograd's own threads run no Python. If just one thread waits in backward(), they work for that one. */
@@ -61,40 +74,52 @@ INLINE u64 innermost_frame(struct python *python, struct thread *thread)
     return frame_waiting_in_backward(python, thread);
 }
 
-INLINE u64 frame_field(struct thread *thread, u32 offset)
+/* Brings a frame into the window, and returns where it is there. A frame's callers mostly lie just below it. */
+INLINE u64 load_frame(struct thread *thread, u64 frame, u64 size, u64 sp)
 {
-    return thread->frame_words[offset / 8 & 15];
+    u64 offset = frame - thread->window_start;
+    if (offset < thread->window_size)
+        return offset;
+    size &= MAX_FRAME_BYTES - 1;
+    /* The shims of 3.12 and later are on the native stack, and must not push their neighbours out. */
+    if (frame - sp < 1 << 20) {
+        offset = PAGE_BYTES + MAX_FRAME_BYTES;
+        return read_user(&thread->window[offset / 8], size, (void *)frame) ? NOWHERE : offset;
+    }
+    offset = frame & (PAGE_BYTES - 1);
+    thread->window_start = frame - offset;
+    thread->window_size = offset + 1;
+    return read_user(thread->window, offset + size, (void *)(frame - offset)) ? NOWHERE : offset;
 }
 
 /* Fills thread->frames, and returns `hash` with them mixed in. */
-INLINE u64 walk_python(struct python *python, struct thread *thread, u64 hash)
+INLINE u64 walk_python(struct python *python, struct thread *thread, u64 sp, u64 hash)
 {
     thread->stack.python_frames = 0;
     u64 frame = python->threads_head ? innermost_frame(python, thread) : 0;
-    u64 size = python->frame_size;
-    if (size > sizeof(thread->frame_words))
-        return hash;
+    thread->window_size = 0;
     LOOP (u32 i = 0; frame && i < MAX_PYTHON_FRAMES; i++) {
-        if (read_user(thread->frame_words, size, (void *)frame))
+        u64 at = load_frame(thread, frame, python->frame_size, sp);
+        if (at == NOWHERE)
             break;
         /* Python 3.14 keeps tags in the low bits of a reference. */
-        u64 code = frame_field(thread, python->frame_code) & ~7ULL;
-        u64 marker = frame_field(thread, python->frame_marker) >> python->frame_marker % 8 * 8;
-        u64 position = (frame_field(thread, python->frame_position) & python->position_mask) |
+        u64 code = window_word(thread, at + python->frame_code) & ~7ULL;
+        u64 marker = window_word(thread, at + python->frame_marker) >> python->frame_marker % 8 * 8;
+        u64 position = (window_word(thread, at + python->frame_position) & python->position_mask) |
                        (marker & python->marker_mask) << POSITION_BITS;
         thread->frames[i].code = code;
         thread->frames[i].position = position;
         thread->frames[i].anchor = frame;
         thread->stack.python_frames = i + 1;
         hash = mix(mix(hash, code), position);
-        frame = frame_field(thread, python->frame_previous);
+        frame = window_word(thread, at + python->frame_previous);
     }
     if (frame)
         thread->stack.cut = 1;
     return hash;
 }
 
-/* Up to 3.12, each call of the interpreter's loop has a cframe on the native stack. */
+/* Up to 3.11, each call of the interpreter's loop has a cframe on the native stack. */
 INLINE void anchor_to_cframes(struct python *python, struct thread *thread)
 {
     if (!python->thread_cframe)
@@ -182,11 +207,11 @@ INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 prin
     return sampled || codes.lookup(&key) != NULL;
 }
 
-/* Mixes the fingerprints of a sample's code objects into its key. */
+/* The next few of the stack's. Mixes the fingerprints of a sample's code objects into its key. */
 INLINE bool announce_codes(struct python *python, struct thread *thread, const bool sampled)
 {
-    LOOP (u32 i = 0; i < MAX_PYTHON_FRAMES && i < REREAD(thread->stack.python_frames); i++) {
-        u64 code = thread->frames[i].code, print = 0;
+    LOOP (int i = 0; i < CODES_PER_STAGE && REREAD(thread->codes_announced) < thread->stack.python_frames; i++) {
+        u64 code = thread->frames[thread->codes_announced++ % MAX_PYTHON_FRAMES].code, print = 0;
         if (sampled && user_word(code + OBJECT_TYPE) == python->code_type)
             print = fingerprint(python, code);
         if (sampled)

@@ -1,4 +1,4 @@
-/* Clock samples. This runs in an interrupt, so nothing preempts it. */
+/* Clock samples. These programs run in an interrupt, so nothing preempts them. */
 
 int on_sample(void *ctx)
 {
@@ -14,14 +14,23 @@ int on_sample(void *ctx)
         return 0;
     }
     /* The interrupt may have come during a system call. These are the registers in user space either way. */
-    struct pt_regs *regs = (struct pt_regs *)thread->page.words;
+    struct pt_regs *regs = &thread->sampled_registers;
     read_kernel(regs, sizeof(*regs), (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
-    struct event event = {.kind = EVENT_SAMPLE, .process = number, .tid = thread->tid};
-    event.key = capture_stack(process, thread, regs, true);
-    if (!event.key)
-        count(COUNT_STACKS);
-    event.time = bpf_ktime_get_ns();
-    if (!send_event(&event))
-        count(COUNT_SAMPLES);
+    thread->event.kind = EVENT_SAMPLE;
+    thread->event.process = number;
+    thread->event.tid = thread->tid;
+    capture_stack(ctx, process, thread, regs, true);
+    return 0;
+}
+
+int sample_unwind(void *ctx)
+{
+    run_stage(ctx, STAGE_UNWIND, true);
+    return 0;
+}
+
+int sample_codes(void *ctx)
+{
+    run_stage(ctx, STAGE_CODES, true);
     return 0;
 }

@@ -1,52 +1,148 @@
-/* An event names its stack by a key. The stack itself is sent when its key is new. */
+/*
+ * An event names its stack by a key, and the stack itself is sent when its key is new.
+ *
+ * The work is split into stages that tail-call each other and themselves, because the verifier's limits
+ * on branches and instructions are for each program. Each stage is built once for uprobes and once for
+ * samples, as the two kinds of program cannot call each other.
+ */
 
-INLINE bool send_native(struct thread *thread, const bool sampled)
+BPF_PROG_ARRAY(uprobe_stages, STAGES);
+BPF_PROG_ARRAY(sample_stages, STAGES);
+
+INLINE void finish_event(struct thread *thread, u64 key, const bool sampled)
+{
+    thread->event.key = key;
+    if (!key)
+        count(COUNT_STACKS);
+    /* Before the reservation, so that a preemption between the two can only make this time early. */
+    thread->event.time = bpf_ktime_get_ns();
+    if (!send_event(&thread->event))
+        count(sampled ? COUNT_SAMPLES : COUNT_ALLOCATIONS);
+}
+
+/* Returns only if the stage is missing, as it is while the collector is being killed. */
+INLINE void continue_at(void *ctx, const int stage, struct thread *thread, const bool sampled)
+{
+    if (sampled)
+        sample_stages.call(ctx, stage);
+    else
+        uprobe_stages.call(ctx, stage);
+    finish_event(thread, 0, sampled);
+}
+
+/* Sends thread->event with the thread's stack. */
+INLINE void capture_stack(void *ctx, struct process *process, struct thread *thread, struct pt_regs *regs,
+                          const bool sampled)
+{
+    struct stack_record *stack = &thread->stack;
+    stack->cut = stack->borrowed = thread->codes_announced = 0;
+    stack->has_ops = process->ops_live && !sampled;
+    stack->chain = current_chain(thread);
+    stack->key = mix(mix(mix(1, thread->process), process->epoch), stack->chain);
+    stack->key = walk_python(&process->python, thread, STACK_POINTER(regs), stack->key);
+    stack->key = mix(stack->key, stack->cut | stack->borrowed << 1);
+    thread->native.frames = thread->native.unwound = 0;
+    if (process->unwinds) {
+        begin_native(process, thread, regs);
+        continue_at(ctx, STAGE_UNWIND, thread, sampled);
+    } else if (!sampled && announced.lookup(&stack->key)) {
+        finish_event(thread, stack->key, sampled);
+    } else {
+        continue_at(ctx, STAGE_CODES, thread, sampled);
+    }
+}
+
+INLINE void unwind_stage(void *ctx, struct thread *thread, const bool sampled)
+{
+    if (!walk_native(thread))
+        return continue_at(ctx, STAGE_UNWIND, thread, sampled);
+    thread->stack.key = mix(thread->stack.key, thread->native.unwound);
+    if (REREAD(thread->native.unwound) == UNWOUND_NEEDS_RULE) {
+        if (!sampled)
+            return continue_at(ctx, STAGE_RAW_KEY, thread, sampled);
+        thread->stack.key = mix(thread->stack.key, bpf_ktime_get_ns());
+    }
+    if (!sampled && announced.lookup(&thread->stack.key))
+        return finish_event(thread, thread->stack.key, sampled);
+    continue_at(ctx, STAGE_CODES, thread, sampled);
+}
+
+INLINE void raw_key_stage(void *ctx, struct process *process, struct thread *thread)
+{
+    thread->stack.key = mix_raw_stack(process, thread, thread->stack.key);
+    if (announced.lookup(&thread->stack.key))
+        return finish_event(thread, thread->stack.key, false);
+    continue_at(ctx, STAGE_CODES, thread, false);
+}
+
+INLINE bool send_stack(struct thread *thread, const bool sampled)
 {
     struct native_record *native = &thread->native;
     native->kind = DETAIL_NATIVE;
-    native->process = thread->process;
-    native->sender = thread->key;
     native->sampled = sampled;
+    struct stack_record *stack = &thread->stack;
+    stack->kind = DETAIL_STACK;
+    stack->process = native->process = thread->process;
+    stack->sender = native->sender = thread->key;
+
     u64 frames = REREAD(native->frames);
     if (frames > MAX_NATIVE_FRAMES ||
         details.ringbuf_output(native, sizeof(*native) + frames * sizeof(struct native_frame), BPF_RB_NO_WAKEUP))
         return false;
-    return REREAD(native->unwound) != UNWOUND_NEEDS_RULE || send_raw_stack(thread);
+    bool raw = REREAD(native->unwound) == UNWOUND_NEEDS_RULE;
+    if (raw && !send_raw_stack(thread))
+        return false;
+    /* The sooner the collector has a raw stack, the sooner the kernel has its rules. */
+    u64 flags = raw && !sampled ? 0 : BPF_RB_NO_WAKEUP;
+    frames = REREAD(stack->python_frames);
+    return frames <= MAX_PYTHON_FRAMES &&
+           !details.ringbuf_output(stack, sizeof(*stack) + frames * sizeof(struct python_frame), flags);
 }
 
-/* Returns the key, or 0 if the stack could not be sent. */
-INLINE u64 capture_stack(struct process *process, struct thread *thread, struct pt_regs *regs, const bool sampled)
+INLINE void codes_stage(void *ctx, struct process *process, struct thread *thread, const bool sampled)
 {
-    struct stack_record *stack = &thread->stack;
-    stack->cut = stack->borrowed = 0;
-    stack->chain = current_chain(thread);
-    stack->key = walk_python(&process->python, thread, mix(mix(mix(1, thread->process), process->epoch), stack->chain));
-    thread->native.frames = thread->native.unwound = 0;
-    if (process->unwinds)
-        stack->key = walk_native(process, thread, regs, REREAD(stack->key));
-    if (REREAD(thread->native.unwound) == UNWOUND_NEEDS_RULE)
-        stack->key = sampled ? mix(stack->key, bpf_ktime_get_ns()) : mix_raw_stack(process, thread, REREAD(stack->key));
-    if (sampled && !announce_codes(&process->python, thread, true))
-        return 0;
-    u64 key = mix(REREAD(stack->key), stack->cut | stack->borrowed << 1 | thread->native.unwound << 2);
-    if (announced.lookup(&key))
-        return key;
+    if (!announce_codes(&process->python, thread, sampled))
+        return finish_event(thread, 0, sampled);
+    if (REREAD(thread->codes_announced) < thread->stack.python_frames)
+        return continue_at(ctx, STAGE_CODES, thread, sampled);
+    if (!announced.lookup(&thread->stack.key)) {
+        anchor_to_cframes(&process->python, thread);
+        if (!send_stack(thread, sampled))
+            return finish_event(thread, 0, sampled);
+        mark_announced(thread->stack.key);
+    }
+    finish_event(thread, thread->stack.key, sampled);
+}
 
-    stack->kind = DETAIL_STACK;
-    stack->process = thread->process;
-    stack->sender = thread->key;
-    stack->key = key;
-    stack->has_ops = process->ops_live && !sampled;
-    if (!sampled && !announce_codes(&process->python, thread, false))
-        return 0;
-    anchor_to_cframes(&process->python, thread);
-    if (!send_native(thread, sampled))
-        return 0;
-    u64 frames = REREAD(stack->python_frames);
-    bool urgent = !sampled && REREAD(thread->native.unwound) == UNWOUND_NEEDS_RULE;
-    if (frames > MAX_PYTHON_FRAMES || details.ringbuf_output(stack, sizeof(*stack) + frames * sizeof(struct python_frame),
-                                                             urgent ? 0 : BPF_RB_NO_WAKEUP))
-        return 0;
-    mark_announced(REREAD(stack->key));
-    return REREAD(stack->key);
+INLINE void run_stage(void *ctx, const int stage, const bool sampled)
+{
+    u64 key = bpf_get_current_pid_tgid() | (sampled ? SAMPLER_KEY : 0);
+    struct thread *thread = threads.lookup(&key);
+    if (!thread)
+        return;
+    if (stage == STAGE_UNWIND)
+        return unwind_stage(ctx, thread, sampled);
+    struct process *process = processes.lookup(&thread->process);
+    if (process && stage == STAGE_RAW_KEY)
+        raw_key_stage(ctx, process, thread);
+    else if (process)
+        codes_stage(ctx, process, thread, sampled);
+}
+
+int uprobe_unwind(struct pt_regs *ctx)
+{
+    run_stage(ctx, STAGE_UNWIND, false);
+    return 0;
+}
+
+int uprobe_raw_key(struct pt_regs *ctx)
+{
+    run_stage(ctx, STAGE_RAW_KEY, false);
+    return 0;
+}
+
+int uprobe_codes(struct pt_regs *ctx)
+{
+    run_stage(ctx, STAGE_CODES, false);
+    return 0;
 }

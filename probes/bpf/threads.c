@@ -1,5 +1,7 @@
 /* State and scratch space per thread. Per-CPU scratch would be overwritten under preemption. */
 
+#define WINDOW_BYTES 12288
+
 struct open_op {
     u64 sp, chain, start, children_time, op;
 };
@@ -10,12 +12,20 @@ struct thread {
     u64 op_depth, too_deep_sp;
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
-    u64 frame_words[16];
+    /* What one stage of capture_stack hands to the next. */
+    struct event event;
+    u64 codes_announced, next_pc, next_sp;
+    struct pt_regs sampled_registers;
     struct stack_record stack;
     struct python_frame frames[MAX_PYTHON_FRAMES];
     struct native_record native;
     struct native_frame native_frames[MAX_NATIVE_FRAMES];
-    struct page_record page;
+    /* Each read of user memory costs as much as copying kilobytes, so the walks read in bulk. */
+    u64 window_start, window_size;
+    union {
+        u64 window[WINDOW_BYTES / 8];
+        struct page_record page;
+    };
 };
 
 /* A sample may interrupt a uprobe program on the same thread, so it has state of its own. */
@@ -72,6 +82,14 @@ INLINE void forget_thread(u64 key)
     key |= SAMPLER_KEY;
     if (threads.lookup(&key))
         threads.delete(&key);
+}
+
+/* A thread's descriptor lies at the top of its stack, except in the first thread. */
+INLINE u64 stack_end(struct thread *thread, u64 sp)
+{
+    u64 end = thread->pthread - sp < thread->stack_top - sp ? thread->pthread : thread->stack_top;
+    OPAQUE(end);
+    return end;
 }
 
 INLINE u64 current_chain(struct thread *thread)

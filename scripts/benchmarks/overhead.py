@@ -8,10 +8,11 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.floor import bare_probes
 from harness import Recording, Started
 
 OURS = {"record": [], "record --no-native": ["--no-native"], "record --ops": ["--ops"], "record --cpu": ["--cpu"]}
-OTHERS = ["profiler", "profiler-stacks", "memray", "memray-native", "py-spy", "py-spy-native"]
+OTHERS = ["floor", "profiler", "profiler-stacks", "memray", "memray-native", "py-spy"]
 TOOLS = [*OURS, *OTHERS]
 WORKLOADS = {"mlp": 500, "convnet": 1000, "transformer": 1500}  # Milliseconds for each side of a pair.
 
@@ -42,10 +43,12 @@ def traced(tool, target, milliseconds, folder, facts):
         facts["hits"] = events / (steps + result["steps"])
         facts["lost"] = facts.get("lost", 0) + totals["lost_events"] + totals["losses"]["stacks"]
         return result
-    if tool.startswith("py-spy"):
-        native = ["--native"] * tool.endswith("native")
+    if tool == "floor":
+        with bare_probes(target.pid):
+            return target.ask(f"measure {milliseconds}")
+    if tool == "py-spy":
         spy = [Path(sys.executable).with_name("py-spy"), "record", "-r", 99, "-o", folder / "spy", "-p", target.pid]
-        spy = Started([*spy, *native])
+        spy = Started(spy)
         spy.out.until("py-spy>")
         result = target.ask(f"measure {milliseconds}")
         spy.popen.send_signal(signal.SIGINT)
@@ -80,9 +83,7 @@ def run(folder, workloads, tools, pairs):
                     with_stop[tool].append(2 * mean_step(during) / (mean_step(before) + mean_step(after)))
         step = statistics.median(value for values in plain.values() for value in values)
         print(f"\n{workload}: {step * 1e3:.2f} ms a step untraced, {pairs} pairs")
-        print(
-            f"  {'':<20}{'median':>7}{'quartiles':>14}{'mean, with stop':>17}{'hits':>7}{'by hits':>9}{'lost':>6}{'RSS':>8}"
-        )
+        print(" " * 22 + " median     quartiles  mean, with stop   hits  by hits  lost     RSS")
         for tool in tools:
             low, median, high = statistics.quantiles(ratios[tool], method="inclusive")
             line = f"  {tool:<20}{median:7.3f}{low:8.2f} {high:5.2f}{statistics.median(with_stop[tool]):17.2f}"

@@ -1,7 +1,6 @@
-import os
 import time
 
-from harness import Reports
+from harness import Reports, code_of
 
 
 def sizes_by_pid(trace):
@@ -57,14 +56,6 @@ def test_an_exec_begins_a_new_program_under_the_same_pid(live, bare):
     assert sizes_by_pid(trace) == {target.pid: {201, 202}}
     assert trace.json("peak")["bytes"] == 202
     assert [process["ending"] for process in trace.json("stat")["processes"]] == ["exec", None]
-
-
-def code_of(pid, name):
-    with open(f"/proc/{pid}/maps") as maps:
-        (fields,) = [line.split() for line in maps if name in line and " r-xp " in line]
-    start, end = (int(bound, 16) for bound in fields[0].split("-"))
-    with open(f"/proc/{pid}/mem", "rb") as memory:
-        return os.pread(memory.fileno(), end - start, start)
 
 
 def test_only_the_target_has_breakpoints_and_only_while_it_is_recorded(live, bare):

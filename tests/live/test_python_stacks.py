@@ -33,7 +33,7 @@ def test_a_stack_that_is_too_deep_is_cut_and_counted(live, bare):
     (row,) = trace.allocations()
     assert row["stack_cut"]
     assert python_frames(row) == list(map(tuple, witnessed["1000"][:256]))
-    assert "1 stacks were cut short" in trace.text("report")
+    assert "1 stacks are cut" in trace.text("report")
 
 
 def test_the_last_stack_of_a_killed_process_has_its_names(live, bare):

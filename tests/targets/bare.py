@@ -186,4 +186,54 @@ def allocate_and_die(size):
     last_words()
 
 
+def plugin_work(path, size, unload=0):
+    plugin = ctypes.CDLL(path)
+    plugin.work(allocate, ctypes.c_size_t(size))
+    address = ctypes.cast(plugin.work, ctypes.c_void_p).value
+    if unload:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(plugin._handle))
+    return address
+
+
+def alternate_plugins(first, second):
+    return [plugin_work(path, size, unload=1) for _ in range(20) for path, size in ((first, 901), (second, 902))]
+
+
+def through_native(path):
+    def called_back():
+        recurse(2)
+
+    def outer():
+        ctypes.CDLL(path).call_back(ctypes.CFUNCTYPE(None)(called_back))
+
+    outer()
+
+
+def spin(milliseconds):
+    end = time.thread_time() + milliseconds / 1000
+    while time.thread_time() < end:
+        sum(range(1000))
+
+
+def busy(path):
+    """CPU time in three places, and none while it sleeps."""
+    spin(600)
+    time.sleep(0.5)
+    in_thread(spin, 300)
+    began = time.thread_time()
+    ctypes.CDLL(path).read_clock(ctypes.c_long(300))
+    return time.thread_time() - began
+
+
+def busy_in_new_code():
+    """Each function's caller is named after it."""
+    for number in range(60):
+        scope = {"spin": spin}
+        source = f"def inner{number}(): spin(10)\ndef outer{number}(): inner{number}()"
+        exec(compile(source, f"<made {number}>", "exec"), scope)
+        scope[f"outer{number}"]()
+        scope.clear()
+    return time.monotonic_ns()
+
+
 serve(globals())

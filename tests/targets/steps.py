@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 import tempfile
 
@@ -53,6 +54,11 @@ for _ in range(2):
 def run(steps):
     for _ in range(steps):
         step()
+
+
+def run_for_gdb(steps):
+    run(steps)
+    os.getppid()
 
 
 def profile(steps):

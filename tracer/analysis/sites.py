@@ -70,7 +70,10 @@ class Sites:
 
     def _show(self, number: int) -> list[Frame]:
         frame = self._definitions.frames[number]
-        inlined = [dataclasses.replace(frame, name=n, file=f, line=line, inlined=()) for n, f, line in frame.inlined]
+        inlined = [
+            dataclasses.replace(frame, name=name, file=file, line=line, inlined=(), is_inlined=True)
+            for name, file, line in frame.inlined
+        ]
         return [each for each in (*inlined, frame) if self.plumbing or not _is_plumbing(each)]
 
     def frames(self, stack: int) -> list[Frame]:

@@ -13,6 +13,7 @@ from typing import Any
 import probes
 from symbolizer import cache
 from tracer.capture import bcc_loader, btf
+from tracer.model.errors import Failure
 from tracer.target.arch import host
 
 _MAP_FIELDS = ("map_type", "key_size", "value_size", "max_entries", "map_flags")
@@ -34,28 +35,46 @@ def compiled_probes() -> Compiled:
     name = f"probes-{inputs.hexdigest()}.json"
     with contextlib.suppress(ValueError, TypeError):
         return Compiled(**json.loads(cache.load(name) or b""))
-    compiled = compile_probes(settings)
+    compiled = _compile_apart(settings)
     cache.save(name, json.dumps(asdict(compiled)).encode())
     return compiled
 
 
-def compile_probes(settings: dict[str, int]) -> Compiled:
+def _compile_apart(settings: dict[str, int]) -> Compiled:
+    """In a child, which takes LLVM's 100 MB with it when it exits."""
+    ours, theirs = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            with open(theirs, "w") as answer:
+                try:
+                    json.dump(asdict(_compile(settings)), answer)
+                except Failure as failure:
+                    json.dump(failure.args, answer)
+        finally:
+            os._exit(0)
+    os.close(theirs)
+    with open(ours) as answer:
+        result = json.loads(answer.read() or '["bcc crashed", "Run `tensorsnoop doctor`."]')
+    os.waitpid(child, 0)
+    if isinstance(result, list):
+        raise Failure(*result)
+    return Compiled(**result)
+
+
+def _compile(settings: dict[str, int]) -> Compiled:
     bcc = bcc_loader.load()
     text = probes.source(host.BPF_PRELUDE, settings | btf.kernel_offsets(bcc.lib))
     os.environ["BCC_KERNEL_SOURCE"] = str(probes.KERNEL_TREE)
     with bcc_loader.explained("compile the probes"):
         compiler = bcc.BPF(text=text.encode(), cflags=["-w", f"-DHOST_PAGE_SIZE={mmap.PAGESIZE}"])
     library, module = bcc.lib, compiler.module
-    try:
-        maps = {name.decode(): _describe(library.bpf_table_fd(module, name)) for name in _map_names(library, module)}
-        programs = {}
-        for index in range(library.bpf_num_functions(module)):
-            name = library.bpf_function_name(module, index)
-            start, size = library.bpf_function_start(module, name), library.bpf_function_size(module, name)
-            programs[name.decode()] = ctypes.string_at(start, size).hex()
-        return Compiled(maps, programs)
-    finally:
-        compiler.cleanup()
+    maps = {name.decode(): _describe(library.bpf_table_fd(module, name)) for name in _map_names(library, module)}
+    programs = {}
+    for index in range(library.bpf_num_functions(module)):
+        name = library.bpf_function_name(module, index)
+        start, size = library.bpf_function_start(module, name), library.bpf_function_size(module, name)
+        programs[name.decode()] = ctypes.string_at(start, size).hex()
+    return Compiled(maps, programs)
 
 
 def _map_names(library: Any, module: int) -> Iterator[bytes]:

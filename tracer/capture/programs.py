@@ -14,7 +14,15 @@ from tracer.model.errors import Failure
 from tracer.target import arch
 
 DETAIL_RING_BYTES = 32 << 20
-UPROBE_PROGRAMS = ("on_allocator", "on_code_free", "on_op", "on_loader")
+UPROBE_PROGRAMS = (
+    "on_allocator",
+    "on_code_free",
+    "on_op",
+    "on_loader",
+    "uprobe_unwind",
+    "uprobe_codes",
+    "uprobe_raw_key",
+)
 TRACEPOINTS = {
     "on_fork": "sched_process_fork",
     "on_exec": "sched_process_exec",
@@ -54,11 +62,21 @@ class Programs:
             self._loaded[name] = kernel.load_program(name, kind, attach_type, code.tobytes())
         return self._loaded[name]
 
+    def _load_stages(self, family: str, kind: int, attach_type: int = 0) -> None:
+        for stage in layouts.Stage:
+            if (name := f"{family}_{stage.name.lower()}") in self._compiled.programs:
+                program = self._load(name, kind, attach_type)
+                self.maps[f"{family}_stages"].set(struct.pack("I", stage), struct.pack("I", program))
+
     def uprobe(self, name: str) -> int:
         """Loaded at first use, as the verifier takes a while."""
+        if name == "on_allocator" and name not in self._loaded:
+            self._load_stages("uprobe", kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
         return self._load(name, kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
 
     def sampler(self) -> int:
+        if "on_sample" not in self._loaded:
+            self._load_stages("sample", kernel.PERF_EVENT_PROGRAM)
         return self._load("on_sample", kernel.PERF_EVENT_PROGRAM)
 
     def link_lifecycle(self) -> list[int]:

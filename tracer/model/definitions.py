@@ -33,7 +33,8 @@ class Frame:
     library: str | None = None
     address: int | None = None  # As the library numbers it, and within the calling instruction.
     build_id: str | None = None
-    inlined: tuple[Place, ...] = ()  # Innermost first.
+    inlined: tuple[Place, ...] = ()  # The calls that were inlined into it, innermost first.
+    is_inlined: bool = False  # Only in the frames that reports make of those.
 
 
 def with_places(frame: Frame, places: Sequence[Place]) -> Frame:

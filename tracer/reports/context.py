@@ -24,7 +24,12 @@ def frame_json(frame: Frame | None) -> Json:
         return {"name": None, "file": None, "line": None}
     place = {"name": frame.name, "file": frame.file, "line": frame.line}
     if frame.origin in NATIVE_ORIGINS:
-        return place | {"language": "native", "library": frame.library, "address": frame.address}
+        return place | {
+            "language": "native",
+            "library": frame.library,
+            "address": frame.address,
+            "inlined": frame.is_inlined,
+        }
     return place | {"language": "python"}
 
 

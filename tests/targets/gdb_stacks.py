@@ -1,0 +1,39 @@
+"""Run by gdb: prints the native stack at each allocation, as [library, address, ...] innermost first."""
+
+import json
+import os
+
+import gdb
+
+with open(f"/proc/{gdb.selected_inferior().pid}/maps") as maps:
+    rows = [line.split() for line in maps if " /" in line]
+spans = [(*(int(bound, 16) for bound in row[0].split("-")), row[5]) for row in rows]
+
+
+def place(pc):
+    path = next(path for start, end, path in spans if start <= pc < end)
+    lowest = min(start for start, _, other in spans if other == path)
+    with open(path, "rb") as file:
+        is_fixed = file.read(18)[16] == 2
+    return [os.path.basename(path), pc - (0 if is_fixed else lowest)]
+
+
+places = {}
+gdb.execute("set backtrace past-main on")
+gdb.execute("set backtrace past-entry on")
+gdb.execute("break *'_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm' if $rdx != 0")
+gdb.execute("break getppid")
+print("READY", flush=True)
+stacks = []
+while True:
+    gdb.execute("continue", to_string=True)
+    frame, stack = gdb.newest_frame(), []
+    if "getppid" in frame.name():
+        break
+    while frame:
+        if frame.type() == gdb.NORMAL_FRAME:
+            pc = frame.pc() - bool(stack)
+            stack.append(places.get(pc) or places.setdefault(pc, place(pc)))
+        frame = frame.older()
+    stacks.append(stack)
+print("ANSWER", json.dumps(stacks), flush=True)
