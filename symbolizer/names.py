@@ -25,10 +25,10 @@ def shorten(demangled: str) -> str:
             depth += 1
         elif text in ">)}]":
             depth = max(0, depth - 1)
-        elif depth == 0 and text == " ":
+        elif depth == 0 and text == " " and demangled[at : at + 1] != "<":
             # What came before is a return type, unless this is within the name of a conversion.
             kept = [*kept, " "] if "operator " in kept else []
-        elif depth == 0 and not text.startswith("("):
+        elif depth == 0 and not text.startswith(("(", " ")):
             kept.append(text)
     return re.sub(r"'lambda\d*'", "lambda", "".join([*kept, demangled[at:] if depth == 0 else ""])) or demangled
 
@@ -39,4 +39,4 @@ def readable(symbol: str) -> str:
         demangled = pycxxfilt.demangle(symbol) if symbol.startswith("_Z") else None
     except ValueError:
         demangled = None
-    return (shorten(demangled) if demangled else symbol)[:MAX_LENGTH]
+    return (shorten(demangled or symbol) if demangled or "<" in symbol else symbol)[:MAX_LENGTH]

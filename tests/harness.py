@@ -150,7 +150,7 @@ def names(event):
 
 def assert_in_order(found, *expected):
     remaining = iter(found)
-    assert all(name in remaining for name in expected), found
+    assert all(name in remaining for name in expected), " < ".join(map(str, found))
 
 
 def code_of(pid, name):

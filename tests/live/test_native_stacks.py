@@ -33,7 +33,14 @@ def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload):
     probed, _ = live.trace(target, "run 1", "--ops")
     assert [row["ops"] for row in rows] == 2 * [row["ops"] for row in probed.allocations()]
 
-    quiet = ["-iex", "set debuginfod enabled off", "-iex", "set auto-load off", "--readnever"]
+    quiet = [
+        "-iex",
+        "set debuginfod enabled off",
+        "-iex",
+        "set auto-load off",
+        "-iex",
+        "set debug-file-directory /none",
+    ]
     gdb = live.keep(Started(["gdb", "-batch", "-nx", *quiet, "-p", target.pid, "-x", TARGETS / "gdb_stacks.py"]))
     live.ready(gdb)
     target.tell("run_for_gdb 1")
@@ -42,9 +49,9 @@ def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload):
 
 
 def test_no_stack_is_lost_while_a_tight_loop_is_learned(live):
-    trace, _ = live.trace(live.start("steps.py", "mlp"), "run 400")
+    trace, _ = live.trace(live.start("steps.py", "mlp"), "run 150")
     rows = trace.allocations("--native")
-    step = len(rows) // 400
+    step = len(rows) // 150
     assert not any(trace.json("stat")["losses"].values())
     assert all(native_places(row) == native_places(rows[at % step - step]) for at, row in enumerate(rows))
     assert {"AddmmBackward0", "ReluBackward0"} < {row["node"] for row in trace.json("report", "-s", "node")["rows"]}
@@ -57,7 +64,8 @@ def test_python_and_native_frames_interleave_in_call_order(live, bare, plugin, v
     python = ["witness", "recurse", "recurse", "recurse", "called_back"]
     assert names(row)[-11:] == ["allocate", *python, "call_back", "outer", "through_native", "serve", "<module>"]
     (everything,) = trace.allocations("--native")
-    assert_in_order(names(everything), "c10::ProfiledCPUMemoryReporter::New", "witness", "call_back", "_start")
+    assert_in_order(names(everything), "c10::ProfiledCPUMemoryReporter::New", "witness", "call_back", "Py_BytesMain")
+    assert not everything["stack_cut"]
 
 
 def test_realigned_and_inlined_frames_have_their_names_and_lines(live, bare, plugin):

@@ -50,7 +50,8 @@ def by_addr2line(path, addresses):
         yield [(name, file, int(line)) for name, file, line in re.findall(r"(.*)\n(.*):(\d+)", block) if file != "??"]
 
 
-@pytest.mark.parametrize("flags", [["-O2", "-gdwarf-5"], ["-O2", "-gdwarf-4"], ["-O0"]])
+# At -O0 with DWARF 5, addr2line 2.40 gives some lines of headers the name of the main file.
+@pytest.mark.parametrize("flags", [["-O2", "-gdwarf-5"], ["-O2", "-gdwarf-4"], ["-O0", "-gdwarf-4"]])
 def test_names_lines_and_inlined_calls_equal_addr2lines(tmp_path, flags):
     path = build_plugin(tmp_path / "lib.so", *flags)
     addresses = calls_in(path)
@@ -59,8 +60,10 @@ def test_names_lines_and_inlined_calls_equal_addr2lines(tmp_path, flags):
         if theirs:
             assert [place[1:] for place in ours] == [place[1:] for place in theirs]
             for place, (name, _, _) in zip(ours, theirs, strict=True):
-                # addr2line has no scopes for a function that is local to its file.
-                assert place.name == readable(name) or place.name.endswith(f"::{name}")
+                # For a function that is local to its file, addr2line has no scopes, or takes the symbol around it.
+                if place is not ours[-1] and "::" not in place.name and readable(name) == ours[-1].name:
+                    continue
+                assert place.name == readable(name) or place.name.endswith(f"::{readable(name)}")
             compared += 1
     assert compared > 40
     assert answer.warning is None
