@@ -20,6 +20,7 @@ _FILES = (
     "stacks",
     "ops",
     "shared",
+    "wrapping",
     "allocator",
     "lifecycle",
     "libraries",

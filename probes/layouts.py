@@ -27,6 +27,10 @@ class Site(enum.IntEnum):
     OP_EXIT = 8
     CATCH = 9
     LOADER = 10
+    WRAP_BEGIN = 11
+    WRAP_SIZE = 12
+    WRAP_OWN = 13
+    WRAP_END = 14
 
 
 class Event(enum.IntEnum):
@@ -38,6 +42,7 @@ class Event(enum.IntEnum):
     OP_RAISED = 6
     OP_VANISHED = 7
     SAMPLE = 8
+    BORROW = 9  # A wrap with no deleter.
 
 
 class Detail(enum.IntEnum):
@@ -111,6 +116,12 @@ def pack_rule(base: Base, offset: int, saved_frame_pointer: int) -> int:
     return offset // 8 << 10 | saved_frame_pointer // 8 << 3 | base
 
 
+def share_of(device: str, inode: int) -> int:
+    """As shared_file_at in shared.c has it, from a line of /proc/PID/maps."""
+    major, minor = (int(part, 16) for part in device.split(":"))
+    return (inode ^ (major << 20 | minor) * MULTIPLIER >> 32) % (1 << 32)
+
+
 def code_filter_bits(spans: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The bits to set for addresses shifted right by 16, as looks_like_code in learning.c tests them."""
     hashes = spans * np.uint64(MULTIPLIER)
@@ -137,10 +148,10 @@ EVENT = _struct(
     ("tid", "u4"),
     ("share", "u4"),
     ("device", "u2"),
-    ("shared", "u1"),
+    ("source", "u1"),
     ("kind", "u1"),
 )
-BLOCK = _struct(("address", "u8"), ("process", "u4"), ("device", "u2"), ("shared", "u2"))
+BLOCK = _struct(("address", "u8"), ("process", "u4"), ("device", "u2"), ("source", "u2"))
 LOST_FREE = _struct(("first", "u8"), ("last", "u8"))
 CODE_KEY = _struct(("address", "u8"), ("process", "u8"))
 
@@ -272,6 +283,9 @@ CONSTANTS = {
     "UNKNOWN_CHAIN": UNKNOWN_CHAIN,
     "BOXED_OP": BOXED_OP,
     "POSITION_BITS": POSITION_BITS,
+    "SOURCE_SHARED": 1,
+    "SOURCE_WRAPPED": 2,
+    "DEVICE_CPU": 0,
     "STAGES": len(Stage),
     "COUNTERS": len(Counter),
 }

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from symbolizer.elf import ElfFile, Strings
+from symbolizer.elf import RELOCATION, ElfFile, Strings
 from symbolizer.symbols import symbol_tables
 
 _DYNAMIC = np.dtype([("tag", "<i8"), ("value", "<u8")])
-_RELOCATION = np.dtype([("offset", "<u8"), ("kind", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 _NEEDED, _SONAME, _FLAGS = 1, 14, 30
 _STATIC_TLS_FLAG = 0x10
 _TLS_SYMBOL = 6
@@ -51,7 +50,7 @@ def _static_references(elf: ElfFile, static_relocations: Collection[int]) -> tup
     own, foreign = False, set()
     section, symbols = elf.section(".rela.dyn"), elf.symbol_table(".dynsym")
     if section and symbols:
-        relocations = elf.table(section, _RELOCATION)
+        relocations = elf.table(section, RELOCATION)
         used = np.unique(relocations["symbol"][np.isin(relocations["kind"], list(static_relocations))])
         for index in used[used < len(symbols.all)][:_MAX_VARIABLES].tolist():
             if index == 0 or symbols.all[index]["section"]:

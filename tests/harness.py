@@ -128,7 +128,7 @@ class Reports:
         return [event for event in events if event["type"] == kind]
 
     def allocations(self, *arguments):
-        return self.events("allocation", *arguments)
+        return [row for row in self.events("allocation", *arguments) if row["origin"] == "traced"]
 
     def of_size(self, size, *arguments):
         return [row for row in self.allocations(*arguments) if row["bytes"] == size]

@@ -1,13 +1,17 @@
 /* Allocations, frees and failures, on every device. */
 
-#define DEVICE_CPU 0
+/* What a caching allocator last said that it has, by process and device. */
+struct device_total {
+    u64 allocated, reserved;
+};
+BPF_HASH(device_totals, u64, struct device_total, 4096);
 
 /* Frees that found the ring full. The collector ends those blocks, so that none looks like a leak. */
 BPF_F_TABLE("hash", struct block, struct lost_free, lost_frees, 262144, BPF_F_NO_PREALLOC);
 
 INLINE void remember_lost_free(struct event *event)
 {
-    struct block block = {event->address, event->process, event->device, event->shared};
+    struct block block = {event->address, event->process, event->device, event->source};
     struct lost_free *earlier = lost_frees.lookup(&block);
     struct lost_free times = {.first = earlier ? earlier->first : event->time, .last = event->time};
     if (lost_frees.update(&block, &times))
@@ -23,12 +27,19 @@ INLINE bool decode_report(struct pt_regs *ctx, struct hit *hit, struct process *
     event->address = ARGUMENT_1(ctx);
     event->size = change < 0 ? -change : change;
     event->device = ARGUMENT_5(ctx);
-    if ((u8)event->device != DEVICE_CPU)
+    if ((u8)event->device != DEVICE_CPU) {
+        u64 key = hit->process | (u64)event->device << 32;
+        struct device_total now = {ARGUMENT_3(ctx), ARGUMENT_4(ctx)}, *known = device_totals.lookup(&key);
+        if (known)
+            *known = now;
+        else
+            device_totals.insert(&key, &now);
         return change != 0;
+    }
     /* While the target runs its own profiler, the CPU allocator in libc10 reports its blocks here too. */
     u64 caller = RETURN_ADDRESS(ctx, hit->entry_sp);
     event->device = DEVICE_CPU;
-    event->shared = 1;
+    event->source = SOURCE_SHARED;
     return change != 0 && (caller < process->c10_start || caller >= process->c10_end);
 }
 
@@ -59,8 +70,10 @@ INLINE bool decode_event(struct pt_regs *ctx, struct hit *hit, struct process *p
         event->size = first;
         event->device = fourth;
         return (u8)fourth != DEVICE_CPU;
-    default:
+    case SITE_DEVICE_REPORT:
         return decode_report(ctx, hit, process, event);
+    default:
+        return decode_wrapping(ctx, hit, event);
     }
 }
 
@@ -74,7 +87,7 @@ INLINE void handle_allocator(struct pt_regs *ctx)
     struct thread *thread = current_thread(hit.process);
     event.tid = thread ? thread->tid : visible_id(bpf_get_current_task());
     if (REREAD(event.kind) != EVENT_FREE) {
-        if (REREAD(event.shared))
+        if (REREAD(event.source) == SOURCE_SHARED)
             event.share = shared_file_at(event.address);
         if (thread) {
             thread->event = event;

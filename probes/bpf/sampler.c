@@ -14,7 +14,7 @@ int on_sample(void *ctx)
         return 0;
     }
     /* The interrupt may have come during a system call. These are the registers in user space either way. */
-    struct pt_regs *regs = &thread->sampled_registers;
+    struct pt_regs *regs = &thread->registers;
     read_kernel(regs, sizeof(*regs), (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
     thread->event.kind = EVENT_SAMPLE;
     thread->event.process = number;

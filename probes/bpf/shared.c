@@ -35,5 +35,6 @@ INLINE u32 shared_file_at(u64 address)
     if (!file)
         return 0;
     u64 inode = kernel_value(file + FILE_INODE, 8);
-    return kernel_value(inode + INODE_NUMBER, 8) ^ mix(3, kernel_value(inode + INODE_FILESYSTEM, 8)) >> 32;
+    u64 device = kernel_value(kernel_value(inode + INODE_FILESYSTEM, 8) + FILESYSTEM_DEVICE, 4);
+    return kernel_value(inode + INODE_NUMBER, 8) ^ device * MULTIPLIER >> 32;
 }

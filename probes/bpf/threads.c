@@ -9,13 +9,14 @@ struct open_op {
 struct thread {
     u32 process, tid;
     u64 key, pthread, python_state, waiting_frame, stack_top;
+    u64 wrapped, wrapped_size, wrap_has_deleter;
     u64 op_depth, too_deep_sp;
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
     /* What one stage of capture_stack hands to the next. */
     struct event event;
     u64 codes_announced, next_pc, next_sp;
-    struct pt_regs sampled_registers;
+    struct pt_regs registers;
     struct stack_record stack;
     struct python_frame frames[MAX_PYTHON_FRAMES];
     struct native_record native;

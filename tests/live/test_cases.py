@@ -1,5 +1,6 @@
 """Faults from real bug reports, and loops that have none."""
 
+import re
 import sys
 import time
 
@@ -12,27 +13,72 @@ def record_case(live, name, seconds=3, *arguments):
     return live.record(target, "-d", seconds, *arguments).finish()
 
 
+GRAPH = r" -> grad_fn -> [\d,]+ nodes"
+# The kind, the part of the verdict, the holder, and the bytes a second if the machine keeps up.
+LEAKS = {
+    "loss_keeps_graph": ("never_freed", "tensors", r"__main__\.total" + GRAPH, 20 << 19),
+    "view_pins_storage": ("never_freed", "tensors", r"__main__\.vectors\[\*\]", 20 << 19),
+    "kv_cache_cat": ("growing_buffer", "tensors", r"__main__\.stream\.kv", 6400 << 10),
+    "gc_only_cycle": ("freed_late", None, r"<unreachable cycle> Request\.features", 50 << 18),
+    "worker_shm_kept": ("never_freed", "shared", r"__main__\.targets\[\*\]", 20 << 19),
+    "cycle_from_numpy": ("never_freed", "tensors", r"__main__\.samples\.<saved>\[\*\]", 20 << 19),
+    "hook_keeps_outputs": ("never_freed", "tensors", r"__main__\.model\[0\]\._forward_hooks.*outputs\[\*\]", 20 << 19),
+    "memoised_method": ("never_freed", "tensors", r"__main__\.Encoder\.mask\.<lru_cache>\[\*\]", 20 << 19),
+    "errors_kept": ("never_freed", "tensors", r"__main__\.failures\[\*\]\.__traceback__.*\.logits", 20 << 19),
+    "hidden_state_not_detached": ("never_freed", "tensors", r"__main__\.main\(\)\.hidden" + GRAPH, 20 << 19),
+    "slow_consumer": ("never_freed", "tensors", r"__main__\.pending\.queue\[\*\]", 20 << 19),
+    "arrays_pin_tensors": ("never_freed", "tensors", r"__main__\.results\[\*\]\['scores'\]\.base", 20 << 19),
+    "buffers_wrapped_twice": ("never_freed", "tensors", r"__main__\.packets\[\*\]\[0\]", 20 << 19),
+}
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_leaks_names_the_line_its_kind_and_its_holder(live, name):
+    (kind, part, holder, most_per_second), path = LEAKS[name], CASES / f"{name}.py"
+    trace = record_case(live, name, 3, "--holders")
+    report = trace.json("leaks")
+    (site,) = report["sites"]
+    line = marked_line(path, "return torch.from_numpy" if name == "cycle_from_numpy" else "# CULPRIT")
+    assert (site["file"], site["line"], site["kind"]) == (str(path), line, kind)
+    assert 0 < site["bytes_per_second"] < 1.15 * most_per_second
+    assert re.fullmatch(holder, site["holders"][0]["path"])
+    growth = report["growth"]
+    assert growth.pop("total") == sum(growth.values())
+    assert part is None or growth[part] > 0.4 * site["bytes_per_second"] * 3
+    assert f"held by {site['holders'][0]['path']}" in trace.text("leaks")
+
+
 @pytest.mark.parametrize(
-    ("name", "kind", "most_per_second"),
+    ("name", "part", "words"),
     [
-        ("loss_keeps_graph", "never_freed", 20 * (512 << 10)),
-        ("view_pins_storage", "never_freed", 20 * (512 << 10)),
-        ("kv_cache_cat", "growing_buffer", 10 * (640 << 10)),
-        ("worker_shm_kept", "never_freed", 20 * (512 << 10)),
+        ("heap_fragmentation", "heap_free", "malloc_trim"),
+        ("dataloader_cow", "workers_private", "forked worker"),
+        ("python_log_grows", "heap_in_use", "Python objects"),
     ],
 )
-def test_leaks_names_the_marked_line(live, name, kind, most_per_second):
+def test_growth_that_is_not_tensors_gets_its_verdict_and_no_line(live, name, part, words):
     trace = record_case(live, name)
-    (site,) = trace.json("leaks")["sites"]
-    assert (site["file"], site["line"]) == (str(CASES / f"{name}.py"), marked_line(CASES / f"{name}.py"))
-    assert site["kind"] == kind
-    assert 0 < site["bytes_per_second"] < 1.1 * most_per_second
-    assert "# CULPRIT" in trace.text("leaks")
+    report = trace.json("leaks")
+    assert report["sites"] == []
+    assert report["growth"][part] > 0.8 * report["growth"]["total"] > 2 << 20
+    assert abs(report["growth"]["tensors"]) < 0.05 * report["growth"]["total"]
+    assert words in " ".join(trace.text("leaks").split())
+
+
+def test_a_cycle_is_seen_to_be_freed_late_with_no_holders(live):
+    (site,) = record_case(live, "gc_only_cycle", 10).json("leaks")["sites"]
+    assert (site["line"], site["kind"]) == (marked_line(CASES / "gc_only_cycle.py"), "freed_late")
+
+
+def test_a_full_queue_that_turns_over_is_no_leak(live):
+    target = live.start(CASES / "replay_buffer.py", 60)
+    assert live.record(target, "-d", 2).finish().json("leaks")["sites"] == []
+    assert "bounded queue" in live.record(target, "-d", 2, "--no-census").finish().text("leaks")
 
 
 def test_shared_memory_belongs_to_both_processes_and_counts_once(live):
     trace = record_case(live, "worker_shm_kept", 2)
-    batches = [row for row in trace.of_size(512 << 10) if row["shared"]]
+    batches = [row for row in trace.of_size(512 << 10) if row["source"] == "shared"]
     root = trace.json("leaks")["sites"][0]["pids"][0]
     mapped = sum(row["pid"] == root for row in batches)
     assert len({row["pid"] for row in batches}) == 2

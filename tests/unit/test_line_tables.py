@@ -45,5 +45,6 @@ def test_the_layouts_are_those_of_the_real_headers():
     for layouts in (generated, stored):
         for version in ("3.13", "3.14"):
             del layouts[version]["PyInterpreterState.threads.head"]
+            del layouts[version]["PyInterpreterState.gc"]
             del layouts[version]["_PyRuntimeState.interpreters.main"]
     assert generated == stored

@@ -9,6 +9,7 @@ from tracer.model.tables import Integers, Mask
 BINS = 120
 _MIN_TAIL = BINS // 24
 _MIN_PART = 5
+_MANY_RISES = 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def _rate_in_bursts(kept: Integers, rises: Integers) -> float:
         return 0.0
     sizes, gaps = np.diff(np.append(kept[starts - 1], kept[-1])), np.diff(starts)
     alike = sizes.max() <= 2 * sizes.min() and gaps.max() <= 2 * gaps.min()
-    return float(sizes.mean() / gaps.mean()) if alike else 0.0
+    return float(sizes[1:].sum() / gaps.sum()) if alike else 0.0
 
 
 def find_growth(floors: Integers) -> Growth | None:
@@ -65,7 +66,8 @@ def find_growth(floors: Integers) -> Growth | None:
         own = rises[rises > first]
         if not len(own):
             break
-        rate = _rate_in_bursts(kept, own) or _steady_rate(kept, min(int(own[0]) - 1, 2 * last // 3), last)
+        rate = _rate_in_bursts(kept, own) if len(own) < _MANY_RISES else 0.0
+        rate = rate or _steady_rate(kept, min(int(own[0]) - 1, 2 * last // 3), last)
         if not rate:
             continue
         # A trickle does not keep alive the verdict on a much faster growth that has stopped.

@@ -1,18 +1,20 @@
 """Sites whose live bytes keep growing."""
 
 import enum
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracer.analysis.bursts import Burst, find_bursts
 from tracer.analysis.floors import Floors, Series, Window
 from tracer.analysis.grouping import Key, Tally
 from tracer.analysis.growth import BINS, Growth, find_growth
 from tracer.analysis.timeline import changes
 from tracer.analysis.view import Replay, View
-from tracer.model.definitions import Process
-from tracer.model.tables import Table, where
+from tracer.model.census import Hold
+from tracer.model.definitions import Holding, Process
+from tracer.model.tables import State, Table, where
 
 DEFAULT_MIN_GROWTH = 1 << 20
 # A program frees everything on its way out, leaks too. That is taken to last this long at most.
@@ -22,6 +24,7 @@ _TEARDOWN_BINS = BINS // 24
 
 class Kind(enum.StrEnum):
     NEVER_FREED = "never_freed"
+    FREED_LATE = "freed_late"
     GROWING_BUFFER = "growing_buffer"
     LEVELLED_OFF = "levelled_off"
 
@@ -33,6 +36,8 @@ class Leak:
     live_bytes: int = 0
     live_blocks: int = 0
     bytes_per_second: float = 0.0
+    burst_bytes: int = 0  # The most that was freed at once.
+    holdings: list[Holding] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)
     bytes_by_stack: Counter[int] = field(default_factory=Counter)
 
@@ -40,12 +45,17 @@ class Leak:
     def stack(self) -> int:
         return self.bytes_by_stack.most_common(1)[0][0]
 
+    def absorb(self, other: "Leak") -> None:
+        for name in ("live_bytes", "live_blocks", "bytes_per_second", "holdings", "pids", "bytes_by_stack"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.burst_bytes = max(self.burst_bytes, other.burst_bytes)
+
 
 def _has_ended(view: View, process: Process) -> bool:
     return process.end_ns is not None and process.end_ns <= view.end_ns
 
 
-def _windows(view: View) -> dict[int, Window]:
+def working_windows(view: View) -> dict[int, Window]:
     """When each process was at work."""
     windows = {}
     for number, process in view.processes.items():
@@ -81,42 +91,93 @@ def _kind(series: Series, growth: Growth, last: int) -> Kind:
     return Kind.NEVER_FREED if thirds[2].min() > thirds[1].min() else Kind.GROWING_BUFFER
 
 
-def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
-    """Worst first."""
-    windows, sites = _windows(view), view.sites
-    floors, replay, byte_seconds = Floors(windows, sites.of_stack), Replay(view), Tally("weight")
+class _Evidence:
+    """One pass over the trace. Keys are a process, a site and a device."""
 
-    def weigh(rows: Table) -> None:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.windows = working_windows(view)
+        self.stacks: dict[Key, Counter[int]] = defaultdict(Counter)
+        self.bursts: dict[Key, list[Burst]] = defaultdict(list)
+        self._weights, self._older = Tally("weight"), Tally("count")
+        floors, replay = Floors(self.windows, view.sites.of_stack), Replay(view)
+        for step in replay:
+            floors.add(changes(step))
+            self._weigh(step.ended)
+            older = where(step.ended, (step.ended["census"] != 0) & (step.ended["state"] == State.FREED))
+            self._older.add([older["process"], older["device"], older["bytes"]], count=1)
+            for burst in find_bursts(view, where(step.ended, step.ended["census"] == 0)):
+                if burst.process in self.windows and burst.end_ns < self.windows[burst.process].end_ns:
+                    self.bursts[self._key(burst.process, burst.stack, burst.device)].append(burst)
+        self._live = replay.live()
+        self._weigh(self._live)
+        for (number, stack, device), sums in self._weights.items():
+            self.stacks[self._key(number, stack, device)][stack] = sums["weight"]
+        self.series = {key: series for key, series in floors.series().items() if key in self.stacks}
+
+    def _key(self, process: int, stack: int, device: int) -> Key:
+        return process, int(self._view.sites.of_stack[stack]), device
+
+    def _weigh(self, rows: Table) -> None:
         """Among a site's stacks, the one to show is the one whose bytes stayed longest."""
+        view = self._view
         stayed = np.minimum(rows["end_ns"], view.end_ns) - np.maximum(rows["alloc_ns"], view.start_ns) + 1
-        weight = rows["bytes"] * (stayed / (view.end_ns - view.start_ns + 1))
+        weight = rows["bytes"] * (stayed / (view.end_ns - view.start_ns + 1)) * (rows["census"] == 0)
         rows, weight = where(rows, weight >= 1), weight[weight >= 1]
-        byte_seconds.add([rows["process"], rows["stack"], rows["device"]], weight=weight)
+        self._weights.add([rows["process"], rows["stack"], rows["device"]], weight=weight)
 
-    for step in replay:
-        floors.add(changes(step))
-        weigh(step.ended)
-    weigh(replay.live())
-    stacks: dict[Key, Counter[int]] = {}
-    for (number, stack, device), sums in byte_seconds.items():
-        stacks.setdefault((number, int(sites.of_stack[stack]), device), Counter())[stack] = sums["weight"]
+    def only_replaces_older_blocks(self, key: Key) -> bool:
+        """As a full queue does: for each block that it gains, one of that size from before the recording goes."""
+        process, site, device = key
+        live, freed = self._live, dict(self._older.items())
+        own = (
+            (live["process"] == process)
+            & (live["device"] == device)
+            & (self._view.sites.of_stack[live["stack"]] == site)
+        )
+        sizes = Counter(live["bytes"][own].tolist())
+        replaced = sum(
+            size * min(count, freed.get((process, device, size), {"count": 0})["count"])
+            for size, count in sizes.items()
+        )
+        return replaced > 0.8 * int(live["bytes"][own].sum())
 
+
+def _judge(view: View, evidence: _Evidence, key: Key) -> tuple[Leak, int] | None:
+    """What one site of one process does, and by how many bytes."""
+    (number, site, device), series = key, evidence.series[key]
+    process = view.processes[number]
+    last = _last_working_bin(series, _has_ended(view, process) or view.definitions.recording.launched)
+    growth, bursts = find_growth(series.floors[: last + 1]), evidence.bursts.get(key)
+    leak = Leak(Kind.FREED_LATE, device, int(series.levels[last]), int(series.counts[last]))
+    leak.pids, leak.bytes_by_stack = [process.pid], evidence.stacks[key]
+    leak.holdings = [
+        each for each in view.definitions.holdings if each.process == number and view.sites.of_stack[each.stack] == site
+    ]
+    leak.burst_bytes = max((burst.bytes for burst in bursts or ()), default=0)
+    # After an early burst, the next pile looks like any other growth.
+    if bursts and not (growth and series.floors[last] > 4 * leak.burst_bytes and growth.first_bin < BINS // 3):
+        leak.bytes_per_second = 1e9 * sum(each.bytes for each in bursts) / sum(each.piling_ns for each in bursts)
+        return leak, leak.burst_bytes
+    if growth is None or evidence.only_replaces_older_blocks(key):
+        return None
+    if 2 * sum(each.bytes for each in leak.holdings if each.kind == Hold.CYCLE) <= leak.live_bytes:
+        leak.kind = _kind(series, growth, last)
+    leak.bytes_per_second = growth.bytes_per_bin / evidence.windows[number].bin_ns * 1e9
+    return leak, int(min(growth.bytes, leak.live_bytes))
+
+
+def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
+    """Worst first. A site that does the same in several processes is one leak."""
+    evidence = _Evidence(view)
     leaks: dict[tuple[int, int, Kind], Leak] = {}
     grown: Counter[tuple[int, int, Kind]] = Counter()
-    for key, series in floors.series().items():
-        number, site, device = key
-        process = view.processes[number]
-        last = _last_working_bin(series, _has_ended(view, process) or view.definitions.recording.launched)
-        growth = find_growth(series.floors[: last + 1])
-        if growth is None or key not in stacks:
-            continue
-        kind = _kind(series, growth, last)
-        leak = leaks.setdefault((site, device, kind), Leak(kind, device))
-        leak.live_bytes += int(series.levels[last])
-        leak.live_blocks += int(series.counts[last])
-        leak.bytes_per_second += growth.bytes_per_bin / windows[number].bin_ns * 1e9
-        leak.pids.append(process.pid)
-        leak.bytes_by_stack += stacks[key]
-        grown[site, device, kind] += int(min(growth.bytes, series.levels[last]))
-    listed = [leak for key, leak in leaks.items() if grown[key] >= min_growth]
+    for key in evidence.series:
+        if judged := _judge(view, evidence, key):
+            leak, size = judged
+            same = key[1], leak.device, leak.kind
+            grown[same] += size
+            if leaks.setdefault(same, leak) is not leak:
+                leaks[same].absorb(leak)
+    listed = [leak for same, leak in leaks.items() if grown[same] >= min_growth]
     return sorted(listed, key=lambda leak: (leak.kind is Kind.LEVELLED_OFF, -leak.bytes_per_second))

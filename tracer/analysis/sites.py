@@ -10,7 +10,7 @@ import numpy as np
 from tracer.model.definitions import NATIVE_ORIGINS, Definitions, Frame, Origin
 
 _SITE_ORIGINS = (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
-_FALLBACK_ORIGINS = (Origin.TORCH, Origin.STDLIB)
+_FALLBACK_ORIGINS = (Origin.TORCH, Origin.STDLIB, Origin.CENSUS)
 _PLUMBING = re.compile(
     r"""c10::(impl::|Dispatcher|KernelFunction|BoxedKernel|OperatorHandle|TypedOperatorHandle|guts::|detail::)
     | c10::(ProfiledCPUMemoryReporter|DefaultCPUAllocator|alloc_cpu|report\w+ToProfiler|make_intrusive|intrusive_ptr)
@@ -94,6 +94,11 @@ class Sites:
 
     def frame(self, stack: int) -> Frame | None:
         return self.all[int(self.of_stack[stack])]
+
+    def is_backward(self, stack: int) -> bool:
+        innermost = self._innermost(stack, _FALLBACK_ORIGINS)
+        in_engine = innermost is not None and innermost.name in ("_engine_run_backward", "backward")
+        return in_engine or self._definitions.stacks[stack].node is not None
 
     def caller(self, stack: int) -> Frame | None:
         """The user's own line, where the site is inside a package or generated code."""

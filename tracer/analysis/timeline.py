@@ -28,11 +28,11 @@ class Changes:
 
 
 def changes(step: Step) -> Changes:
-    births = len(step.carried) + len(step.born)
-    times = np.concatenate([step.carried["alloc_ns"], step.born["alloc_ns"], step.ended["end_ns"]])
+    # Ends first: a block whose free was lost ends at the very moment when its address is used again.
+    times = np.concatenate([step.ended["end_ns"], step.carried["alloc_ns"], step.born["alloc_ns"]])
     order = np.argsort(times, kind="stable")
-    rows = join([step.carried, step.born, step.ended], ALLOCATION)
-    return Changes(rows, order, times[order], np.where(order < births, 1, -1))
+    rows = join([step.ended, step.carried, step.born], ALLOCATION)
+    return Changes(rows, order, times[order], np.where(order < len(step.ended), -1, 1))
 
 
 class SharedOnce:

@@ -9,7 +9,17 @@ from tracer.analysis.timeline import SharedOnce, distinct_blocks
 from tracer.analysis.view import Replay, View
 from tracer.model.tables import ALLOCATION, State, join, where
 
-MEASURES = ("allocations", "allocated_bytes", "frees", "freed_bytes", "unknown", "live", "live_bytes")
+MEASURES = (
+    "allocations",
+    "allocated_bytes",
+    "frees",
+    "freed_bytes",
+    "unknown",
+    "live",
+    "live_bytes",
+    "census_blocks",
+    "census_bytes",
+)
 
 
 @dataclass
@@ -30,7 +40,10 @@ def find_totals(view: View) -> Totals:
     for step in replay:
         levels.add(step)
         made = view.counts_as_made(step)
-        made, ended = where(made, once.is_first(made)), where(step.ended, once.is_first(step.ended))
+        found = distinct_blocks(where(step.carried, step.carried["census"] != 0))
+        tally.add([found["device"]], census_blocks=1, census_bytes=found["bytes"])
+        made = where(made, once.is_first(made))
+        ended = where(step.ended, once.is_first(step.ended) & (step.ended["census"] == 0))
         tally.add([made["device"]], allocations=1, allocated_bytes=made["bytes"])
         freed, unknown = ended["state"] == State.FREED, ended["state"] == State.UNKNOWN
         tally.add([ended["device"]], frees=freed, freed_bytes=ended["bytes"] * freed, unknown=unknown)

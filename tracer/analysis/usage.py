@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tracer.analysis.grouping import Tally
 from tracer.analysis.view import Replay, View
 from tracer.model.devices import device_name
-from tracer.model.tables import Outcome, State, Table, where
+from tracer.model.tables import Outcome, State, Table
 
 SORT_KEYS = ("site", "op", "node", "thread", "pid", "device")
 _COLUMNS = ("stack", "process", "tid", "device")
@@ -29,9 +29,6 @@ class Usage:
 def _tally(view: View) -> Tally:
     tally, replay = Tally("bytes", "count", "live_bytes", "freed", "lifetime_ns"), Replay(view)
 
-    def own(rows: Table) -> Table:
-        return where(rows, rows["alloc_ns"] >= (view.selection.since_ns or 0))
-
     def add_outcomes(rows: Table) -> None:
         freed = rows["state"] == State.FREED
         tally.add(
@@ -44,8 +41,8 @@ def _tally(view: View) -> Tally:
         )
 
     for step in replay:
-        add_outcomes(own(step.ended))
-    add_outcomes(own(replay.live()))
+        add_outcomes(view.made_in_range(step.ended))
+    add_outcomes(view.made_in_range(replay.live()))
     return tally
 
 

@@ -84,11 +84,14 @@ class View:
             if len(table := self.select(self.within(chunk[name], time_column))):
                 yield table
 
+    def made_in_range(self, rows: Table) -> Table:
+        return where(rows, (rows["alloc_ns"] >= (self.selection.since_ns or 0)) & (rows["census"] == 0))
+
     def counts_as_made(self, step: Step) -> Table:
         """A rotated file begins with blocks from before its start. They count unless --since excludes them."""
         if not len(step.carried):
             return step.born
-        carried = where(step.carried, step.carried["alloc_ns"] >= (self.selection.since_ns or 0))
+        carried = self.made_in_range(step.carried)
         return join([carried, step.born], ALLOCATION)
 
 

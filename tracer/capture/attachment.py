@@ -44,7 +44,9 @@ class Attachment:
     def _link(self, program: str, file: ProbedFile) -> None:
         if not file.probes:
             return
-        cookies = [layouts.cookie(self.number, p.site, p.pushed, self._chains.number(p.op)) for p in file.probes]
+        cookies = [
+            layouts.cookie(self.number, p.site, p.pushed, p.register or self._chains.number(p.op)) for p in file.probes
+        ]
         path = f"/proc/self/fd/{file.elf.file.fileno()}"
         offsets = [probe.offset for probe in file.probes]
         self._links.append(kernel.link_uprobes(self._programs.uprobe(program), path, self._pid, offsets, cookies))
@@ -53,6 +55,8 @@ class Attachment:
         if not self._options.memory:
             return
         self._link("on_allocator", self.image.c10)
+        for file in self.image.wrapping:
+            self._link("on_allocator", file)
         if self.image.loader and self._options.native:
             self._link("on_loader", self.image.loader)
             self.hears_loader = True

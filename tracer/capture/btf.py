@@ -30,6 +30,7 @@ _OFFSETS = {
     "MAPPING_START": "vm_area_struct.vm_start",
     "MAPPING_FILE": "vm_area_struct.vm_file",
     "FILE_INODE": "file.f_inode",
+    "FILESYSTEM_DEVICE": "super_block.s_dev",
     "INODE_NUMBER": "inode.i_ino",
     "INODE_FILESYSTEM": "inode.i_sb",
 }

@@ -7,14 +7,31 @@ import numpy as np
 
 from probes.layouts import EVENT, Counter, Event
 from tracer.capture.details import Details
+from tracer.capture.gauges import Gauges
 from tracer.capture.lost_frees import LostFrees
+from tracer.capture.opening_census import OpeningCensus
 from tracer.capture.options import Options
 from tracer.capture.pairing import Pairing, settle
 from tracer.capture.programs import Programs
 from tracer.capture.ring import EventRing
+from tracer.capture.wrapping import Wrapping, inside_blocks
 from tracer.model import tables
-from tracer.model.definitions import Definitions, Process
-from tracer.model.tables import ENDING, OP, OUT_OF_MEMORY, SAMPLE, Chunk, Integers, State, Table, where
+from tracer.model.definitions import Definitions, Frame, Origin, Process, Stack
+from tracer.model.tables import (
+    ALLOCATION,
+    ENDING,
+    OP,
+    OPEN,
+    OUT_OF_MEMORY,
+    SAMPLE,
+    Chunk,
+    Integers,
+    Mask,
+    Source,
+    State,
+    Table,
+    where,
+)
 from tracer.target.image import Image
 from tracer.target.process import LiveProcess
 
@@ -38,13 +55,16 @@ class Collector:
         self._counters = programs.counters()
         self._doubt_ns: int | None = None
         self._ending: dict[int, tuple[int, str, int | None]] = {}
-        self._stopped_ns: int | None = None
         self.time_ns = 0
         self.definitions = definitions
         self.details = Details(programs, definitions, options.debug_folders, self.warn)
         self.chains = self.details.chains
         self.ring = EventRing(programs.maps["events"].descriptor, programs.ring_bytes, EVENT)
         self.pairing = Pairing()
+        self._wrapping = Wrapping()
+        self.census = OpeningCensus()
+        self.gauges = Gauges(programs.maps["device_totals"])
+        self.allocations = 0
         self.ops = 0
         self.samples = 0
         # A file turns over between chunks, so a chunk must be a small part of it.
@@ -76,14 +96,13 @@ class Collector:
         """Takes effect once all of its events have been read."""
         self._ending[number] = time_ns, ending, status
 
-    def stop(self) -> None:
-        """The probes are silent, so the trace's time ends here."""
-        self._stopped_ns = time.monotonic_ns()
-
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, last: bool = False) -> Iterator[Chunk]:
         """All that is in the ring now. Each chunk must be written before the next is asked for."""
-        now, pending = self._stopped_ns or time.monotonic_ns(), self.ring.pending
+        censused = self.census.finished()
+        now, pending = time.monotonic_ns(), self.ring.pending
         self._read_counters()
+        if last and self._doubt_ns:
+            self._doubt_ns = now
         while True:
             wanted = min(pending, self.batch_events)
             events = self.ring.take(wanted)
@@ -93,6 +112,8 @@ class Collector:
             # Everything that happened up to the horizon has been read.
             horizon = now if not pending else int(events["time"].max(initial=self.time_ns))
             chunk, ended = self._chunk(events, horizon)
+            if not pending:
+                chunk.census = self._adopt_census([number for number in self.census.finished() if number in censused])
             yield chunk
             for number in ended:
                 self.details.forget_process(number)
@@ -125,7 +146,11 @@ class Collector:
         self.time_ns = chunk.end_ns
 
         kinds = np.ascontiguousarray(events["kind"])
-        chunk.tables = self.pairing.pair(where(events, kinds <= Event.LOST_FREE))
+        chunk.tables = self._pair(where(events, (kinds <= Event.LOST_FREE) | (kinds == Event.BORROW)))
+        gauges = self.gauges.take()
+        chunk.tables["gauges"] = where(gauges, np.isin(gauges["process"], list(self.definitions.processes)))
+        self.allocations += len(chunk["allocations"])
+        self.census.watch(chunk)
         chunk.tables["ops"] = _ops(where(events, (kinds >= Event.OP_RETURNED) & (kinds <= Event.OP_VANISHED)))
         chunk.tables["samples"] = _stamped(where(events, kinds == Event.SAMPLE), SAMPLE)
         chunk.tables["out_of_memory"] = _failures(where(events, kinds == Event.OUT_OF_MEMORY))
@@ -139,10 +164,13 @@ class Collector:
 
         endings = [chunk["endings"]]
         ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
-        if self._doubt_ns and (ended or self._doubt_ns <= horizon or self._stopped_ns):
+        if self._doubt_ns and (ended or self._doubt_ns <= horizon):
             endings.append(self.pairing.end_all(chunk.end_ns, State.UNKNOWN))
+            self._wrapping.forget(None)
             self._doubt_ns = None if self._doubt_ns <= horizon else self._doubt_ns
         for number in ended:
+            self.census.drop(number)
+            self._wrapping.forget(number)
             record = self.definitions.processes[number]
             time_ns, record.ending, record.status = self._ending.pop(number)
             record.end_ns = min(max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns)
@@ -150,11 +178,51 @@ class Collector:
         chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
         return chunk, ended
 
+    def _pair(self, events: Table) -> dict[str, Table]:
+        is_wrap = events["source"] == Source.WRAPPED
+        if not is_wrap.any():
+            return self.pairing.pair(events)
+        before = self.pairing.live()
+        paired = self.pairing.pair(events[~is_wrap])
+
+        def is_inside(wraps: Table) -> Mask:
+            ended, earlier = tables.sorted_by(paired["endings"], "id"), tables.sorted_by(before, "id")
+            earlier["end_ns"][np.searchsorted(earlier["id"], ended["id"])] = ended["end_ns"]
+            return inside_blocks(wraps, tables.join([earlier, paired["allocations"]], ALLOCATION))
+
+        wrapped = self.pairing.pair(self._wrapping.as_blocks(events[is_wrap], is_inside))
+        return {name: tables.join([table, wrapped[name]], table.dtype) for name, table in paired.items()}
+
+    def _adopt_census(self, numbers: list[int]) -> Table | None:
+        found = []
+        for number in numbers:
+            record, (rows, warnings) = self.definitions.processes[number], self.census.take(number)
+            for warning in warnings:
+                self.warn(f"the census of process {record.pid} is partial: {warning}")
+            wrapped = np.flatnonzero(rows["source"] == Source.WRAPPED)
+            traced = [self._wrapping.covers(number, int(row["address"]), int(row["bytes"])) for row in rows[wrapped]]
+            found.append(np.delete(rows, wrapped[np.array(traced, bool)]))
+            record.has_census = not warnings
+        if not len(rows := tables.join(found, ALLOCATION)):
+            return None
+        catalog = self.details.catalog
+        rows["alloc_ns"] = self.definitions.recording.start_ns
+        rows["stack"] = catalog.stack(
+            Stack((catalog.frame(Frame("[before the recording]", None, None, Origin.CENSUS)),))
+        )
+        self.pairing.adopt(rows)
+        self._wrapping.adopt(where(rows, (rows["source"] == Source.WRAPPED) & (rows["end_ns"] == OPEN)))
+        return rows
+
+    def close(self) -> None:
+        for part in (self.census, self.gauges, self.details):
+            part.close()
+
     def _note_activity(self, born: Table) -> None:
         for number in np.unique(born["process"]).tolist():
             times, record = born["alloc_ns"][born["process"] == number], self.definitions.processes[number]
-            record.first_allocation_ns = record.first_allocation_ns or int(times[0])
-            record.last_allocation_ns = int(times[-1])
+            record.first_allocation_ns = record.first_allocation_ns or int(times.min())
+            record.last_allocation_ns = int(times.max())
 
 
 def _ops(events: Table) -> Table:

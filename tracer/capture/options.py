@@ -12,6 +12,8 @@ class Options:
     memory: bool = True
     ops: bool = False
     native: bool = True
+    census: bool = True
+    holders: bool = False
     cpu_hertz: int = 0
     max_size: int | None = None
     ring_bytes: int = DEFAULT_RING_BYTES

@@ -12,7 +12,7 @@ from tracer.model.tables import ALLOCATION, ENDING, OLDER_FREE, OPEN, Integers, 
 
 def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
     """An address means one block only within one process, device and allocator."""
-    keys = events["process"].astype(np.int64) << 24 | events["device"].astype(np.int64) << 8 | events["shared"]
+    keys = events["process"].astype(np.int64) << 24 | events["device"].astype(np.int64) << 8 | events["source"]
     if len(keys) and (keys == keys[0]).all():
         yield int(keys[0]), np.arange(len(keys))
     elif len(keys):
@@ -30,7 +30,7 @@ def _endings(rows: Table, end_ns: Integers | int, state: Integers | State) -> Ta
 class Pairing:
     def __init__(self) -> None:
         self._live: dict[int, LiveSet] = {}
-        self.allocations = 0
+        self._last_id = 0
 
     def live(self) -> Table:
         return join([space.rows() for space in self._live.values()], ALLOCATION)
@@ -59,6 +59,10 @@ class Pairing:
             found, earlier = space.remove(addresses[first])
             enders = indices[first][found]
             endings.append(_endings(earlier, times[enders], verdicts[enders]))
+            # These count as frees of older blocks too, and now their sizes are known.
+            was_older = (earlier["census"] != 0) & (kinds[enders] == Event.FREE)
+            events["size"][enders[was_older]] = earlier["bytes"][was_older]
+            unmatched.append(enders[was_older])
             space.add(born.take(row_of[indices[allocates & np.roll(first, -1)]]))
 
             ends_previous[np.flatnonzero(first)[found]] = True
@@ -70,11 +74,19 @@ class Pairing:
 
     def _begin(self, events: Table) -> Table:
         born = tables.project(events, ALLOCATION)
-        born["id"] = np.arange(1, len(born) + 1) + self.allocations
+        born["id"] = np.arange(1, len(born) + 1) + self._last_id
         born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
         born["end_ns"] = OPEN
-        self.allocations += len(born)
+        self._last_id += len(born)
         return born
+
+    def adopt(self, rows: Table) -> None:
+        """Gives a census's blocks their IDs, and lets frees pair with them."""
+        rows["id"] = np.arange(1, len(rows) + 1) + self._last_id
+        self._last_id += len(rows)
+        live = where(rows, rows["end_ns"] == OPEN)
+        for key, indices in _spaces(live):
+            self._live.setdefault(key, LiveSet(ALLOCATION, "address")).add(live.take(indices))
 
     def end_all(self, time_ns: int, state: State, process: int | None = None) -> Table:
         """Ends every live block, or those of one process."""

@@ -1,6 +1,7 @@
 """One recording, from the first probe to the last block."""
 
 import contextlib
+import copy
 import platform
 import resource
 import select
@@ -11,6 +12,7 @@ from typing import Protocol
 
 from tracer.capture.attachment import close_links
 from tracer.capture.clock import sample_threads
+from tracer.capture.closing_holders import find_holdings
 from tracer.capture.collector import Collector
 from tracer.capture.options import Options
 from tracer.capture.programs import Programs
@@ -75,23 +77,48 @@ class Recorder:
             cleanup.callback(close_links, self._programs.link_lifecycle())
             tree = Tree(self._programs, self._collector, root, self._options)
             cleanup.callback(tree.close)
-            cleanup.callback(self._collector.details.close)
+            cleanup.callback(self._collector.close)
             for process in tree.processes if self._options.cpu_hertz else ():
                 cleanup.callback(
                     close_links, sample_threads(process, self._programs.sampler(), self._options.cpu_hertz)
                 )
             cleanup.callback(lambda: self._writer.close() if self._writer else None)
             reason = self._run(tree, interruptions)
-            tree.silence()
-            self._collector.stop()
             if not self._writer:
                 raise _never_attached(root.pid, reason)
-            self._flush()
             earlier = interruptions()
-            self._collector.details.native_frames.finish(_NAMING_SECONDS, lambda: interruptions() > earlier)
-            self.recording.stopped_by = reason
+            progress = self._finish(tree, reason, lambda: interruptions() > earlier)
+            self._writer.write_notes()
+            return progress
+
+    def _finish(self, tree: Tree, reason: str, give_up: Callable[[], bool]) -> Progress:
+        collector, holders = self._collector, self._options.holders and not tree.root_ended
+        # A census must be matched with every event up to its own end.
+        while collector.census.is_scanning:
+            if give_up():
+                collector.census.stop.set()
+            time.sleep(_WAITING_SECONDS)
+            tree.update()
             self._flush()
-            return self._progress(tree)
+        if self._options.memory:
+            collector.gauges.read_now(tree.subjects)
+        if not holders:
+            tree.silence()
+        self._flush(last=True)
+        progress = self._progress(tree)
+        if holders:
+            self._console.say("finding what holds the tensors")
+            losses, processes = dict(self.recording.losses), copy.deepcopy(collector.definitions.processes)
+            collector.definitions.holdings = find_holdings(collector, tree.update)
+            tree.silence()
+            # What happened meanwhile is no part of the trace.
+            self.recording.losses, collector.definitions.processes = losses, processes
+            self.recording.holders = True
+        elif self._options.holders:
+            collector.warn("the process exited, so nothing holds its tensors any more; use -d or Ctrl-C with --holders")
+        collector.details.native_frames.finish(_NAMING_SECONDS, give_up)
+        self.recording.stopped_by = reason
+        return progress
 
     def _run(self, tree: Tree, interruptions: Callable[[], int]) -> str:
         began = flushed = time.monotonic()
@@ -106,7 +133,11 @@ class Recorder:
                 self._writer = Writer(self._output, definitions, live, self._options.max_size)
             if tree.root_ended:
                 return "exit"
+            if self._attached_at is not None and self._options.memory:
+                self._collector.gauges.read_if_due(tree.subjects)
             if self._attached_at is None and tree.attached and not tree.awaits_ops:
+                if self._options.memory:
+                    self._collector.gauges.read_now(tree.subjects)
                 self._attached_at = now
                 self._announce(tree)
             if self._attached_at is None:
@@ -169,9 +200,9 @@ class Recorder:
                     f"gap: process {record.pid} had torch for up to {gap:.0f} ms before all probes were live"
                 )
 
-    def _flush(self) -> None:
+    def _flush(self, last: bool = False) -> None:
         assert self._writer
-        for chunk in self._collector.chunks():
+        for chunk in self._collector.chunks(last):
             self._writer.write(chunk)
         if self._writer.outgrew_limit:
             self._collector.warn("the stacks and live blocks alone need more room than --max-size gives")
@@ -180,7 +211,7 @@ class Recorder:
         return Progress(
             (self._collector.time_ns - self.recording.start_ns) / 1e9,
             tree.attached,
-            self._collector.pairing.allocations,
+            self._collector.allocations,
             self._collector.ops,
             self._collector.samples,
             lost_events(self.recording.losses),

@@ -13,6 +13,7 @@ from probes import layouts
 from probes.layouts import Detail
 from tracer.capture.attachment import Attachment
 from tracer.capture.collector import Collector
+from tracer.capture.gauges import Subject
 from tracer.capture.options import Options
 from tracer.capture.programs import Programs
 from tracer.model.definitions import Process
@@ -53,6 +54,15 @@ class Tree:
     @property
     def processes(self) -> list[LiveProcess]:
         return [member.process for member in self._members.values()]
+
+    @property
+    def subjects(self) -> list[Subject]:
+        traced = [(member.attachment, member.record) for member in self._members.values()]
+        return [
+            Subject(attachment.number, record.pid, record.forked)
+            for attachment, record in traced
+            if attachment and record
+        ]
 
     @property
     def attached(self) -> int:
@@ -211,7 +221,14 @@ class Tree:
             python = attachment.image.python.version if attachment.image.python else None
             process = member.process
             member.record = Process(process.pid, member.parent_pid, process.command, python, now, member.clean_ns)
+            parent = self._members.get(member.parent_pid)
+            origin = parent.attachment if parent else None
+            # Only a fork leaves libraries at the same addresses.
+            member.record.forked = origin is not None and origin.image.c10_span == attachment.image.c10_span
             self._collector.begin_process(attachment.number, member.record, process, attachment.image)
+            if member.clean_ns is None and self._options.census and self._options.memory:
+                forked_from = origin.number if origin and member.record.forked else None
+                self._collector.census.begin(attachment.number, process.pid, forked_from)
         if attachment.has_ops:
             member.record.ops_attached_ns = now
 

@@ -10,7 +10,7 @@ import click
 from tracer.cli.output import say
 from tracer.model.errors import Failure
 
-COMMANDS = ("record", "leaks", "peak", "report", "stat", "script", "tls", "doctor")
+COMMANDS = ("record", "leaks", "why", "census", "peak", "report", "stat", "script", "tls", "doctor")
 
 
 class _Commands(click.Group):

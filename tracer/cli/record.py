@@ -91,6 +91,8 @@ def _report(recorder: Recorder, progress: Progress, path: str, console: _Console
 @click.option("--memory", is_flag=True, help="With --cpu, record allocations as well.")
 @click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
 @debug_dir_option
+@click.option("--census/--no-census", default=True, help="Count the tensors that are there already. [default: on]")
+@click.option("--holders", is_flag=True, help="At the end, find what holds the tensors, as `why` does.")
 @click.option("--max-size", type=Size(least=16 << 10), help="Keep only the newest data, in a file of this size.")
 @click.option("--wait", type=Seconds(), help="How long to wait for `import torch`. [default: 30s with -p and -d]")
 @click.option(

@@ -14,6 +14,7 @@ class Origin(enum.StrEnum):
     STDLIB = "stdlib"
     GENERATED = "generated"  # By torch.compile or torch.fx.
     UNKNOWN = "unknown"
+    CENSUS = "census"  # Stands in for the stack of a block that was there before the recording.
     NATIVE = "native"
     INTERPRETER = "interpreter"  # CPython's own native code.
 
@@ -67,11 +68,26 @@ class Process:
     # From when it could have allocated unseen, if it did not already have torch when recording began.
     gap_start_ns: int | None = None
     ops_attached_ns: int | None = None
+    forked: bool = False  # From another process of the recording.
+    has_census: bool = False
     first_allocation_ns: int | None = None
     last_allocation_ns: int | None = None
     end_ns: int | None = None
     ending: str | None = None  # "exit", "signal", "oom_kill", "exec" or "unknown".
     status: int | None = None  # The exit status or the signal's number.
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Blocks of one stack that one path held when the recording ended."""
+
+    process: int
+    stack: int
+    path: str
+    kind: str
+    bytes: int
+    count: int
+    viewed_bytes: int
 
 
 @dataclass
@@ -86,6 +102,7 @@ class Recording:
     ops: bool = False
     native: bool = False
     cpu_hertz: int = 0
+    holders: bool = False
     stopped_by: str | None = None  # None while it runs, and if the recorder was killed.
     losses: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -98,6 +115,7 @@ class Definitions:
     stacks: list[Stack] = field(default_factory=lambda: [Stack()])
     processes: dict[int, Process] = field(default_factory=dict)
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # By process and thread ID.
+    holdings: list[Holding] = field(default_factory=list)
     revised_frames: list[int] = field(default_factory=list)
 
     def revise(self, number: int, frame: Frame) -> None:

@@ -21,6 +21,27 @@ class State(enum.IntEnum):
     UNKNOWN = 2  # Its free may have been lost.
 
 
+class Source(enum.IntEnum):
+    """Where a block's bytes come from."""
+
+    ALLOCATOR = 0
+    SHARED = 1  # Shared memory, or a mapped file.
+    WRAPPED = 2  # Someone else's buffer, as with from_numpy.
+
+
+class Gauge(enum.IntEnum):
+    """Readings of a process's memory, in bytes."""
+
+    ANONYMOUS = 0
+    FILE = 1
+    SWAP = 2
+    HEAP_FREE = 3
+    PRIVATE = 4  # The only one that a forked worker has of these five.
+    ALLOCATED = 5
+    RESERVED = 6
+    DRIVER = 7
+
+
 class Outcome(enum.IntEnum):
     RETURNED = 0
     RAISED = 1
@@ -32,9 +53,10 @@ def _table(columns: str) -> np.dtype[np.void]:
 
 
 # `process` indexes Definitions.processes and `stack` indexes Definitions.stacks. `share` identifies
-# the file behind a `shared` block, or is 0.
+# the file behind a shared block, or is 0. A `census` block was there before the recording.
 ALLOCATION = _table(
-    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4 device:u2 shared:u1 state:u1"
+    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4"
+    " device:u2 source:u1 state:u1 census:u1"
 )
 ENDING = _table("id:i8 end_ns:i8 state:u1")
 OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 process:u4 tid:u4 outcome:u1")
@@ -42,8 +64,10 @@ OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 process:u4 tid:u4 outcome
 OLDER_FREE = _table("time_ns:i8 address:u8 bytes:i8 process:u4 tid:u4 device:u2")
 OUT_OF_MEMORY = _table("time_ns:i8 bytes:i8 stack:u4 process:u4 tid:u4 device:u2")
 SAMPLE = _table("time_ns:i8 stack:u4 process:u4 tid:u4")
+GAUGE = _table("read_ns:i8 value:i8 process:u4 device:u2 gauge:u1")
 
 LAYOUTS = {
+    "gauges": GAUGE,
     "samples": SAMPLE,
     "allocations": ALLOCATION,
     "endings": ENDING,
@@ -89,6 +113,8 @@ class Chunk:
     start_ns: int
     end_ns: int
     tables: dict[str, Table] = field(default_factory=dict)
+    # Blocks from before the recording that have only now been found. A reader never sees them here.
+    census: Table | None = None
 
     def __getitem__(self, name: str) -> Table:
         return self.tables[name] if name in self.tables else empty(LAYOUTS[name])

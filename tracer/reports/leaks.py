@@ -2,19 +2,35 @@
 
 from collections.abc import Iterator
 
-from tracer.analysis.leaks import Kind, Leak, find_leaks
+from tracer.analysis.leaks import Kind, Leak, find_leaks, working_windows
 from tracer.analysis.totals import count_older_frees
+from tracer.analysis.verdict import find_verdict
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
+from tracer.model.tables import OPEN
 from tracer.reports import text
 from tracer.reports.context import Context, Json, frame_json, site_json
+from tracer.reports.verdict import verdict_json, verdict_lines
+from tracer.reports.why import advice, describe
 
 _KINDS = {
     Kind.NEVER_FREED: "never freed",
+    Kind.FREED_LATE: "freed late, in bulk",
     Kind.GROWING_BUFFER: "a growing buffer: each block is freed, and the next is larger",
     Kind.LEVELLED_OFF: "levelled off: it grew for most of the recording and then stopped, as a cache does",
 }
 _CALLERS_SHOWN = 3
+_HOLDERS_SHOWN = 3
+
+
+def _holders(leak: Leak) -> list[Json]:
+    """Over the site's stacks and processes, largest first."""
+    by_path: dict[str, Json] = {}
+    for each in leak.holdings:
+        holder = by_path.setdefault(each.path, {"path": each.path, "kind": each.kind})
+        for name in ("bytes", "count", "viewed_bytes"):
+            holder[name] = holder.get(name, 0) + getattr(each, name)
+    return sorted(by_path.values(), key=lambda holder: -holder["bytes"])
 
 
 class LeaksReport:
@@ -25,6 +41,11 @@ class LeaksReport:
         self._sites = view.sites
         self._leaks = find_leaks(view, min_growth)
         self._older_frees = count_older_frees(view)
+        windows = working_windows(view).values()
+        start_ns, end_ns = min((w.start_ns for w in windows), default=0), max((w.end_ns for w in windows), default=OPEN)
+        # A process that was there before us counts from the first reading, whenever it first allocates.
+        was_running = any(process.gap_start_ns is None for process in view.processes.values())
+        self._verdict = find_verdict(view, view.start_ns if was_running else start_ns, min(end_ns, view.end_ns))
         self._context = Context(view)
 
     def json(self) -> Json:
@@ -37,15 +58,18 @@ class LeaksReport:
                 "bytes_per_second": round(leak.bytes_per_second),
                 "device": device_name(leak.device),
                 "pids": leak.pids,
+                "burst_bytes": leak.burst_bytes,
+                "holders": _holders(leak) if self._view.definitions.recording.holders else None,
                 "callers": [frame_json(frame) for frame in self._sites.callers(leak.stack)],
             }
             for leak in self._leaks
         ]
-        extra = {"objects": None, "growth": None, "older_frees": self._older_frees}
+        extra = {"objects": None, **verdict_json(self._verdict), "older_frees": self._older_frees}
         return {"sites": sites, **extra, **self._context.json()}
 
     def lines(self) -> Iterator[str]:
         yield from self._context.lines()
+        yield from ("", *verdict_lines(self._verdict, self._min_growth, bool(self._leaks)))
         if all(leak.kind is Kind.LEVELLED_OFF for leak in self._leaks):
             yield ""
             yield f"No line's tensors kept growing by {text.size(self._min_growth)} or more over the recording."
@@ -55,7 +79,16 @@ class LeaksReport:
             yield from self._describe(rank, leak)
         yield from text.more(len(self._leaks) - self._limit)
         piling = [leak.live_blocks for leak in self._leaks if leak.kind is Kind.NEVER_FREED]
-        if piling and 2 * self._older_frees >= min(piling):
+        if self._leaks and not self._view.definitions.recording.holders:
+            yield from (
+                "",
+                f"What holds them: `sudo tensorsnoop why -p {self._leaks[0].pids[0]}`, or record --holders.",
+            )
+        if (
+            piling
+            and not any(process.has_census for process in self._view.processes.values())
+            and 2 * self._older_frees >= min(piling)
+        ):
             yield ""
             yield f"{self._older_frees:,} blocks from before the recording were freed meanwhile. A bounded queue that"
             yield "replaces them looks like a leak until it has turned over; a longer recording tells which it is."
@@ -72,5 +105,11 @@ class LeaksReport:
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
         for caller in callers if own is None or own in callers else [*callers[:-1], own]:
             yield f"   called from {text.place(caller)}" + (f": {caller.source}" if caller.source else "")
+        if leak.burst_bytes:
+            yield f"   up to {text.size(leak.burst_bytes)} went at once, as when the garbage collector frees cycles"
+        for rank, holder in enumerate(_holders(leak)[:_HOLDERS_SHOWN]):
+            yield f"   held by {describe(holder['path'], holder['bytes'], holder['count'], holder['viewed_bytes'])}"
+            if rank == 0 and (tip := advice(holder["path"], holder["kind"], holder["bytes"], holder["viewed_bytes"])):
+                yield f"       {tip}"
         if len(self._view.processes) > 1:
             yield f"   in process {', '.join(map(str, leak.pids))}"

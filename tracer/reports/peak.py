@@ -39,7 +39,8 @@ class PeakReport:
             return
         when = text.duration(peak.time_ns - self._view.trace.start_ns)
         yield f"Peak on {device_name(peak.device)}: {text.size(peak.bytes)}, {when} into the recording."
-        yield "Blocks from before the recording are not counted."
+        if any(not each.has_census and each.gap_start_ns is None for each in self._view.processes.values()):
+            yield "Blocks from before the recording are missing from this, as there is no whole census."
         for device, size in peak.other_devices.items():
             yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."
         yield ""

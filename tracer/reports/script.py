@@ -9,12 +9,13 @@ from typing import Any
 from tracer.analysis.events import events
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
-from tracer.model.tables import Outcome, State, Table, sorted_by
+from tracer.model.tables import Outcome, Source, State, Table, sorted_by
 from tracer.reports import text
 from tracer.reports.context import Context, Json, frame_json, site_text
 
 _STATES = [state.name.lower() for state in State]
 _CACHED_STACKS = 8192
+_NO_STACK = json.dumps({"ops": None, "node": None, "stack": None, "stack_cut": False, "stack_scanned": False})[1:]
 
 
 def _dicts(table: Table) -> Iterator[dict[str, Any]]:
@@ -50,7 +51,7 @@ class ScriptReport:
         return {"type": "sample", **self._thread(row), "time_ns": row["time_ns"]}
 
     def _thread(self, row: Json) -> Json:
-        return {"pid": self._definitions.processes[row["process"]].pid, "tid": row["tid"]}
+        return {"pid": self._definitions.processes[row["process"]].pid, "tid": row["tid"] or None}
 
     def _allocation(self, row: Json) -> Json:
         return {
@@ -60,12 +61,12 @@ class ScriptReport:
             "device": device_name(row["device"]),
             "address": row["address"],
             "bytes": row["bytes"],
-            "alloc_ns": row["alloc_ns"],
+            "alloc_ns": None if row["census"] else row["alloc_ns"],
             "free_ns": row["end_ns"] if row["state"] == State.FREED else None,
             "state": _STATES[row["state"]],
-            "shared": bool(row["shared"]),
+            "source": Source(row["source"]).name.lower(),
             "weight": 1,
-            "origin": "traced",
+            "origin": "census" if row["census"] else "traced",
             "tensor_id": None,
             "category": None,
         }
@@ -104,12 +105,14 @@ class ScriptReport:
 
         for _, stack, event in self._events():
             line = json.dumps(event)
-            yield line if event["type"] == "op" else f"{line[:-1]}, {stack_keys(stack)}"
+            if event["type"] != "op":
+                line = f"{line[:-1]}, {_NO_STACK if event.get('origin') == 'census' else stack_keys(stack)}"
+            yield line
 
     def lines(self) -> Iterator[str]:
         yield from Context(self._view).lines()
         for time_ns, number, event in self._events():
-            start = f"{event['pid']:>7}/{event['tid']:<7} {time_ns / 1e9:.6f}:"
+            start = f"{event['pid']:>7}/{event['tid'] or '?':<7} {time_ns / 1e9:.6f}:"
             if event["type"] == "op":
                 took = text.duration(event["end_ns"] and event["end_ns"] - time_ns)
                 yield f"{start} op     {'  ' * event['depth']}{event['name']} {took}{' raised' * event['raised']}"

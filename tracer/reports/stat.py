@@ -39,8 +39,10 @@ class StatReport:
         rate = f", {total('allocations') / seconds:,.0f} a second" if seconds else ""
         yield from self._context.lines()
         yield ""
+        if total("census_blocks"):
+            yield f"{total('census_blocks'):>15,}  from before the recording ({text.size(total('census_bytes'))})"
         yield f"{total('allocations'):>15,}  allocations ({text.size(total('allocated_bytes'))}{rate})"
-        yield f"{total('frees'):>15,}  freed ({text.size(total('freed_bytes'))})"
+        yield f"{total('frees'):>15,}  of those freed ({text.size(total('freed_bytes'))})"
         yield f"{total('live'):>15,}  live at the end ({text.size(total('live_bytes'))})"
         if total("unknown"):
             yield f"{total('unknown'):>15,}  unknown, as their frees may have been lost"

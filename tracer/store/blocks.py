@@ -22,6 +22,7 @@ class Kind(enum.IntEnum):
     NOTES = 1
     CHECKPOINT = 2
     CHUNK = 3
+    CENSUS = 4
 
 
 class Damaged(Exception):

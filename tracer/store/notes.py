@@ -11,16 +11,16 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tracer.model.definitions import Definitions, Frame, Process, Recording, Stack
+from tracer.model.definitions import Definitions, Frame, Holding, Process, Recording, Stack
 from tracer.store.blocks import Damaged
 
-Record = TypeVar("Record", Frame, Stack, Process, Recording)
+Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding)
 
 
-_HINTS = {kind: typing.get_type_hints(kind) for kind in (Frame, Stack, Process, Recording)}
+_HINTS = {kind: typing.get_type_hints(kind) for kind in (Frame, Stack, Process, Recording, Holding)}
 
 
-def _as_json(record: Frame | Stack | Process | Recording) -> dict[str, Any]:
+def _as_json(record: Frame | Stack | Process | Recording | Holding) -> dict[str, Any]:
     values = {name: getattr(record, name) for name in _HINTS[type(record)]}
     defaults = {field.name: field.default for field in dataclasses.fields(record)}
     return {name: value for name, value in values.items() if value is not defaults[name]}
@@ -43,6 +43,7 @@ class NoteTaker:
             "recording": _as_json(now.recording) if now.recording != told.recording else None,
             "frames": [_as_json(frame) for frame in now.frames[self._frames :]],
             "stacks": [_as_json(stack) for stack in now.stacks[self._stacks :]],
+            "holdings": [_as_json(holding) for holding in now.holdings[len(told.holdings) :]],
             "processes": [[key, _as_json(process)] for key, process in processes.items()],
             "threads": [[*key, name] for key, name in now.threads.items() if told.threads.get(key) != name],
         }
@@ -50,6 +51,7 @@ class NoteTaker:
         self._revisions = len(now.revised_frames)
         told.recording = copy.deepcopy(now.recording)
         told.processes = {key: dataclasses.replace(process) for key, process in now.processes.items()}
+        told.holdings = list(now.holdings)
         told.threads = dict(now.threads)
         notes = {key: value for key, value in notes.items() if value}
         return json.dumps(notes, separators=(",", ":")).encode() if notes else None
@@ -104,6 +106,9 @@ def apply(raw: bytes, definitions: Definitions) -> None:
         stacks = [_from_json(Stack, fields) for fields in notes.get("stacks", ())]
         processes = {int(key): _from_json(Process, fields) for key, fields in notes.get("processes", ())}
         threads = {(int(process), int(tid)): str(name) for process, tid, name in notes.get("threads", ())}
+        holdings = [_from_json(Holding, fields) for fields in notes.get("holdings", ())]
+        if not all(0 <= holding.stack < len(definitions.stacks) + len(stacks) for holding in holdings):
+            raise ValueError("a holder has a stack that is not defined")
         revised = {int(key): _from_json(Frame, fields) for key, fields in notes.get("revised_frames", ())}
         used = revised.keys() | set(itertools.chain.from_iterable(stack.frames for stack in stacks))
         if used and not 0 <= min(used) <= max(used) < len(definitions.frames) + len(frames):
@@ -118,4 +123,5 @@ def apply(raw: bytes, definitions: Definitions) -> None:
         definitions.frames[number] = frame
     definitions.stacks += stacks
     definitions.processes |= processes
+    definitions.holdings += holdings
     definitions.threads |= threads

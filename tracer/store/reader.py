@@ -9,7 +9,7 @@ import numpy as np
 
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
-from tracer.model.tables import OPEN, Chunk, State, Table
+from tracer.model.tables import ALLOCATION, ENDING, OPEN, Chunk, Source, State, Table, join, project, sorted_by, where
 from tracer.store import blocks, columns, notes
 from tracer.store.blocks import Block, Damaged, Kind
 
@@ -24,6 +24,7 @@ class Trace:
         self.definitions = Definitions()
         self.damage: str | None = None
         self._checkpoints: list[Block] = []
+        self._censuses: list[Block] = []
         self._descriptor = _open(path)
         try:
             self._index()
@@ -39,6 +40,8 @@ class Trace:
             for block in blocks.scan(self._descriptor, end, self.size):
                 if block.kind == Kind.NOTES:
                     notes.apply(blocks.unpack(self._descriptor, block), self.definitions)
+                elif block.kind == Kind.CENSUS:
+                    self._censuses.append(block)
                 elif block.kind in (Kind.CHECKPOINT, Kind.CHUNK):
                     if block.start_ns < self.end_ns:
                         raise Damaged("its blocks are out of order")
@@ -73,13 +76,28 @@ class Trace:
         earlier = [block for block in self._checkpoints if block.start_ns < since_ns]
         block = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
         try:
-            yield self._read(checkpoint, tables)
+            first, found = self._read(checkpoint, tables), self._found_later(checkpoint)
+            endings = project(where(found, found["end_ns"] != OPEN), ENDING)
+            found["end_ns"], found["state"] = OPEN, State.LIVE
+            if len(found) and (tables is None or "allocations" in tables):
+                first.tables["allocations"] = sorted_by(join([first["allocations"], found], ALLOCATION), "id")
+            yield first
             for block in blocks.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size):
                 if block.kind == Kind.CHUNK:
-                    yield self._read(block, tables)
+                    chunk = self._read(block, tables)
+                    if (due := endings["end_ns"] <= chunk.end_ns).any():
+                        chunk.tables["endings"] = join([chunk["endings"], endings[due]], ENDING)
+                        endings = endings[~due]
+                    yield chunk
         except Damaged as damage:
             self.damage = f"{damage} at byte {block.offset:,}"
             self.end_ns = min(self.end_ns, block.start_ns)
+
+    def _found_later(self, checkpoint: Block) -> Table:
+        """Blocks that were live at a checkpoint, and that a census found only after it was written."""
+        later = [self._read(block, None)["allocations"] for block in self._censuses if block.offset > checkpoint.offset]
+        rows = join(later, ALLOCATION)
+        return where(rows, rows["end_ns"] > checkpoint.end_ns)
 
     def _read(self, block: Block, wanted: frozenset[str] | None) -> Chunk:
         tables = columns.decode(blocks.unpack(self._descriptor, block), wanted)
@@ -94,6 +112,7 @@ class Trace:
             "stack": (0, len(self.definitions.stacks) - 1),
             "bytes": (0, _MAX_BYTES if "id" in names else OPEN),
             "state": (0, max(State)),
+            "source": (0, max(Source)),
             "alloc_ns": (earliest, block.end_ns),
             "time_ns": (earliest, block.end_ns),
             "start_ns": (0, block.end_ns),

@@ -1,6 +1,7 @@
 """Appends to a trace, and keeps it under a size by starting its successor halfway."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
@@ -63,17 +64,29 @@ class Writer:
         """A file must hold its definitions and its live set, and some events too."""
         return max(self._max_size, 4 * file.preamble_size) if self._max_size else float("inf")
 
-    def write(self, chunk: Chunk) -> None:
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            self._write(chunk)
+            yield
         except OSError as error:
             raise Failure(
                 f"recording stopped, because {self._output.path} cannot grow: {error.strerror}",
                 "What was written is whole and can be read. Free some space, or use --max-size.",
             ) from None
 
+    def write(self, chunk: Chunk) -> None:
+        with self._explained():
+            self._write(chunk)
+
+    def write_notes(self) -> None:
+        """For what is learned after the last event."""
+        with self._explained():
+            self._file.draft.append(self._file.news(self._definitions))
+
     def _write(self, chunk: Chunk) -> None:
         data = blocks.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))
+        if chunk.census is not None:
+            data += blocks.pack(Kind.CENSUS, chunk.end_ns, chunk.end_ns, columns.encode({"allocations": chunk.census}))
         self._rows_until_checkpoint -= _CHUNK_COST_IN_ROWS + sum(map(len, chunk.tables.values()))
         if self._rows_until_checkpoint <= 0:
             data += self._checkpoint(chunk.end_ns)

@@ -10,6 +10,7 @@ from tracer.target.op_sites import OpSearch
 from tracer.target.process import LiveProcess, Mapping, load_bias
 from tracer.target.python import Interpreter, UnknownPython, find_interpreter
 from tracer.target.sites import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
+from tracer.target.wrap_sites import deleter_probes, maker_probes
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Image:
     c10_span: tuple[int, int]
     python: Interpreter | None = None
     code_free: ProbedFile | None = None
+    wrapping: list[ProbedFile] = field(default_factory=list)
     loader: ProbedFile | None = None
     loader_state: int = 0  # The address of _r_debug.
     warnings: list[str] = field(default_factory=list)
@@ -72,7 +74,18 @@ class Inspector:
             image.warnings.append(f"{error}, so allocations are recorded without Python stacks")
         with contextlib.suppress(BadElf, OSError):
             self._add_loader(process, image)
+        with contextlib.suppress(BadElf, OSError):
+            self._add_wrapping(process, image)
         return image
+
+    def _add_wrapping(self, process: LiveProcess, image: Image) -> None:
+        if mapping := lowest_mapping(process.mappings("/libtorch_cpu"), "libtorch_cpu.so"):
+            torch = self._open(process, mapping)
+            files = [ProbedFile(torch, maker_probes(torch)), ProbedFile(image.c10.elf, deleter_probes(image.c10.elf))]
+            if all(file.probes for file in files):
+                image.wrapping = files
+            else:
+                image.warnings.append("this build of PyTorch has no probe site for wrapped buffers")
 
     def _add_loader(self, process: LiveProcess, image: Image) -> None:
         if mapping := lowest_mapping(process.mappings("/ld-"), "ld-linux", "ld-2."):

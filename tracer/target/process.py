@@ -145,6 +145,21 @@ class LiveProcess:
         """The very file that is mapped, even if it is in a container or has been replaced since."""
         return ElfFile.open(self.path(f"map_files/{mapping.start:x}-{mapping.end:x}"), mapping.path)
 
+    def read_mapped_file(self, mapping: Mapping, offset: int, size: int) -> bytes:
+        path = self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
+        if not os.path.isfile(path):
+            return b""
+        with open(path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, mapping.offset + offset)
+
+    def read_into(self, buffer: memoryview, address: int) -> int:
+        """As many bytes as there are; none if the memory or the process has gone."""
+        with contextlib.suppress(OSError):
+            if self._memory is None:
+                self.reopen_memory()
+            return os.preadv(self._memory or -1, [buffer], address)
+        return 0
+
     def reopen_memory(self) -> None:
         """Needed after an exec, as the descriptor stays with the old address space."""
         descriptor = os.open(self.path("mem"), os.O_RDONLY)

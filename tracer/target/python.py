@@ -26,6 +26,7 @@ class Interpreter:
     address: int
     threads_head: int  # The address of the pointer to its first thread state.
     code_dealloc: int
+    gc_state: int = 0
 
 
 def _find_file(process: LiveProcess, mappings: list[Mapping]) -> tuple[Mapping, int, dict[str, int], str] | None:
@@ -85,16 +86,18 @@ def _validated(process: LiveProcess, python: Interpreter) -> Interpreter:
     read, layout, runtime = process.read, python.layout, python.symbols["_PyRuntime"]
     main = layout["_PyRuntimeState.interpreters.main"]
     head = layout.first("PyInterpreterState.threads.head", "PyInterpreterState.tstate_head")
+    gc_state = layout["PyInterpreterState.gc"]
     if layout.minor >= 13:
-        # These two move between patch releases, and from 3.13 on the process says where they are.
+        # These move between patch releases, and from 3.13 on the process says where they are.
         if read(runtime, 8) != b"xdebugpy":
             raise Unreadable("it has no debug offsets")
         main = word(read, runtime + layout["_Py_DebugOffsets.runtime_state.interpreters_head"]) + 8
         head = word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.threads_head"])
+        gc_state = word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.gc"])
     python.address = word(read, runtime + main)
     if not python.address:
         raise Unreadable("its interpreter is not running")
-    python.threads_head = python.address + head
+    python.threads_head, python.gc_state = python.address + head, python.address + gc_state
 
     def owner_of_first_thread() -> int:
         return word(read, word(read, python.threads_head) + layout["PyThreadState.interp"])

@@ -37,13 +37,24 @@ struct pt_regs {
 #define RETURN_ADDRESS(regs, entry_sp) user_word(entry_sp)
 """
 
-_ARGUMENTS = (
-    {"rdi", "edi", "di", "dil"},
-    {"rsi", "esi", "si", "sil"},
-    {"rdx", "edx", "dx", "dl", "dh"},
-    {"rcx", "ecx", "cx", "cl", "ch"},
-    {"r8", "r8d", "r8w", "r8b"},
+_SAVED_REGISTERS = (
+    "r15",
+    "r14",
+    "r13",
+    "r12",
+    "rbp",
+    "rbx",
+    "r11",
+    "r10",
+    "r9",
+    "r8",
+    "rax",
+    "rcx",
+    "rdx",
+    "rsi",
+    "rdi",
 )
+_ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8")
 # Never widen this to vector instructions: some kernels mistake a VEX opcode for a branch.
 _SAFE_TO_STEP = {"endbr64", "mov", "lea", "sub", "add", "test", "cmp", "xor"}
 _FLOWS = {"ret": Flow.RETURN, "repz ret": Flow.RETURN, "ud2": Flow.TRAP, "int3": Flow.TRAP, "hlt": Flow.TRAP}
@@ -94,7 +105,7 @@ def decode(code: bytes, start: int) -> list[Instruction]:
 
 def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
     """The first emulated instruction before any argument changes, else a first one that is safe to step."""
-    needed = set().union(*_ARGUMENTS[:arguments])
+    needed = set(_ARGUMENTS[:arguments])
     if code and _is_emulated(code[:2] if code[0] in (0x41, 0x0F) else code[:1]):
         return Entry(start, 0, True)
     pushed, fallback = 0, None
@@ -103,7 +114,7 @@ def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
             return Entry(instruction.address, pushed, True)
         if instruction.address == start and instruction.mnemonic in _SAFE_TO_STEP:
             fallback = Entry(start, 0, False)
-        written = {instruction.reg_name(register) for register in instruction.regs_access()[1]}
+        written = _written(instruction)
         if instruction.mnemonic == "sub" and instruction.op_str.startswith(("rsp, 0x", "rsp, 8")):
             pushed += int(instruction.op_str[5:], 0)
         elif written & (needed | {"rsp"}) or instruction.group(capstone.CS_GRP_JUMP):
@@ -124,3 +135,34 @@ def ends_with_indirect_call(code: bytes) -> bool:
         for size in range(2, 9)
         if 0xFF in code[-size:][:2]
     )
+
+
+def plt_slot(code: bytes, start: int) -> int | None:
+    """The GOT entry that a PLT stub jumps through."""
+    stub = re.match(b"(?s)(?:\xf3\x0f\x1e\xfa)?\xf2?\xff\x25(....)", code)
+    return start + stub.end() + int.from_bytes(stub[1], "little", signed=True) if stub else None
+
+
+def find_result(code: bytes, start: int) -> tuple[int, int] | None:
+    """From just after a call: the first emulated instruction, and which word of pt_regs then has the result."""
+    holders = {"rax"}
+    for instruction in _disassembler(True).disasm(code, start):
+        if _is_emulated(bytes(instruction.bytes)):
+            return (instruction.address, _SAVED_REGISTERS.index(min(holders))) if holders else None
+        destination, _, source = instruction.op_str.partition(", ")
+        copies = instruction.mnemonic == "mov" and source in holders and destination in _SAVED_REGISTERS
+        holders -= _written(instruction)
+        holders |= {destination} if copies else set()
+        if instruction.group(capstone.CS_GRP_JUMP) or instruction.group(capstone.CS_GRP_CALL):
+            break
+    return None
+
+
+def _written(instruction: Any) -> set[str]:
+    return {_full_name(instruction.reg_name(register)) for register in instruction.regs_access()[1]}
+
+
+def _full_name(register: str) -> str:
+    if part := re.fullmatch(r"[re]?([abcd])[xlh]|[re]?(si|di|bp)l?|(r\d+)[dwb]?", register):
+        return f"r{part[1]}x" if part[1] else f"r{part[2]}" if part[2] else part[3]
+    return register

@@ -1,0 +1,47 @@
+/* Buffers that tensors wrap and PyTorch did not allocate: from_numpy, frombuffer, from_blob. */
+
+/* In at::TensorMaker: the data, and the part of its deleter, a std::function, that is null if there is none. */
+#define MAKER_DATA 0
+#define MAKER_DELETER 80
+/* Older releases keep the buffer's address after the deleter in the deleter's context, and newer ones first. */
+#define OLDER_CONTEXT_DATA 32
+
+/* The address, the size and the device each come from a site of their own. */
+INLINE bool decode_wrapping(struct pt_regs *ctx, struct hit *hit, struct event *event)
+{
+    struct thread *thread = current_thread(hit->process);
+    if (!thread)
+        return false;
+    struct pt_regs *regs = &thread->registers;
+    read_kernel(regs, sizeof(*regs), ctx);
+    event->source = SOURCE_WRAPPED;
+    switch (hit->site) {
+    case SITE_WRAP_BEGIN:
+        thread->wrapped = user_word(ARGUMENT_1(regs) + MAKER_DATA);
+        thread->wrap_has_deleter = user_word(ARGUMENT_1(regs) + MAKER_DELETER) != 0;
+        thread->wrapped_size = 0;
+        return false;
+    case SITE_WRAP_SIZE:
+        thread->wrapped_size = ((u64 *)regs)[hit->op % 16];
+        event->kind = EVENT_BORROW;
+        /* With no deleter there is no later site to tell the device. Memory that can be read is the CPU's. */
+        if (thread->wrap_has_deleter || read_user(thread->window, 1, (void *)thread->wrapped))
+            return false;
+        break;
+    case SITE_WRAP_OWN:
+        event->kind = EVENT_ALLOCATE;
+        event->device = (u8)ARGUMENT_4(regs) == DEVICE_CPU ? DEVICE_CPU : ARGUMENT_4(regs);
+        if (ARGUMENT_2(regs) != thread->wrapped)
+            return false;
+        break;
+    default:
+        event->kind = EVENT_FREE;
+        event->address = user_word(ARGUMENT_1(regs));
+        event->size = user_word(ARGUMENT_1(regs) + OLDER_CONTEXT_DATA);
+        return true;
+    }
+    event->address = thread->wrapped;
+    event->size = thread->wrapped_size;
+    thread->wrapped = 0;
+    return event->address && event->size > 0;
+}

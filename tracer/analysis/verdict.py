@@ -1,0 +1,94 @@
+"""How much the processes grew, and what kind of memory that was."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracer.analysis.peak import live_at
+from tracer.analysis.timeline import distinct_blocks
+from tracer.analysis.view import Selection, View
+from tracer.model import tables
+from tracer.model.devices import CPU
+from tracer.model.tables import GAUGE, Gauge, Source, Table, where
+
+PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
+# The first reading is taken as the probes go live, and the last just after they stop.
+_SLACK_NS = 1_000_000_000
+
+
+@dataclass
+class Verdict:
+    start_ns: int
+    end_ns: int
+    growth: dict[str, int]
+    knows_heap: bool
+    # For each device: its allocated and reserved bytes, at the start and at the end.
+    devices: dict[int, dict[str, tuple[int | None, int]]] = field(default_factory=dict)
+    driver: tuple[int | None, int] | None = None
+
+    @property
+    def total(self) -> int:
+        return sum(self.growth.values())
+
+
+def _levels(view: View, readings: Table) -> Counter[str]:
+    """The parts at one moment. Together they are the anonymous, file and shared memory of every process."""
+
+    def total(*gauges: Gauge) -> int:
+        return int(readings["value"][np.isin(readings["gauge"], gauges)].sum())
+
+    live = live_at(view, min(view.trace.end_ns, int(readings["read_ns"][0])))
+    live = where(live, (live["device"] == CPU) & np.isin(live["process"], readings["process"]))
+    own = where(live, live["source"] != Source.SHARED)
+    in_workers = np.isin(own["process"], readings["process"][readings["gauge"] == Gauge.PRIVATE])
+    return Counter(
+        tensors=int(own["bytes"].sum()),
+        shared=int(distinct_blocks(where(live, live["source"] == Source.SHARED))["bytes"].sum()),
+        heap_in_use=total(Gauge.ANONYMOUS, Gauge.SWAP) - total(Gauge.HEAP_FREE) - int(own["bytes"][~in_workers].sum()),
+        heap_free=total(Gauge.HEAP_FREE),
+        workers_private=total(Gauge.PRIVATE) - int(own["bytes"][in_workers].sum()),
+        other=total(Gauge.FILE),
+    )
+
+
+def _first_and_last(readings: Table) -> tuple[int | None, int]:
+    """Summed over processes. A device reports nothing until its first event."""
+    times = readings["read_ns"]
+    first, last = (int(readings["value"][times == time].sum()) for time in (times.min(), times.max()))
+    return (first if times.min() < times.max() else None), last
+
+
+def find_verdict(view: View, start_ns: int, end_ns: int) -> Verdict | None:
+    """Between the first and the last reading within the times. Threads and devices have no share in it."""
+    view = View(view.trace, Selection(view.selection.since_ns, view.selection.until_ns, pids=view.selection.pids))
+    first = last = tables.empty(GAUGE)
+    devices = []
+    end_ns += _SLACK_NS if end_ns >= view.trace.end_ns else 0
+    for chunk in view.chunks(frozenset({"gauges"})):
+        readings = view.select(chunk["gauges"])
+        readings = where(readings, (readings["read_ns"] >= start_ns) & (readings["read_ns"] <= end_ns))
+        devices.append(where(readings, readings["gauge"] >= Gauge.ALLOCATED))
+        if len(readings := where(readings, readings["gauge"] < Gauge.ALLOCATED)):
+            first = first if len(first) else where(readings, readings["read_ns"] == readings["read_ns"][0])
+            last = where(readings, readings["read_ns"] == readings["read_ns"][-1])
+    if not len(first) or first["read_ns"][0] == last["read_ns"][0]:
+        return None
+    before, after = _levels(view, first), _levels(view, last)
+    growth = {part: after[part] - before[part] for part in PARTS}
+    # Pages of a tensor that were never touched are not resident, and that is no shrinking of the heap.
+    untouched = max(min(0, growth["heap_in_use"]), -max(0, growth["tensors"]))
+    growth["heap_in_use"] -= untouched
+    growth["other"] += untouched
+    verdict = Verdict(int(first["read_ns"][0]), int(last["read_ns"][0]), growth, Gauge.HEAP_FREE in last["gauge"])
+
+    readings = tables.join(devices, GAUGE)
+    for gauge in (Gauge.ALLOCATED, Gauge.RESERVED):
+        of_gauge = where(readings, readings["gauge"] == gauge)
+        for device in np.unique(of_gauge["device"]).tolist():
+            verdict.devices.setdefault(device, {})[gauge.name.lower()] = _first_and_last(
+                of_gauge[of_gauge["device"] == device]
+            )
+    if len(driver := where(readings, readings["gauge"] == Gauge.DRIVER)):
+        verdict.driver = _first_and_last(driver)
+    return verdict

@@ -1,0 +1,134 @@
+"""Makes blocks of wrapped buffers, so that their bytes count once however many tensors wrap them."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from probes.layouts import EVENT, Event
+from tracer.model import tables
+from tracer.model.tables import Mask, Source, Table, where
+
+_REMEMBERED_BORROWS = 10_000
+
+
+@dataclass(eq=False)
+class _Piece:
+    start: int
+    end: int
+    device: int
+    wraps: int = 0
+
+
+@dataclass
+class _Buffers:
+    """One process's. Pieces never overlap; a wrap holds all that it covers."""
+
+    pieces: list[_Piece] = field(default_factory=list)
+    wraps: dict[int, list[list[_Piece]]] = field(default_factory=lambda: defaultdict(list))
+    borrowed: set[tuple[int, int]] = field(default_factory=set)
+
+    def _gaps_and_pieces(self, start: int, end: int, device: int) -> Iterator[_Piece]:
+        at = bisect.bisect_right(self.pieces, start, key=lambda piece: piece.end)
+        while start < end:
+            known = self.pieces[at] if at < len(self.pieces) else _Piece(end, end, device)
+            piece = known if known.start <= start else _Piece(start, min(end, known.start), device)
+            at, start = at + (piece is known), piece.end
+            yield piece
+
+    def wrap(self, start: int, size: int, device: int) -> list[_Piece]:
+        """The pieces that are new."""
+        held = list(self._gaps_and_pieces(start, start + size, device))
+        self.wraps[start].append(held)
+        for piece in held:
+            piece.wraps += 1
+            if piece.wraps == 1:
+                bisect.insort(self.pieces, piece, key=lambda each: each.start)
+        return [piece for piece in held if piece.wraps == 1]
+
+    def unwrap(self, start: int) -> list[_Piece]:
+        """The pieces that nothing wraps any more. Of wraps at one address, the one that covers least goes first."""
+        held = min(self.wraps[start], key=len)
+        self.wraps[start].remove(held)
+        if not self.wraps[start]:
+            del self.wraps[start]
+        for piece in held:
+            piece.wraps -= 1
+            if not piece.wraps:
+                del self.pieces[bisect.bisect_left(self.pieces, piece.start, key=lambda each: each.start)]
+        return [piece for piece in held if not piece.wraps]
+
+    def is_new_borrow(self, start: int, size: int) -> bool:
+        if len(self.borrowed) > _REMEMBERED_BORROWS:
+            self.borrowed.clear()
+        is_new = (start, size) not in self.borrowed
+        self.borrowed.add((start, size))
+        return is_new and not any(piece.wraps for piece in self._gaps_and_pieces(start, start + size, 0))
+
+
+def inside_blocks(wraps: Table, blocks: Table) -> Mask:
+    """Which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
+    blocks = tables.sorted_by(where(blocks, blocks["source"] != Source.WRAPPED), "address")
+    starts = np.ascontiguousarray(blocks["address"])
+    ends = starts + blocks["bytes"].astype(np.uint64)
+    first = np.searchsorted(np.maximum.accumulate(ends), wraps["address"], "right")
+    last, inside = np.searchsorted(starts, wraps["address"], "right"), np.zeros(len(wraps), bool)
+    for at in np.flatnonzero(first < last).tolist():
+        wrap, near = wraps[at], blocks[first[at] : last[at]]
+        alive = (near["alloc_ns"] < int(wrap["time"])) & (int(wrap["time"]) < near["end_ns"])
+        around = (ends[first[at] : last[at]] > wrap["address"]) & (near["process"] == wrap["process"])
+        inside[at] = (alive & around).any()
+    return inside
+
+
+class Wrapping:
+    def __init__(self) -> None:
+        self._processes: dict[int, _Buffers] = defaultdict(_Buffers)
+
+    def adopt(self, blocks: Table) -> None:
+        """For a census: each storage was made by one wrap or more, and ends with the first to be undone."""
+        for row in blocks:
+            self._processes[int(row["process"])].wrap(int(row["address"]), int(row["bytes"]), int(row["device"]))
+
+    def covers(self, process: int, start: int, size: int) -> bool:
+        return any(piece.wraps for piece in self._processes[process]._gaps_and_pieces(start, start + size, 0))
+
+    def forget(self, process: int | None) -> None:
+        self._processes = defaultdict(_Buffers, {k: v for k, v in self._processes.items() if process not in (None, k)})
+
+    def as_blocks(self, events: Table, is_inside: Callable[[Table], Mask]) -> Table:
+        """From wraps and their ends to allocations and frees."""
+        begins = np.isin(events["kind"], (Event.ALLOCATE, Event.BORROW))
+        ignored = np.zeros(len(events), bool)
+        if begins.any():
+            ignored[begins] = is_inside(events[begins])
+        sources, changes = [], []
+        columns = (events[name].tolist() for name in ("kind", "process", "address", "size", "device"))
+        for at, event in enumerate(zip(*columns, strict=True)):
+            for kind, piece in () if ignored[at] else self._changes(*event):
+                sources.append(at)
+                changes.append((kind, piece.start, piece.end - piece.start, piece.device))
+        blocks = events.take(sources) if sources else tables.empty(EVENT)
+        for name, values in zip(("kind", "address", "size", "device"), zip(*changes, strict=True), strict=False):
+            blocks[name] = values
+        # A borrow is an allocation and its end at once.
+        blocks["time"] += (blocks["kind"] == Event.LOST_FREE) & (events["kind"][sources] == Event.BORROW)
+        return blocks
+
+    def _changes(self, kind: int, process: int, address: int, size: int, device: int) -> Iterator[tuple[int, _Piece]]:
+        buffers = self._processes[process]
+        if kind == Event.ALLOCATE:
+            yield from ((kind, piece) for piece in buffers.wrap(address, size, device))
+        elif kind == Event.BORROW:
+            # The tensor does not keep such a buffer alive, and its end is not seen.
+            if buffers.is_new_borrow(address, size):
+                yield from (
+                    (each, _Piece(address, address + size, device)) for each in (Event.ALLOCATE, Event.LOST_FREE)
+                )
+        elif kind == Event.LOST_FREE:
+            while address in buffers.wraps:
+                yield from ((kind, piece) for piece in buffers.unwrap(address))
+        elif address in buffers.wraps or size in buffers.wraps:
+            yield from ((kind, piece) for piece in buffers.unwrap(address if address in buffers.wraps else size))

@@ -1,0 +1,21 @@
+import click
+
+from tracer.capture.programs import require_root
+from tracer.cli.output import json_option, limit_option, print_report
+from tracer.reports.census import CensusReport
+from tracer.target.census import take_census
+from tracer.target.process import LiveProcess
+
+
+@click.command()
+@click.option("-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read.")
+@limit_option
+@json_option
+def census(pid: int, limit: int, as_json: bool) -> None:
+    """List the storages that a running process has now.
+
+    \b
+      sudo tensorsnoop census -p 4242
+    """
+    require_root()
+    print_report(CensusReport(take_census(LiveProcess.named_by_user(pid)), limit), as_json)

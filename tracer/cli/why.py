@@ -1,0 +1,21 @@
+import click
+
+from tracer.capture.programs import require_root
+from tracer.cli.output import json_option, limit_option, print_report
+from tracer.reports.why import WhyReport
+from tracer.target.holders import find_holders
+from tracer.target.process import LiveProcess
+
+
+@click.command()
+@click.option("-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read.")
+@limit_option
+@json_option
+def why(pid: int, limit: int, as_json: bool) -> None:
+    """Show what holds the tensors of a running process.
+
+    \b
+      sudo tensorsnoop why -p 4242
+    """
+    require_root()
+    print_report(WhyReport(find_holders(LiveProcess.named_by_user(pid)), limit), as_json)

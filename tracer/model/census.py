@@ -1,0 +1,57 @@
+"""What a process holds at one moment, and what holds that."""
+
+import enum
+from dataclasses import dataclass, field
+
+from tracer.model.tables import Source
+
+Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
+
+
+@dataclass(slots=True)
+class Storage:
+    """Storages that overlap, as several wrappers of one array do, are one of these."""
+
+    address: int
+    bytes: int
+    device: int
+    source: Source
+    tensors: list[Shape] = field(default_factory=list)
+    share: int = 0
+
+
+@dataclass
+class Census:
+    pid: int
+    storages: list[Storage] = field(default_factory=list)  # By device, then address.
+    scanned_bytes: int = 0
+    seconds: float = 0.0
+    # Why the answer may be partial.
+    warnings: list[str] = field(default_factory=list)
+
+
+class Hold(enum.StrEnum):
+    PATH = "path"
+    NATIVE = "native"  # No Python object refers to the start of the path.
+    CYCLE = "cycle"
+    NONE = "none"
+
+
+@dataclass
+class Holder:
+    path: str
+    kind: Hold
+    storages: list[Storage] = field(default_factory=list)
+    viewed_bytes: int = 0  # Of the tensors through which the storages are held.
+
+    @property
+    def bytes(self) -> int:
+        return sum(storage.bytes for storage in self.storages)
+
+
+@dataclass
+class Holders:
+    pid: int
+    holders: list[Holder]  # Largest first.
+    objects: int
+    warnings: list[str]

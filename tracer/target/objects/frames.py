@@ -1,0 +1,69 @@
+"""The variables of frames: those of threads, of generators and of tracebacks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from symbolizer.cpython.code import Markers
+from tracer.target.objects.types import Form, Types
+
+_MAX_THREADS = 10_000
+_MAX_FRAMES = 10_000
+_MAX_STACK = 1024
+
+
+@dataclass(frozen=True)
+class Variables:
+    code: int
+    globals: int
+    start: int  # The address of the first slot.
+    names: list[str]
+    slots: int  # More than the names where the frame's operand stack is known, as in a suspended generator.
+
+
+def _variables(types: Types, frame: int) -> Variables:
+    layout, memory = types.layout, types.memory
+    if layout.minor == 10:
+        code, scope = types.field(frame, "PyFrameObject.f_code"), types.field(frame, "PyFrameObject.f_globals")
+        start, names = frame + layout["PyFrameObject.f_localsplus"], types.local_names(code)
+        slots = len(names) + memory.number(frame + layout["PyFrameObject.f_stackdepth"], 4)
+    else:
+        code = memory.word(frame + layout.first("_PyInterpreterFrame.f_executable", "_PyInterpreterFrame.f_code")) & ~7
+        scope = types.field(frame, "_PyInterpreterFrame.f_globals")
+        start, names = frame + layout["_PyInterpreterFrame.localsplus"], types.local_names(code)
+        if layout.minor >= 14:
+            slots = (types.field(frame, "_PyInterpreterFrame.stackpointer") - start) // 8
+        else:
+            slots = memory.number(frame + layout["_PyInterpreterFrame.stacktop"], 4)
+    return Variables(code, scope, start, names, slots if len(names) <= slots < len(names) + _MAX_STACK else len(names))
+
+
+def variables_of(types: Types, address: int, form: Form) -> Variables | None:
+    """Of a frame object or a generator. In 3.10 a generator has a frame object of its own instead."""
+    layout = types.layout
+    if layout.minor == 10:
+        return _variables(types, address) if form is Form.FRAME else None
+    if form is Form.FRAME:
+        return _variables(types, types.field(address, "PyFrameObject.f_frame"))
+    if types.memory.number(address + layout["PyGenObject.gi_frame_state"], 1) >= layout["FRAME_COMPLETED"]:
+        return None
+    return _variables(types, address + layout["PyGenObject.gi_iframe"])
+
+
+def running_frames(types: Types) -> Iterator[Variables]:
+    """Every thread's, outermost first."""
+    layout, memory, markers = types.layout, types.memory, Markers(types.layout)
+    state = memory.word(types.python.threads_head)
+    seen: set[int] = set()
+    while state and state not in seen and len(seen) < _MAX_THREADS:
+        seen.add(state)
+        frame = memory.word(state + layout.first(*(f"PyThreadState.{n}" for n in ("current_frame", "frame", "cframe"))))
+        if "_PyCFrame.current_frame" in layout:
+            frame = types.field(frame, "_PyCFrame.current_frame")
+        frames: dict[int, None] = {}
+        while frame and frame not in frames and len(frames) < _MAX_FRAMES:
+            frames[frame] = None
+            frame = memory.word(frame + layout.first("_PyInterpreterFrame.previous", "PyFrameObject.f_back"))
+        for frame in reversed(frames):
+            if not markers.is_shim(memory.number(frame + markers.offset, 1)):
+                yield _variables(types, frame)
+        state = types.field(state, "PyThreadState.next")

@@ -1,0 +1,157 @@
+"""Every object that can refer to another, and those references, as arrays."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.model.tables import Integers, Mask
+from tracer.target.objects.references import References, Spans
+from tracer.target.objects.types import Form, Type, Types
+from tracer.target.snapshot import could_be_pointers
+
+MAX_OBJECTS = 50_000_000
+MAX_SLOTS = 2_000_000_000
+_MAX_ROUNDS = 200
+_BATCH = 1 << 18
+_GC_HEADER = 16
+_GC_STATE_BYTES = 320
+CHANGED = "the process changed while it was read, so some holders may be missing"
+TOO_LARGE = "the process has too many objects to read them all"
+
+
+def _tracked_objects(types: Types) -> tuple[Integers, bool]:
+    """All that the cyclic collector knows, reachable or not, and whether its lists were whole.
+
+    The lists' heads move between releases. A head is any pair of words whose neighbour points back at it.
+    """
+    word, found, whole = types.memory.word, array("q"), True
+    for head in range(types.python.gc_state, types.python.gc_state + _GC_STATE_BYTES, 8):
+        forward, back = word(head) & ~3, word(head + 8) & ~3
+        if not forward or (word(forward + 8) & ~3 != head and word(back) & ~3 != head):
+            continue
+        # A list that broke underfoot is followed from its other end too.
+        for link, opposite in ((0, 8), (8, 0)):
+            previous, current = head, word(head + link) & ~3
+            while current != head and word(current + opposite) & ~3 == previous and len(found) < MAX_OBJECTS:
+                found.append(current)
+                previous, current = current, word(current + link) & ~3
+            if current == head:
+                break
+            whole = False
+    return np.frombuffer(found, np.int64) + _GC_HEADER, whole
+
+
+def _slots(spans: Spans) -> Iterator[tuple[Integers, Integers]]:
+    """The owner and the address of every slot, a batch at a time."""
+    ends: Integers = np.cumsum(spans.counts)
+    for first in range(0, int(ends[-1]) if len(ends) else 0, _BATCH):
+        numbers = np.arange(first, min(first + _BATCH, int(ends[-1])), dtype=np.int64)
+        span = np.searchsorted(ends, numbers, "right")
+        index: Integers = numbers - ends[span] + spans.counts[span]
+        yield spans.owners[span], spans.starts[span] + index * spans.strides[span]
+
+
+def _sorted_unique(values: Integers) -> Integers:
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) != 0]
+
+
+class Graph:
+    """Objects are numbered in the order of their addresses. Edges are sorted by their source."""
+
+    def __init__(self, types: Types, seeds: Sequence[int]) -> None:
+        self.types = types
+        self.warnings: list[str] = []
+        self.kinds: list[Type] = []
+        self._numbers: dict[int, int] = {}
+        self._slots_left = MAX_SLOTS
+        self._edges: list[tuple[NDArray[Any], ...]] = []
+        self.references = References(types)
+
+        tracked, whole = _tracked_objects(types)
+        self.addresses = np.zeros(0, np.int64)
+        new = np.concatenate([tracked, np.array(seeds, np.int64)])
+        # Later rounds find what the collector does not track, such as arrays and tuples of them.
+        for _ in range(_MAX_ROUNDS):
+            new = _sorted_unique(new[self.index(new) < 0])
+            new = np.concatenate([batch[self._kinds_of(batch) >= 0] for batch in _batches(new)])
+            if not len(new) or len(self.addresses) > MAX_OBJECTS:
+                break
+            self.addresses = np.sort(np.concatenate([self.addresses, new]), kind="stable")
+            new = np.concatenate([self._expand(batch) for batch in _batches(new)])
+        self.warnings += [] if whole else [CHANGED]
+        self.warnings += [TOO_LARGE] if len(new) or self._slots_left < 0 or types.memory.is_full else []
+        self._finish()
+
+    def index(self, addresses: Integers) -> Integers:
+        """-1 for an address that is no object's."""
+        if not len(self.addresses):
+            return np.full(len(addresses), -1)
+        at = np.minimum(np.searchsorted(self.addresses, addresses), len(self.addresses) - 1)
+        return np.where(self.addresses[at] == addresses, at, -1)
+
+    def _kinds_of(self, addresses: Integers) -> Integers:
+        """Indices into `kinds`; -1 for what is no object, or can refer to nothing."""
+        pointers = self.types.memory.words(addresses + self.types.layout["PyObject.ob_type"])
+        pointers = np.where(could_be_pointers(pointers), pointers, 0)
+        distinct = _sorted_unique(pointers)
+        for pointer in set(distinct.tolist()) - self._numbers.keys():
+            kind = self.types.at(pointer)
+            self._numbers[pointer] = len(self.kinds) if kind and kind.form is not Form.LEAF else -1
+            self.kinds += [kind] if kind and kind.form is not Form.LEAF else []
+        numbers = np.array([self._numbers[pointer] for pointer in distinct.tolist()], np.int64)
+        return numbers[np.searchsorted(distinct, pointers)]
+
+    def _expand(self, objects: Integers) -> Integers:
+        """Notes the references of these objects, and gives those that they lead to and are not known yet."""
+        memory, found = self.types.memory, [np.zeros(0, np.int64)]
+        # The fields of an object that has been freed are not references.
+        objects = objects[memory.words(objects) & 0xFFFFFFFF != 0]
+        for spans in self.references.spans(objects, self.kinds, self._kinds_of(objects)) if len(objects) else ():
+            for owners, slots in _slots(spans):
+                self._slots_left -= len(slots)
+                if self._slots_left < 0:
+                    break
+                # Python 3.14 tags the references in a frame.
+                targets = memory.words(slots) & ~int(self.types.layout.minor >= 14)
+                keep = np.flatnonzero(could_be_pointers(targets))
+                keep = keep[self._kinds_of(targets[keep]) >= 0]
+                self._edges.append(
+                    (objects[owners[keep]], targets[keep], slots[keep], np.full(len(keep), spans.are_keys))
+                )
+                found.append(targets[keep][self.index(targets[keep]) < 0])
+        return np.concatenate(found)
+
+    def _finish(self) -> None:
+        def joined(column: int, as_index: bool = False) -> Integers:
+            parts = [self.index(each[column]).astype(np.int32) if as_index else each[column] for each in self._edges]
+            return np.concatenate(parts) if parts else np.zeros(0, np.int64)
+
+        sources, targets = joined(0, as_index=True), joined(1, as_index=True)
+        order = np.flatnonzero(targets >= 0)
+        order = order[np.argsort(sources[order], kind="stable")]
+        self.sources, self.targets, self.slots = sources[order], targets[order], joined(2)[order]
+        self.is_key = joined(3)[order].astype(bool)
+        self._edges.clear()
+        self.first_edge = np.searchsorted(self.sources, np.arange(len(self.addresses) + 1, dtype=np.int32))
+        self.kind_of = np.concatenate([self._kinds_of(batch) for batch in _batches(self.addresses)]).astype(np.int32)
+        self.forms = np.array([kind.form for kind in self.kinds], np.uint8)[self.kind_of]
+
+    def kind(self, number: int) -> Type:
+        return self.kinds[int(self.kind_of[number])]
+
+    def edges_from(self, objects: Integers) -> Integers:
+        starts, counts = self.first_edge[objects], self.first_edge[objects + 1] - self.first_edge[objects]
+        return np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)
+
+    def held_from_outside(self) -> Mask:
+        """Objects with more references than other objects account for, as the cyclic collector reasons."""
+        counts = np.concatenate([self.types.memory.words(batch) & 0xFFFFFFFF for batch in _batches(self.addresses)])
+        return counts > np.bincount(self.targets, minlength=len(counts))
+
+
+def _batches(values: Integers) -> Iterator[Integers]:
+    return (values[start : start + _BATCH] for start in range(0, max(1, len(values)), _BATCH))

@@ -1,0 +1,151 @@
+"""Where objects keep their references, worked out for many objects at once."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.model.tables import Integers
+from tracer.target.objects.frames import variables_of
+from tracer.target.objects.types import Form, Type, Types
+
+_MAX_ITEMS = 1 << 28
+# collections.deque is private, and the same in every version: its blocks, its indices, and a block's items.
+_DEQUE_FIELDS, _DEQUE_BLOCK_ITEMS = 24, 64
+_MANAGED_DICT, _MANAGED_VALUES_311 = -24, -32
+
+
+class Spans(NamedTuple):
+    """Runs of slots that may hold references."""
+
+    owners: Integers  # Indices into the objects that were given.
+    starts: Integers
+    counts: Integers
+    strides: Integers
+    are_keys: bool = False
+
+
+class DictTables(NamedTuple):
+    entries: Integers  # The address of the first key.
+    counts: Integers
+    strides: Integers
+
+
+def _spans(owners: Integers, starts: Integers, counts: Integers | int, strides: Integers | int = 8) -> Spans:
+    counts, strides = np.broadcast_to(counts, len(owners)), np.broadcast_to(strides, len(owners))
+    return Spans(owners, starts, np.where((counts > 0) & (counts < _MAX_ITEMS), counts, 0), strides)
+
+
+class References:
+    def __init__(self, types: Types) -> None:
+        self._types = types
+        self._memory = types.memory
+        self._layout = types.layout
+
+    def _field(self, addresses: Integers, member: str) -> Integers:
+        return self._memory.words(addresses + self._layout[member])
+
+    def tables(self, keys: Integers) -> DictTables:
+        """From the addresses of PyDictKeysObjects."""
+        layout = self._layout
+        if layout.minor == 10:
+            size = self._field(keys, "PyDictKeysObject.dk_size")
+            index_bytes = size * np.select([size <= 0xFF, size <= 0xFFFF, size <= 0xFFFFFFFF], [1, 2, 4], 8)
+            has_hash = np.ones(len(keys), bool)
+        else:
+            index_bytes = 1 << (self._memory.bytes_at(keys + layout["PyDictKeysObject.dk_log2_index_bytes"]) & 63)
+            has_hash = self._memory.bytes_at(keys + layout["PyDictKeysObject.dk_kind"]) == layout["DICT_KEYS_GENERAL"]
+        entries = keys + layout["PyDictKeysObject.dk_indices"] + index_bytes + 8 * has_hash
+        counts = self._field(keys, "PyDictKeysObject.dk_nentries")
+        return DictTables(entries, np.where(counts <= index_bytes, counts, 0), 16 + 8 * has_hash)
+
+    def dict_values(self, dicts: Integers) -> tuple[DictTables, Integers, Integers]:
+        """Also where each dict's values begin, and their stride."""
+        tables, apart = (
+            self.tables(self._field(dicts, "PyDictObject.ma_keys")),
+            self._field(dicts, "PyDictObject.ma_values"),
+        )
+        starts = np.where(apart != 0, apart + self._layout.get("PyDictValues.values", 0), tables.entries + 8)
+        return tables, starts, np.where(apart != 0, 8, tables.strides)
+
+    def inline_values(
+        self, objects: Integers, kinds: Integers, flags: Integers, sizes: Integers
+    ) -> tuple[DictTables, Integers]:
+        """The attributes of instances that have no dict yet: their keys, and where their values begin or 0."""
+        layout, memory = self._layout, self._memory
+        pointer = memory.words(objects + _MANAGED_DICT)
+        if layout.minor == 11:
+            values = memory.words(objects + _MANAGED_VALUES_311)
+        elif layout.minor == 12:
+            values = np.where(pointer & 1, pointer + 1, 0)
+        else:
+            values = objects + sizes
+            valid = memory.bytes_at(values + layout["PyDictValues.valid"]) != 0
+            values = np.where((flags & layout["Py_TPFLAGS_INLINE_VALUES"] != 0) & (pointer == 0) & valid, values, 0)
+        keys = np.where(values != 0, self._field(kinds, "PyHeapTypeObject.ht_cached_keys"), 0)
+        return self.tables(keys), np.where(values != 0, values + layout["PyDictValues.values"], 0)
+
+    def _own_words(self, kind: Type) -> tuple[int, int]:
+        """The words of the struct itself that may be references, as an offset and a count."""
+        layout = self._layout
+        skipped = {
+            Form.LIST: layout["sizeof(PyListObject)"],
+            Form.DICT: layout["sizeof(PyDictObject)"],
+            Form.SET: layout["sizeof(PySetObject)"],
+            Form.TUPLE: kind.basic_size,
+            Form.CACHE_LINK: 32,  # Its links to its neighbours are borrowed.
+        }.get(kind.form, 16)
+        end = kind.basic_size
+        if kind.form is Form.GENERATOR:
+            end = layout.get("PyGenObject.gi_iframe", end)
+        elif kind.form is Form.FRAME:
+            end = layout.first("PyFrameObject.f_localsplus", "PyFrameObject._f_frame_data")
+        elif self._types.python.symbols["PyType_Type"] in kind.bases:
+            # A static type is shorter than `type` says, and only a type's dict leads anywhere.
+            skipped, end = layout["PyTypeObject.tp_dict"], layout["PyTypeObject.tp_dict"] + 8
+        return skipped, (end - skipped) // 8
+
+    def spans(self, objects: Integers, kinds: list[Type], kind_of: Integers) -> Iterator[Spans]:
+        layout, everyone = self._layout, np.arange(len(objects))
+        facts = np.array([(k.form, k.address, k.flags, k.basic_size, *self._own_words(k)) for k in kinds], np.int64)
+        forms, addresses, flags, sizes, offsets, counts = (column[kind_of] for column in facts.T)
+        yield _spans(everyone, objects + offsets, counts)
+
+        def having(form: Form) -> tuple[Integers, Integers]:
+            return everyone[forms == form], objects[forms == form]
+
+        owners, lists = having(Form.LIST)
+        yield _spans(owners, self._field(lists, "PyListObject.ob_item"), self._field(lists, "PyVarObject.ob_size"))
+        owners, tuples = having(Form.TUPLE)
+        yield _spans(owners, tuples + layout["PyTupleObject.ob_item"], self._field(tuples, "PyVarObject.ob_size"))
+        owners, sets = having(Form.SET)
+        yield _spans(owners, self._field(sets, "PySetObject.table"), self._field(sets, "PySetObject.mask") + 1, 16)
+        owners, dicts = having(Form.DICT)
+        tables, starts, strides = self.dict_values(dicts)
+        yield _spans(owners, starts, tables.counts, strides)
+        yield _spans(owners, tables.entries, tables.counts * (tables.strides == 24), 24)._replace(are_keys=True)
+        if layout.minor > 10:
+            owners = everyone[flags & layout["Py_TPFLAGS_MANAGED_DICT"] != 0]
+            yield _spans(owners, objects[owners] + _MANAGED_DICT, 1)
+            tables, starts = self.inline_values(objects[owners], addresses[owners], flags[owners], sizes[owners])
+            yield _spans(owners, starts, tables.counts)
+
+        rows = [
+            (owner, *span)
+            for owner in everyone[np.isin(forms, (Form.DEQUE, Form.FRAME, Form.GENERATOR))].tolist()
+            for span in self._irregular(int(objects[owner]), Form(int(forms[owner])))
+        ]
+        owners, starts, counts = np.array(rows, np.int64).reshape(-1, 3).T
+        yield _spans(owners, starts, counts)
+
+    def _irregular(self, address: int, form: Form) -> Iterator[tuple[int, int]]:
+        if form is not Form.DEQUE:
+            if variables := variables_of(self._types, address, form):
+                yield variables.start, variables.slots
+            return
+        block, _, first = (self._memory.word(address + _DEQUE_FIELDS + 8 * index) for index in range(3))
+        left = min(self._types.field(address, "PyVarObject.ob_size"), _MAX_ITEMS)
+        while left > 0 and block and 0 <= first < _DEQUE_BLOCK_ITEMS:
+            yield block + 8 + 8 * first, min(left, _DEQUE_BLOCK_ITEMS - first)
+            left -= _DEQUE_BLOCK_ITEMS - first
+            block, first = self._memory.word(block + 8 + 8 * _DEQUE_BLOCK_ITEMS), 0

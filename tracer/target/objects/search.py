@@ -1,0 +1,130 @@
+"""Breadth-first search from roots that are added a class at a time, the most telling first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracer.model.census import Hold
+from tracer.model.tables import Integers
+from tracer.target.objects.graph import Graph
+from tracer.target.objects.labels import GLOBALS, Labels
+from tracer.target.objects.types import Form
+from tracer.target.paths import Path
+
+MAX_DEPTH = 10_000
+_UNREACHED, _RESERVED, _ROOT = -1, -2, -3
+
+
+class Search:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.warnings: list[str] = []
+        self._labels = Labels(graph)
+        # The edge by which each object was first reached, or one of the three states.
+        self._via = np.full(len(graph.addresses), _UNREACHED, np.int64)
+        self._pending: list[int] = []
+        self._paths: dict[int, tuple[Path, object]] = {}
+        self._root_slots: dict[int, int] = {}
+        self._roots: dict[str, Path] = {}
+        self._follows_keys = False
+
+    def root(self, kind: Hold, text: str) -> Path:
+        return self._roots.setdefault(text, Path(kind, text, text))
+
+    def module_scopes(self) -> dict[int, tuple[str, str]]:
+        """From the address of each module's dict to its name and its file."""
+        graph, types, scopes = self.graph, self.graph.types, {}
+        modules = np.flatnonzero(graph.forms == Form.MODULE)
+        self._via[modules] = _RESERVED
+        # The dict is the first field, and these are among its first entries.
+        dicts = types.memory.words(graph.addresses[modules] + 16)
+        tables, starts, strides = graph.references.dict_values(dicts)
+        for scope, keys, count, key_stride, values, stride in np.stack([dicts, *tables, starts, strides], 1).tolist():
+            entries = {
+                types.string(types.memory.word(keys + key_stride * at)): types.memory.word(values + stride * at)
+                for at in range(min(count, 10))
+            }
+            if name := types.string(entries.get("__name__", 0)):
+                scopes[scope] = name, types.string(entries.get("__file__", 0), 1024) or "<frozen builtin>"
+        return scopes
+
+    def reserve(self, addresses: Sequence[int]) -> None:
+        numbers = self.graph.index(np.array(addresses, np.int64))
+        self._via[numbers[numbers >= 0]] = _RESERVED
+
+    def add_roots(self, addresses: Sequence[int], paths: Sequence[Path], role: object = None, slot: int = 0) -> None:
+        numbers = self.graph.index(np.array([address % (1 << 63) for address in addresses], np.int64))
+        for number, path in zip(numbers.tolist(), paths, strict=True):
+            if number >= 0 and self._via[number] == (_RESERVED if role == GLOBALS else _UNREACHED):
+                self._via[number] = _ROOT
+                self._paths[number] = path, role
+                self._root_slots[number] = slot
+                self._pending.append(number)
+
+    def allow_keys(self) -> None:
+        """A tensor that is a dict's key, as in an optimizer's state, mostly has a better name elsewhere."""
+        self._follows_keys = True
+        self._pending += np.unique(
+            self.graph.sources[self.graph.is_key & (self._via[self.graph.sources] != _UNREACHED)]
+        ).tolist()
+
+    def run(self, max_depth: int = MAX_DEPTH) -> Integers:
+        """The objects that the new roots reach, nearest first."""
+        graph, frontier = self.graph, np.array(self._pending, np.int64)
+        levels, self._pending = [frontier], []
+        while len(frontier):
+            edges = graph.edges_from(frontier)
+            edges = edges[(self._via[graph.targets[edges]] == _UNREACHED) & (self._follows_keys | ~graph.is_key[edges])]
+            # Backwards, so that of several edges to one object the first is written last.
+            self._via[graph.targets[edges[::-1]]] = edges[::-1]
+            frontier = graph.targets[edges[self._via[graph.targets[edges]] == edges]].astype(np.int64)
+            levels.append(frontier)
+            if len(levels) > max_depth and len(frontier):
+                self.warnings = [f"objects that are nested more than {max_depth:,} deep were not followed"]
+                break
+        return np.concatenate(levels)
+
+    def slot_of(self, number: int) -> int:
+        """Where the reference by which the object was reached is kept; 0 if that is not known."""
+        return int(self.graph.slots[self._via[number]]) if self._via[number] >= 0 else self._root_slots.get(number, 0)
+
+    def path_to(self, number: int) -> Path:
+        chain = []
+        while number not in self._paths and self._via[number] >= 0:
+            chain.append(number)
+            number = int(self.graph.sources[self._via[number]])
+        if number not in self._paths:
+            self._paths[number] = self.root(Hold.NATIVE, f"<{self.graph.kind(number).name} held by native code>"), None
+        path, role = self._paths[number]
+        for step in reversed(chain):
+            label = self._labels.of(int(self._via[step]), role)
+            path, role = path.then(label.folded, label.exact), label.role
+            if step != chain[0]:
+                self._paths[step] = path, role
+        return path
+
+    def add_outside_roots(self) -> None:
+        """Their paths are made only if they lead to a tensor."""
+        numbers = np.flatnonzero(self.graph.held_from_outside() & (self._via == _UNREACHED))
+        self._via[numbers] = _ROOT
+        self._pending += numbers.tolist()
+
+    def add_cycle_roots(self) -> None:
+        """What is left is garbage. Going backwards from a tensor in it ends in the cycle that keeps it."""
+        graph, unreached = self.graph, self._via == _UNREACHED
+        among = unreached[graph.sources] & unreached[graph.targets]
+        referrer = np.full(len(unreached), -1)
+        referrer[graph.targets[among]] = graph.sources[among]
+        seen: set[int] = set()
+        for number in np.flatnonzero(unreached & np.isin(graph.forms, (Form.TENSOR, Form.STORAGE))).tolist():
+            trail = []
+            while number >= 0 and number not in seen:
+                seen.add(number)
+                trail.append(number)
+                number = int(referrer[number])
+            if number in trail:
+                heap_type = graph.types.layout["Py_TPFLAGS_HEAPTYPE"]
+                # An instance of a class says more than a dict or a bound method.
+                start = max(trail[trail.index(number) :], key=lambda each: graph.kind(each).flags & heap_type)
+                path = self.root(Hold.CYCLE, f"<unreachable cycle> {graph.kind(start).name}")
+                self.add_roots([int(graph.addresses[start])], [path])

@@ -1,0 +1,73 @@
+"""A copy of the parts of a process's memory that have been asked for, read many words at a time."""
+
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.model.tables import Integers
+from tracer.target.pages import Pages
+
+_SHIFT = 14
+_BLOCK_BYTES = 1 << _SHIFT
+_BLOCK_WORDS = _BLOCK_BYTES // 8
+_MAP_NORESERVE = 0x4000
+_MAX_BYTES = 8 << 30
+_HIGHEST_ADDRESS = 1 << 56
+
+
+class Snapshot(dict[int, int]):
+    """From a block's number to its place in the copy. Place 0 is zeros, for what is not there."""
+
+    def __init__(self, pages: Pages) -> None:
+        super().__init__()
+        self.pages = pages
+        self.is_full = False
+        self._used = 1
+        self._bytes = mmap.mmap(-1, _MAX_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self._array = np.frombuffer(self._bytes, np.int64)
+        self._words = memoryview(self._bytes).cast("q")
+
+    def __missing__(self, block: int) -> int:
+        start = block << _SHIFT
+        self.is_full = self._used * _BLOCK_BYTES == _MAX_BYTES
+        if not 0 < start < _HIGHEST_ADDRESS or self.is_full:
+            return 0
+        data = self.pages.read(start, _BLOCK_BYTES)
+        self[block] = self._used if data.count(0) < _BLOCK_BYTES else 0
+        if self[block]:
+            self._bytes[self._used << _SHIFT : (self._used + 1) << _SHIFT] = data
+            self._used += 1
+        return self[block]
+
+    def word(self, address: int) -> int:
+        """Signed, and of the aligned word that has the address."""
+        return self._words[(self[address >> _SHIFT] << _SHIFT | address & _BLOCK_BYTES - 1) >> 3]
+
+    def read(self, address: int, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            at = address + len(data)
+            start = self[at >> _SHIFT] << _SHIFT
+            data += self._bytes[start + at % _BLOCK_BYTES : start + _BLOCK_BYTES][: size - len(data)]
+        return data
+
+    def number(self, address: int, size: int) -> int:
+        return int.from_bytes(self.read(address, size), "little", signed=True)
+
+    def text(self, address: int, limit: int = 200) -> str:
+        return self.read(address, limit).partition(b"\0")[0].decode(errors="replace")
+
+    def words(self, addresses: Integers) -> Integers:
+        blocks = addresses >> _SHIFT
+        starts = np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
+        places = np.fromiter(map(self.__getitem__, blocks[starts].tolist()), np.int64, len(starts))
+        places = np.repeat(places, np.diff(starts, append=len(blocks)))
+        return self._array[places * _BLOCK_WORDS + (addresses % _BLOCK_BYTES >> 3)]
+
+    def bytes_at(self, addresses: Integers) -> Integers:
+        return self.words(addresses) >> addresses % 8 * 8 & 255
+
+
+def could_be_pointers(values: Integers) -> NDArray[np.bool_]:
+    return (values > 0xFFFF) & (values < _HIGHEST_ADDRESS) & (values & 7 == 0)

@@ -1,0 +1,137 @@
+"""c10::StorageImpl and c10::TensorImpl, whose offsets are worked out from the objects of each process."""
+
+import contextlib
+import math
+import os
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symbolizer.elf import BadElf
+from symbolizer.memory import Read, Unreadable
+from tracer.model.devices import CPU
+from tracer.target.pages import Pages
+from tracer.target.process import load_bias
+
+# Enough for every field that is read, and within the smallest known size of each struct.
+STORAGE_WORDS, TENSOR_WORDS = 9, 24
+_INLINE_DIMENSIONS = 5
+_MAX_DIMENSIONS = 64
+_MAX_REFERENCES = 1 << 28
+_DEVICE_TYPES = 21
+_META = 14
+# c10::ScalarType, whose numbers never change as they are in saved files, with each one's bytes.
+_FIRST_DTYPES = """uint8:1 int8:1 int16:2 int32:4 int64:8 float16:2 float32:4 float64:8 complex32:4 complex64:8
+complex128:16 bool:1 qint8:1 quint8:1 qint32:4 bfloat16:2 quint4x2:1 quint2x4:1 bits1x8:1 bits2x4:1 bits4x2:1 bits8:1
+bits16:2 float8_e5m2:1 float8_e4m3fn:1 float8_e5m2fnuz:1 float8_e4m3fnuz:1 uint16:2 uint32:4 uint64:8"""
+DTYPES = [(name, int(size)) for name, size in (each.split(":") for each in _FIRST_DTYPES.split())]
+DTYPES += [(f"{sign}int{bits}", 1) for sign in ("u", "") for bits in range(1, 8)]
+DTYPES += [("float8_e8m0fnu", 1), ("float4_e2m1fn_x2", 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class StorageObject:
+    address: int
+    data: int
+    bytes: int
+    device: int
+    deleter: int
+    context: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorObject:
+    address: int
+    storage: int
+    autograd: int
+    python: int
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    bytes: int  # Of its own elements, which for a view are fewer than its storage's.
+
+
+def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
+    """What the first word of a storage is, and of a tensor of any subclass."""
+    storages: set[int] = set()
+    tensors: set[int] = set()
+    program = ""
+    with contextlib.suppress(OSError):
+        program = os.readlink(pages.process.path("exe"))
+    for mapping in pages.mappings:
+        if mapping.offset == 0 and (mapping.path == program or mapping.name.startswith(("libc10.so", "libtorch_cpu"))):
+            with contextlib.suppress(OSError, BadElf), pages.process.open_file(mapping) as elf:
+                for symbol in elf.find_symbols(rb"_ZTVN(?:3c1011StorageImpl|\w{0,60}TensorImpl)E"):
+                    found = storages if "Storage" in symbol.name else tensors
+                    found.add(load_bias(elf, mapping) + symbol.address + 16)
+    return storages, tensors
+
+
+def is_referenced(counts: Any) -> Any:
+    """Of an object's second word, or of many. A freed object may be as it was, but for a count of zero."""
+    return (counts & 0xFFFFFFFF != 0) & (counts & 0xFFFFFFFF < _MAX_REFERENCES)
+
+
+@dataclass
+class TensorLayout:
+    storage_vtables: set[int]
+    tensor_vtables: set[int]
+    first: int = 2  # In words: the first field after the counts of references.
+    sizes: int | None = None  # In words: the number of dimensions, which the sizes follow.
+
+    def discover(self, pages: Pages, storages: Sequence[Sequence[int]], tensors: Sequence[Sequence[int]]) -> bool:
+        """False if the objects do not look as any known PyTorch makes them."""
+        owning = [words for words in storages[:1000] if words[2] or words[3]]
+        if owning:
+            # A DataPtr is the data, then its deleter, which is code.
+            votes = pages.is_code(np.array(owning, np.uint64).ravel()).reshape(len(owning), -1).sum(axis=0)
+            self.first = 2 if votes[3] >= votes[4] else 3
+            if not votes[self.first + 1]:
+                return False
+        # The sizes must multiply to the number of elements. Zeros and ones would agree by chance.
+        agreeing = Counter(
+            at
+            for words in tensors[:1000]
+            for at in range(self.first + 4, TENSOR_WORDS - 13)
+            if words[at] <= _INLINE_DIMENSIONS and math.prod(words[at + 1 :][: words[at]]) == words[at + 12] > 0
+            for _ in range(1 if words[at + 12] == 1 else 10)
+        )
+        self.sizes = agreeing.most_common(1)[0][0] if agreeing else None
+        return True
+
+    def storage(self, address: int, words: Sequence[int]) -> StorageObject | None:
+        """None for one that owns no bytes, or is no storage."""
+        data, deleter, context, device, size = words[self.first : self.first + 5]
+        kind = device & 0xFF
+        sound = words[0] in self.storage_vtables and is_referenced(words[1]) and kind < _DEVICE_TYPES
+        if not (sound and data and 0 < size < 1 << 50 and kind != _META):
+            return None
+        return StorageObject(address, data, size, CPU if kind == CPU else device & 0xFFFF, deleter, context)
+
+    def tensor(self, address: int, words: Sequence[int], read: Read) -> TensorObject | None:
+        if words[0] not in self.tensor_vtables or not is_referenced(words[1]):
+            return None
+        shape, dtype, size, python = None, None, 0, 0
+        if (at := self.sizes) is not None:
+            sizes, index, python = words[at + 1 :][: words[at]], words[at + 13] & 0xFFFF, words[at - 1] & ~7
+            if _INLINE_DIMENSIONS < words[at] <= _MAX_DIMENSIONS:
+                with contextlib.suppress(Unreadable):
+                    sizes = struct.unpack(f"{words[at]}Q", read(words[at + 1], 8 * words[at]))
+            if len(sizes) == words[at] and math.prod(sizes) == words[at + 12]:
+                shape = tuple(sizes)
+                dtype, width = DTYPES[index] if index < len(DTYPES) else (None, 0)
+                size = width * words[at + 12]
+        return TensorObject(address, words[self.first], words[self.first + 1], python, shape, dtype, size)
+
+    def read_storage(self, read: Read, address: int) -> StorageObject | None:
+        with contextlib.suppress(Unreadable):
+            return self.storage(address, struct.unpack(f"{STORAGE_WORDS}Q", read(address, 8 * STORAGE_WORDS)))
+        return None
+
+    def read_tensor(self, read: Read, address: int) -> TensorObject | None:
+        with contextlib.suppress(Unreadable):
+            return self.tensor(address, struct.unpack(f"{TENSOR_WORDS}Q", read(address, 8 * TENSOR_WORDS)), read)
+        return None
