@@ -91,6 +91,8 @@ class Unwound(enum.IntEnum):
 NO_CHAIN = 0
 UNKNOWN_CHAIN = 1
 BOXED_OP = 0
+# In place of the number of a register, for a value that has been put on the stack.
+ABOVE_STACK_POINTER, BELOW_FRAME_POINTER = 100, 101
 POSITION_BITS = 48
 MULTIPLIER = 0x9E3779B97F4A7C15
 
@@ -286,6 +288,8 @@ CONSTANTS = {
     "SOURCE_SHARED": 1,
     "SOURCE_WRAPPED": 2,
     "DEVICE_CPU": 0,
+    "ABOVE_STACK_POINTER": ABOVE_STACK_POINTER,
+    "BELOW_FRAME_POINTER": BELOW_FRAME_POINTER,
     "STAGES": len(Stage),
     "COUNTERS": len(Counter),
 }

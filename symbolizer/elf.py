@@ -214,7 +214,8 @@ class SymbolTable:
         self.all: NDArray[np.void] = elf.table(symbols, SYMBOL)
         self.defined = self.all.take(np.flatnonzero((self.all["section"] != 0) & (self.all["name"] < names.size)))
 
-    def matching(self, pattern: bytes) -> Iterator[Symbol]:
+    def names_matching(self, pattern: bytes) -> dict[int, str]:
+        """By their offsets among the strings."""
         expression = re.compile(b"(?:" + pattern + b")\0")
         elf, names = self.strings.elf, self.strings.section
         found: dict[int, str] = {}
@@ -222,5 +223,9 @@ class SymbolTable:
             size = min(self._WINDOW + MAX_NAME, names.size - start)
             for match in expression.finditer(elf.read(names.offset + start, size)):
                 found[start + match.start()] = match[0][:-1].decode(errors="replace")
+        return found
+
+    def matching(self, pattern: bytes) -> Iterator[Symbol]:
+        found = self.names_matching(pattern)
         for row in self.defined[np.isin(self.defined["name"], list(found))]:
             yield Symbol(found[int(row["name"])], int(row["value"]), int(row["size"]))

@@ -11,6 +11,9 @@ import pytest
 from harness import TARGETS, TESTS, Recording, Started, run
 from hypothesis import settings
 
+# Another Python, with another PyTorch, can be put under the live tests.
+TARGET_PYTHON = os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -54,7 +57,7 @@ class Live:
         self._started.append(process)
         return process
 
-    def start(self, program, *arguments, python=sys.executable, ready=True, **options):
+    def start(self, program, *arguments, python=TARGET_PYTHON, ready=True, **options):
         process = self.keep(Started([python, TARGETS / program, *arguments], **options))
         return self.ready(process) if ready else process
 

@@ -6,6 +6,16 @@
 /* Older releases keep the buffer's address after the deleter in the deleter's context, and newer ones first. */
 #define OLDER_CONTEXT_DATA 32
 
+/* The site's cookie has a register in place of an op, and a distance in place of what has been pushed. */
+INLINE u64 call_result(struct pt_regs *regs, struct hit *hit)
+{
+    if (hit->op == ABOVE_STACK_POINTER)
+        return user_word(hit->entry_sp);
+    if (hit->op == BELOW_FRAME_POINTER)
+        return user_word(FRAME_POINTER(regs) - (hit->entry_sp - STACK_POINTER(regs)));
+    return ((u64 *)regs)[hit->op % 16];
+}
+
 /* The address, the size and the device each come from a site of their own. */
 INLINE bool decode_wrapping(struct pt_regs *ctx, struct hit *hit, struct event *event)
 {
@@ -22,7 +32,7 @@ INLINE bool decode_wrapping(struct pt_regs *ctx, struct hit *hit, struct event *
         thread->wrapped_size = 0;
         return false;
     case SITE_WRAP_SIZE:
-        thread->wrapped_size = ((u64 *)regs)[hit->op % 16];
+        thread->wrapped_size = call_result(regs, hit);
         event->kind = EVENT_BORROW;
         /* With no deleter there is no later site to tell the device. Memory that can be read is the CPU's. */
         if (thread->wrap_has_deleter || read_user(thread->window, 1, (void *)thread->wrapped))

@@ -32,7 +32,7 @@ def test_an_idle_census_equals_the_processs_own_list_despite_decoys(target):
     assert as_own_list(found["storages"]) == expected
     assert not found["partial"]
     assert {each["source"] for each in found["storages"]} == {"allocator", "shared", "wrapped"}
-    assert "float32[10, 100], float32[100, 10], float32[10]" in output_of("census", "-p", target.pid)
+    assert "float32[10], float32[10, 100], float32[100, 10]" in output_of("census", "-p", target.pid)
 
 
 def test_a_busy_census_has_what_stays_and_nothing_impossible(target):
@@ -82,7 +82,7 @@ def test_a_process_without_torch_gets_one_message(live):
 
 
 def until_census(recording):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 30
     while not recording.trace.json("stat")["census_blocks"]:
         assert time.monotonic() < deadline
 

@@ -206,7 +206,7 @@ class Collector:
         if not len(rows := tables.join(found, ALLOCATION)):
             return None
         catalog = self.details.catalog
-        rows["alloc_ns"] = self.definitions.recording.start_ns
+        rows["alloc_ns"] = self.definitions.recording.start_ns - 1
         rows["stack"] = catalog.stack(
             Stack((catalog.frame(Frame("[before the recording]", None, None, Origin.CENSUS)),))
         )

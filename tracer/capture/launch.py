@@ -33,7 +33,8 @@ def launch(command: Sequence[str]) -> subprocess.Popen[bytes]:
             own = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
             environment |= {os.fsencode(name): os.fsencode(value) for name, value in own.items()}
     try:
-        return subprocess.Popen(command, env=environment, **identity)
+        # Our own descriptors close on exec. Those that we were given are the command's.
+        return subprocess.Popen(command, env=environment, close_fds=False, **identity)
     except OSError as error:
         raise Failure(
             f"cannot run {command[0]}: {error.strerror}",

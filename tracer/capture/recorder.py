@@ -67,6 +67,7 @@ class Recorder:
         self._collector = Collector(self._programs, Definitions(self.recording), options, console.say)
         self._writer: Writer | None = None
         self._attached_at: float | None = None
+        self._saw_python = False
 
     def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> Progress:
         self.recording.root_pid, self.recording.launched = root.pid, launched
@@ -93,6 +94,8 @@ class Recorder:
 
     def _finish(self, tree: Tree, reason: str, give_up: Callable[[], bool]) -> Progress:
         collector, holders = self._collector, self._options.holders and not tree.root_ended
+        if collector.census.is_scanning:
+            self._console.say("finishing the census; Ctrl-C cuts it short")
         # A census must be matched with every event up to its own end.
         while collector.census.is_scanning:
             if give_up():
@@ -179,7 +182,8 @@ class Recorder:
             return "finding the ops in this build of PyTorch; the next time is faster" if waited > 0.5 else None
         if self.recording.launched:
             return None
-        if any(map(is_python, tree.processes)):
+        self._saw_python = self._saw_python or any(map(is_python, tree.processes))
+        if self._saw_python:
             return f"waiting for process {pid} to import torch"
         # A script that has only just started may be about to run Python.
         if self._options.wait is None and waited > _STARTING_SECONDS:

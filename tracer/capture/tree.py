@@ -32,6 +32,7 @@ class _Member:
     clean_ns: int | None
     borrows_memory: bool = False
     refused: bool = False
+    was_loading: bool = False
     size_when_checked: str = ""
     attachment: Attachment | None = None
     record: Process | None = None
@@ -128,7 +129,7 @@ class Tree:
         elif member and kind == Detail.EXEC:
             self._detach(member, time_ns, "exec", None)
             member.clean_ns, member.size_when_checked = time_ns, ""
-            member.borrows_memory = member.refused = False
+            member.borrows_memory = member.refused = member.was_loading = False
             self._tell_kernel(member)
         elif member and os.WIFSIGNALED(value):
             self._remove(member, time_ns, "oom_kill" if oom_killed else "signal", os.WTERMSIG(value))
@@ -162,7 +163,10 @@ class Tree:
                 image = self._inspector.image(member.process)
             except Failure as failure:
                 self._refuse(member, failure)
-        if image:
+        if image and not image.has_libtorch and member.clean_ns is not None and not member.was_loading:
+            # The loader may be between the two libraries. By the next look it is not.
+            member.was_loading, member.size_when_checked = True, ""
+        elif image:
             self._attach(member, image)
         else:
             member.clean_ns = now

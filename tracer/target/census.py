@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from tracer.model.census import Census, Storage
 from tracer.model.devices import CPU
 from tracer.model.errors import Failure
 from tracer.model.tables import Source
+from tracer.target.glibc import chunk_size
 from tracer.target.pages import Pages, Words
 from tracer.target.process import LiveProcess
 from tracer.target.tensors import (
@@ -96,6 +98,16 @@ def _pointed_to(pages: Pages, addresses: set[int], data: _Spans, stop: Callable[
     return found
 
 
+def _without_copies(
+    pages: Pages, doubtful: set[int], certain: set[int], data: _Spans, stop: Callable[[], bool]
+) -> set[int]:
+    """A storage that no tensor views must be a block of the heap, as the others are, and be pointed to."""
+    sizes = [chunk_size(pages, address) for address in itertools.islice(certain, 8)]
+    if sizes and all(sizes):
+        doubtful = {address for address in doubtful if 0 < chunk_size(pages, address) <= max(sizes) + 16}
+    return _pointed_to(pages, doubtful, data, stop) if doubtful else set()
+
+
 def _source(pages: Pages, found: StorageObject) -> Storage:
     deleter, mapping = pages.mapping_at(found.deleter), pages.mapping_at(found.data)
     in_c10 = deleter is not None and deleter.name.startswith("libc10.so")
@@ -147,10 +159,9 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     data = _Spans(each for address, each in objects.items() if address in viewed)
     inventory.tensors = {address: tensors[address] for address in data.exclude(tensors)}
     objects = {address: objects[address] for address in data.exclude(objects)}
-    # A copy of a storage's bytes is not a storage. Something must point to it: mostly a tensor.
-    if unviewed := objects.keys() - {tensor.storage for tensor in inventory.tensors.values()}:
-        for address in unviewed - _pointed_to(pages, unviewed, data, stop):
-            del objects[address]
+    viewed = objects.keys() & {tensor.storage for tensor in inventory.tensors.values()}
+    genuine_unviewed = _without_copies(pages, objects.keys() - viewed, viewed, data, stop)
+    objects = {address: objects[address] for address in viewed | genuine_unviewed}
     inventory.objects = objects
     inventory.census.storages = _merged(pages, objects.values())
     for tensor in inventory.tensors.values():

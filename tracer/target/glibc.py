@@ -1,4 +1,4 @@
-"""How much freed memory glibc's malloc keeps resident."""
+"""glibc's malloc: what is a block of it, and how much freed memory it keeps resident."""
 
 import struct
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ _BINS = 127
 _TOP, _NEXT = -16, 16 * _BINS + 16
 # Where the bins are in struct malloc_state, which has changed with the fast bins.
 _BIN_OFFSETS = (112, 104, 24)
+_PREVIOUS_IN_USE, _NEVER_IN_A_HEAP = 0b1, 0b1010
+_CHECKED_NEIGHBOURS = 4
 _MAX_ARENAS = 4096
 _MAX_CHUNKS = 100_000
 _LARGEST_CHUNK = 1 << 44
@@ -79,3 +81,17 @@ def free_resident_bytes(pages: Pages) -> int | None:
             if (count := count + 1) % _MAX_CHUNKS == 0:
                 break
     return total if arenas else None
+
+
+def chunk_size(pages: Pages, address: int) -> int:
+    """Of the block at an address, if the headers from there on are those of a chunk in use; otherwise 0."""
+    mapping = pages.mapping_at(address)
+    sizes: list[int] = []
+    while mapping and len(sizes) < _CHECKED_NEIGHBOURS and address + 16 < mapping.end:
+        header = int.from_bytes(pages.read(address - 8, 8), "little")
+        is_in_use = len(sizes) != 1 or header & _PREVIOUS_IN_USE
+        if header < 32 or header & _NEVER_IN_A_HEAP or address + header > mapping.end + 32 or not is_in_use:
+            return 0
+        sizes.append(header & ~7)
+        address += sizes[-1]
+    return sizes[0] if sizes else 0

@@ -27,6 +27,7 @@ class Image:
     c10_span: tuple[int, int]
     python: Interpreter | None = None
     code_free: ProbedFile | None = None
+    has_libtorch: bool = False
     wrapping: list[ProbedFile] = field(default_factory=list)
     loader: ProbedFile | None = None
     loader_state: int = 0  # The address of _r_debug.
@@ -80,6 +81,7 @@ class Inspector:
 
     def _add_wrapping(self, process: LiveProcess, image: Image) -> None:
         if mapping := lowest_mapping(process.mappings("/libtorch_cpu"), "libtorch_cpu.so"):
+            image.has_libtorch = True
             torch = self._open(process, mapping)
             files = [ProbedFile(torch, maker_probes(torch)), ProbedFile(image.c10.elf, deleter_probes(image.c10.elf))]
             if all(file.probes for file in files):

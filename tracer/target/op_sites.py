@@ -13,13 +13,20 @@ from symbolizer import cache
 from symbolizer.elf import BadElf, ElfFile
 from symbolizer.worker import start_helper
 from tracer.target.arch import host
+from tracer.target.arch.instruction import Flow
+from tracer.target.callees import Callees
 from tracer.target.exits import find_exits
 from tracer.target.op_names import MAX_OP_BYTES, OP_CALL, OpNamer
 from tracer.target.sites import Probe, entry_probe
 
-_SEARCH_VERSION = 1
+_SEARCH_VERSION = 2
 # torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
 _CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
+# The code that follows a call to one of these is no way on from it.
+_NEVER_RETURN = (
+    rb"__stack_chk_fail|__cxa_(?:re)?throw|_Unwind_Resume|abort|_ZSt9terminatev|_ZSt\d\d__throw_\w+"
+    rb"|_ZN3c106detail(?:14torchCheckFail|23torchInternalAssertFail)\w+"
+)
 _MAX_FUNCTIONS = 20_000
 
 
@@ -43,6 +50,7 @@ def search(elf: ElfFile) -> str:
     if len(symbols) > _MAX_FUNCTIONS:
         raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
     namer, sites, skipped, endless = OpNamer(elf), OpSites(), 0, 0
+    fatal = Callees(elf, _NEVER_RETURN)
     for symbol in symbols.values():
         instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
         is_boxed = symbol in boxed
@@ -51,7 +59,12 @@ def search(elf: ElfFile) -> str:
         if entry is None or not (name or is_boxed):
             skipped += 1
             continue
-        exits = find_exits(instructions)
+        exits = find_exits(
+            [
+                each._replace(flow=Flow.TRAP) if each.flow is Flow.CALL and each in fatal else each
+                for each in instructions
+            ]
+        )
         endless += not exits
         sites.probes += [
             entry,

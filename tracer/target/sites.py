@@ -30,7 +30,7 @@ class Probe:
     pushed: int = 0
     op: str | None = None  # None for the dispatcher's boxed entry, which learns the name when it is hit.
     emulated: bool = True
-    register: int = 0  # For a site that reads a result: which word of pt_regs has it.
+    register: int = 0  # For a site that reads a result: where that is, with `pushed` as its distance.
 
 
 def entry_probe(elf: ElfFile, address: int, site: Site, arguments: int, op: str | None = None) -> Probe | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import struct
 from collections import Counter
 from collections.abc import Sequence
@@ -58,11 +57,10 @@ def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
     """What the first word of a storage is, and of a tensor of any subclass."""
     storages: set[int] = set()
     tensors: set[int] = set()
-    program = ""
-    with contextlib.suppress(OSError):
-        program = os.readlink(pages.process.path("exe"))
+    # A library that Python loaded, such as libtorch_python, may use a vtable of its own.
+    with_code = {mapping.file for mapping in pages.mappings if "x" in mapping.permissions and mapping.file[1]}
     for mapping in pages.mappings:
-        if mapping.offset == 0 and (mapping.path == program or mapping.name.startswith(("libc10.so", "libtorch_cpu"))):
+        if mapping.offset == 0 and mapping.file in with_code:
             with contextlib.suppress(OSError, BadElf), pages.process.open_file(mapping) as elf:
                 for symbol in elf.find_symbols(rb"_ZTVN(?:3c1011StorageImpl|\w{0,60}TensorImpl)E"):
                     found = storages if "Storage" in symbol.name else tensors

@@ -1,9 +1,10 @@
 """Probe sites for buffers that tensors wrap."""
 
 from probes.layouts import Site
-from symbolizer.elf import RELOCATION, ElfFile, Symbol
+from symbolizer.elf import ElfFile, Symbol
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
+from tracer.target.callees import Callees
 from tracer.target.sites import Probe, entry_probe
 
 _MAKE_TENSOR = "_ZN2at11TensorMaker11make_tensorEv"
@@ -16,32 +17,20 @@ def _decode(elf: ElfFile, function: Symbol) -> list[Instruction]:
     return host.decode(elf.read_at(function.address, min(function.size, _MAX_FUNCTION_BYTES)), function.address)
 
 
-def _calls(elf: ElfFile, caller: Symbol, callee: Symbol) -> list[Instruction]:
-    """Directly or through the PLT."""
-    section, symbols = elf.section(".rela.plt"), elf.symbol_table(".dynsym")
-    slots = set()
-    if section and symbols:
-        relocations = elf.table(section, RELOCATION)
-        relocations = relocations[relocations["symbol"] < len(symbols.all)]
-        slots = set(relocations["offset"][symbols.all["value"][relocations["symbol"]] == callee.address].tolist())
-    return [
-        each
-        for each in _decode(elf, caller)
-        if each.flow is Flow.CALL and each.target is not None
-        if each.target == callee.address or host.plt_slot(elf.read_at(each.target, 16), each.target) in slots
-    ]
-
-
 def maker_probes(torch: ElfFile) -> list[Probe]:
     """Where make_tensor asks for the size of the storage, and where it has the answer."""
     found = {symbol.name: symbol for symbol in torch.find_symbols(f"{_MAKE_TENSOR}|{_STORAGE_SIZE}".encode())}
     if len(found) < 2:
         return []
     probes = [entry_probe(torch, found[_STORAGE_SIZE].address, Site.WRAP_BEGIN, 1)]
-    for call in _calls(torch, found[_MAKE_TENSOR], found[_STORAGE_SIZE]):
+    sizing = Callees(torch, _STORAGE_SIZE.encode())
+    for call in filter(sizing.__contains__, _decode(torch, found[_MAKE_TENSOR])):
         after = call.address + call.size
         result = host.find_result(torch.read_at(after, 96), after)
-        probes.append(result and Probe(torch.file_offset(result[0]), Site.WRAP_SIZE, register=result[1]))
+        probes.append(
+            result
+            and Probe(torch.file_offset(result.address), Site.WRAP_SIZE, result.distance, register=result.register)
+        )
     return list(filter(None, probes)) if len(probes) > 1 and all(probes) else []
 
 

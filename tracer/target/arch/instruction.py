@@ -21,6 +21,7 @@ class Instruction(NamedTuple):
     flow: Flow
     emulated: bool  # The kernel emulates it, which is five times cheaper than a single step.
     target: int | None  # Where it jumps or calls to, or the address that it loads into a register.
+    slot: int | None = None  # For a call through the GOT, the entry.
 
 
 class Entry(NamedTuple):
@@ -29,3 +30,11 @@ class Entry(NamedTuple):
     address: int
     pushed: int  # Bytes by which the stack has grown since the function was entered.
     emulated: bool
+
+
+class Result(NamedTuple):
+    """A site at which what a call returned can still be read, as call_result in wrapping.c does."""
+
+    address: int
+    register: int  # A word of pt_regs, or else ABOVE_STACK_POINTER or BELOW_FRAME_POINTER.
+    distance: int = 0

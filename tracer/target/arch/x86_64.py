@@ -6,8 +6,9 @@ from typing import Any
 
 import capstone
 
+from probes.layouts import ABOVE_STACK_POINTER, BELOW_FRAME_POINTER
 from symbolizer.cfi import Registers
-from tracer.target.arch.instruction import Entry, Flow, Instruction
+from tracer.target.arch.instruction import Entry, Flow, Instruction, Result
 
 ELF_MACHINE = "EM_X86_64"
 SYS_BPF = 321
@@ -80,11 +81,16 @@ def _is_emulated(code: bytes) -> bool:
     )
 
 
+def _relative(code: bytes, start: int, end: int) -> int:
+    """What an instruction that ends with a displacement from RIP refers to."""
+    return end + int.from_bytes(code[end - start - 4 : end - start], "little", signed=True)
+
+
 def decode(code: bytes, start: int) -> list[Instruction]:
     """Instructions from a function's first byte on, as far as they can be decoded."""
     instructions = []
     for address, size, mnemonic, operands in _disassembler(False).disasm_lite(code, start):
-        flow, target, emulated = _FLOWS.get(mnemonic, Flow.NEXT), None, False
+        flow, target, slot, emulated = _FLOWS.get(mnemonic, Flow.NEXT), None, None, False
         if mnemonic[0] == "j" or mnemonic.endswith(("call", " jmp")):
             calls = mnemonic.endswith("call")
             if operands[:1].isdigit():
@@ -94,12 +100,12 @@ def decode(code: bytes, start: int) -> list[Instruction]:
             elif calls:
                 # A call through the GOT has one fixed callee, like a call through the PLT.
                 flow = Flow.CALL if "[rip" in operands else Flow.INDIRECT_CALL
+                slot = _relative(code, start, address + size) if flow is Flow.CALL else None
             else:
                 flow = Flow.INDIRECT_JUMP
         elif mnemonic == "lea" and "[rip" in operands:
-            end = address - start + size
-            target = address + size + int.from_bytes(code[end - 4 : end], "little", signed=True)
-        instructions.append(Instruction(address, size, flow, emulated, target))
+            target = _relative(code, start, address + size)
+        instructions.append(Instruction(address, size, flow, emulated, target, slot))
     return instructions
 
 
@@ -143,14 +149,20 @@ def plt_slot(code: bytes, start: int) -> int | None:
     return start + stub.end() + int.from_bytes(stub[1], "little", signed=True) if stub else None
 
 
-def find_result(code: bytes, start: int) -> tuple[int, int] | None:
-    """From just after a call: the first emulated instruction, and which word of pt_regs then has the result."""
-    holders = {"rax"}
+def find_result(code: bytes, start: int) -> Result | None:
+    """From just after a call, the first emulated instruction."""
+    holders, spilled = {"rax"}, None
     for instruction in _disassembler(True).disasm(code, start):
         if _is_emulated(bytes(instruction.bytes)):
-            return (instruction.address, _SAVED_REGISTERS.index(min(holders))) if holders else None
+            place = (_SAVED_REGISTERS.index(min(holders)), 0) if holders else spilled
+            return Result(instruction.address, *place) if place else None
         destination, _, source = instruction.op_str.partition(", ")
         copies = instruction.mnemonic == "mov" and source in holders and destination in _SAVED_REGISTERS
+        spill = re.fullmatch(r"qword ptr \[(rsp \+|rbp -) (0x[0-9a-f]{0,2}[08]|8)\]", destination)
+        if instruction.mnemonic == "mov" and source in holders and spill:
+            spilled = ABOVE_STACK_POINTER if spill[1] == "rsp +" else BELOW_FRAME_POINTER, int(spill[2], 0)
+        elif _written(instruction) & {"rsp", "rbp"}:
+            spilled = None
         holders -= _written(instruction)
         holders |= {destination} if copies else set()
         if instruction.group(capstone.CS_GRP_JUMP) or instruction.group(capstone.CS_GRP_CALL):

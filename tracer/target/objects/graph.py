@@ -73,7 +73,7 @@ class Graph:
 
         tracked, whole = _tracked_objects(types)
         self.addresses = np.zeros(0, np.int64)
-        new = np.concatenate([tracked, np.array(seeds, np.int64)])
+        new = np.concatenate([tracked, np.array([seed for seed in seeds if 0 < seed < 1 << 56], np.int64)])
         # Later rounds find what the collector does not track, such as arrays and tuples of them.
         for _ in range(_MAX_ROUNDS):
             new = _sorted_unique(new[self.index(new) < 0])

@@ -123,7 +123,7 @@ class Labels:
             names = types.local_names(types.field(address, "PyFunctionObject.func_code"))
             cells = types.field(types.memory.word(address + offset), "PyVarObject.ob_size")
             return _named("", tuple(names[-cells:]))
-        if name:
+        if name and not (kind.form is Form.GENERATOR and target.form is Form.FRAME):
             return _named(f".{name}")
         if kind.name == "function":
             return _named(".__kwdefaults__" if target.form is Form.DICT else ".__defaults__")
