@@ -72,3 +72,12 @@ def test_very_deep_nesting_gives_a_partial_answer_that_says_so(live, c10_shim):
     assert answer["partial"]
     assert "__main__.numbered[*]" in [each["path"] for each in answer["holders"]]
     assert not any("cycle" in each["path"] and each["bytes"] == 125 for each in answer["holders"])
+
+
+def test_containers_that_move_while_they_are_read_keep_their_tensors(live, c10_shim):
+    target = live.start("holding.py", c10_shim)
+    target.ask("crowd 200000")
+    target.ask("keep_growing")
+    for _ in range(3):
+        found = {each["path"]: each["count"] for each in why(target.pid)["holders"]}
+        assert (found["__main__.growing[*]"], found["__main__.changing[*]"]) == (100, 100)

@@ -9,6 +9,7 @@ import functools
 import gc
 import sys
 import threading
+import time
 import weakref
 
 from protocol import serve
@@ -138,6 +139,23 @@ def nest(depth):
     deep = [tensor(125)]
     for _ in range(depth):
         deep = [deep]
+
+
+def keep_growing():
+    """Both containers are moved again and again, and their old tables are overwritten."""
+
+    def grow():
+        while True:
+            growing.append(None)
+            changing[len(growing)] = None
+            changing.pop(len(growing) - 1, None)
+            litter.append(bytes(8 * len(growing)))
+            time.sleep(0.003)
+
+    global growing, changing
+    growing, changing = [tensor(127) for _ in range(100)], {-number: tensor(128) for number in range(100)}
+    litter = collections.deque(maxlen=50)
+    threading.Thread(target=grow, daemon=True).start()
 
 
 def crowd(count):

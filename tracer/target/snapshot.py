@@ -40,6 +40,11 @@ class Snapshot(dict[int, int]):
             self._used += 1
         return self[block]
 
+    def forget(self, address: int, size: int) -> None:
+        """The next read of these bytes copies them anew."""
+        for block in range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1):
+            self.pop(block, None)
+
     def word(self, address: int) -> int:
         """Signed, and of the aligned word that has the address."""
         return self._words[(self[address >> _SHIFT] << _SHIFT | address & _BLOCK_BYTES - 1) >> 3]

@@ -15,6 +15,7 @@ from tracer.target.snapshot import could_be_pointers
 MAX_OBJECTS = 50_000_000
 MAX_SLOTS = 2_000_000_000
 _MAX_ROUNDS = 200
+_RETRIES = 4
 _BATCH = 1 << 18
 _GC_HEADER = 16
 _GC_STATE_BYTES = 320
@@ -71,7 +72,7 @@ class Graph:
         self._edges: list[tuple[NDArray[Any], ...]] = []
         self.references = References(types)
 
-        tracked, whole = _tracked_objects(types)
+        tracked, self._is_whole = _tracked_objects(types)
         self.addresses = np.zeros(0, np.int64)
         new = np.concatenate([tracked, np.array([seed for seed in seeds if 0 < seed < 1 << 56], np.int64)])
         # Later rounds find what the collector does not track, such as arrays and tuples of them.
@@ -82,7 +83,7 @@ class Graph:
                 break
             self.addresses = np.sort(np.concatenate([self.addresses, new]), kind="stable")
             new = np.concatenate([self._expand(batch) for batch in _batches(new)])
-        self.warnings += [] if whole else [CHANGED]
+        self.warnings += [] if self._is_whole else [CHANGED]
         self.warnings += [TOO_LARGE] if len(new) or self._slots_left < 0 or types.memory.is_full else []
         self._finish()
 
@@ -107,10 +108,33 @@ class Graph:
 
     def _expand(self, objects: Integers) -> Integers:
         """Notes the references of these objects, and gives those that they lead to and are not known yet."""
+        first, found = len(self._edges), [self._follow(objects)]
+        # A list that leaks is one that grows, and it may have been moved since its header was copied.
+        for _ in range(_RETRIES):
+            objects = self.references.moved(objects, self._forms()[self._kinds_of(objects)])
+            if not len(objects):
+                break
+            kept = [(edges, ~np.isin(edges[0], objects)) for edges in self._edges[first:]]
+            self._edges[first:] = [tuple(column[keep] for column in edges) for edges, keep in kept]
+            found.append(self._follow(objects, anew=True))
+        else:
+            self._is_whole = False
+        return np.concatenate(found)
+
+    def _forms(self) -> Integers:
+        """By kind. The last is for -1, an object that has been freed."""
+        return np.array([*(kind.form for kind in self.kinds), Form.LEAF], np.uint8)
+
+    def _follow(self, objects: Integers, anew: bool = False) -> Integers:
         memory, found = self.types.memory, [np.zeros(0, np.int64)]
         # The fields of an object that has been freed are not references.
-        objects = objects[memory.words(objects) & 0xFFFFFFFF != 0]
+        objects = objects[(memory.words(objects) & 0xFFFFFFFF != 0) & (self._kinds_of(objects) >= 0)]
         for spans in self.references.spans(objects, self.kinds, self._kinds_of(objects)) if len(objects) else ():
+            for start, size in (
+                zip(spans.starts.tolist(), (spans.counts * spans.strides).tolist(), strict=True) if anew else ()
+            ):
+                if size:
+                    memory.forget(start, size)
             for owners, slots in _slots(spans):
                 self._slots_left -= len(slots)
                 if self._slots_left < 0:
@@ -138,7 +162,7 @@ class Graph:
         self._edges.clear()
         self.first_edge = np.searchsorted(self.sources, np.arange(len(self.addresses) + 1, dtype=np.int32))
         self.kind_of = np.concatenate([self._kinds_of(batch) for batch in _batches(self.addresses)]).astype(np.int32)
-        self.forms = np.array([kind.form for kind in self.kinds], np.uint8)[self.kind_of]
+        self.forms = self._forms()[self.kind_of]
 
     def kind(self, number: int) -> Type:
         return self.kinds[int(self.kind_of[number])]

@@ -1,15 +1,18 @@
 """Where objects keep their references, worked out for many objects at once."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from symbolizer.memory import Unreadable, word
 from tracer.model.tables import Integers
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
 
 _MAX_ITEMS = 1 << 28
+_WORTH_CHECKING = 8
 # collections.deque is private, and the same in every version: its blocks, its indices, and a block's items.
 _DEQUE_FIELDS, _DEQUE_BLOCK_ITEMS = 24, 64
 _MANAGED_DICT, _MANAGED_VALUES_311 = -24, -32
@@ -137,6 +140,27 @@ class References:
         ]
         owners, starts, counts = np.array(rows, np.int64).reshape(-1, 3).T
         yield _spans(owners, starts, counts)
+
+    def moved(self, objects: Integers, forms: Integers) -> Integers:
+        """The containers whose items are no longer where the snapshot has them. Their copies are forgotten."""
+        layout, memory, moved = self._layout, self._memory, []
+        pointers = {
+            Form.LIST: layout["PyListObject.ob_item"],
+            Form.DICT: layout["PyDictObject.ma_keys"],
+            Form.SET: layout["PySetObject.table"],
+            Form.DEQUE: _DEQUE_FIELDS,
+        }
+        for form, offset in pointers.items():
+            containers = objects[forms == form]
+            # All four keep their number of items in the same place.
+            containers = containers[self._field(containers, "PyVarObject.ob_size") >= _WORTH_CHECKING]
+            for address, items in zip(containers.tolist(), memory.words(containers + offset).tolist(), strict=True):
+                with contextlib.suppress(Unreadable):
+                    if (now := word(memory.pages.process.read, address + offset)) != items:
+                        memory.forget(address, offset + 32)
+                        memory.forget(now, 64)
+                        moved.append(address)
+        return np.array(moved, np.int64)
 
     def _irregular(self, address: int, form: Form) -> Iterator[tuple[int, int]]:
         if form is not Form.DEQUE:
