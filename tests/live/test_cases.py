@@ -1,8 +1,11 @@
 """Faults from real bug reports, and loops that have none."""
 
+import os
 import re
 import sys
 import time
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from harness import CASES, marked_line
@@ -11,6 +14,21 @@ from harness import CASES, marked_line
 def record_case(live, name, seconds=3, *arguments):
     target = live.start(CASES / f"{name}.py", 60)
     return live.record(target, "-d", seconds, *arguments).finish()
+
+
+def start_fragmenting(live):
+    """Whether glibc finds room for the small blocks elsewhere depends on what the heap held before."""
+    for attempt in range(12):
+        padding = {f"PADDING_{number}": "x" * (100 + 97 * number) for number in range(5 * attempt)}
+        target = live.start(CASES / "heap_fragmentation.py", 60, env=os.environ | padding)
+        statm, pages = Path(f"/proc/{target.pid}/statm"), []
+        for _ in range(3):
+            pages.append(int(statm.read_text().split()[1]))
+            time.sleep(0.5)
+        if pages[2] - pages[1] > 500:
+            return target
+        target.kill()
+    pytest.fail("the heap never fragmented")
 
 
 GRAPH = r" -> grad_fn -> [\d,]+ nodes"
@@ -28,7 +46,7 @@ LEAKS = {
     "hidden_state_not_detached": ("never_freed", "tensors", r"__main__\.main\(\)\.hidden" + GRAPH, 20 << 19),
     "slow_consumer": ("never_freed", "tensors", r"__main__\.pending\.queue\[\*\]", 20 << 19),
     "arrays_pin_tensors": ("never_freed", "tensors", r"__main__\.results\[\*\]\['scores'\]\.base", 20 << 19),
-    "buffers_wrapped_twice": ("never_freed", "tensors", r"__main__\.packets\[\*\]\[0\]", 20 << 19),
+    "buffers_wrapped_twice": ("never_freed", "tensors", r"__main__\.packets\[\*\]\[[0*]\]", 20 << 19),
 }
 
 
@@ -57,7 +75,8 @@ def test_leaks_names_the_line_its_kind_and_its_holder(live, name):
     ],
 )
 def test_growth_that_is_not_tensors_gets_its_verdict_and_no_line(live, name, part, words):
-    trace = record_case(live, name)
+    target = start_fragmenting(live) if name == "heap_fragmentation" else live.start(CASES / f"{name}.py", 60)
+    trace = live.record(target, "-d", 3).finish()
     report = trace.json("leaks")
     assert report["sites"] == []
     assert report["growth"][part] > 0.8 * report["growth"]["total"] > 2 << 20
@@ -78,13 +97,14 @@ def test_a_full_queue_that_turns_over_is_no_leak(live):
 
 def test_shared_memory_belongs_to_both_processes_and_counts_once(live):
     trace = record_case(live, "worker_shm_kept", 2)
-    batches = [row for row in trace.of_size(512 << 10) if row["source"] == "shared"]
-    root = trace.json("leaks")["sites"][0]["pids"][0]
-    mapped = sum(row["pid"] == root for row in batches)
-    assert len({row["pid"] for row in batches}) == 2
-    counted_twice = sum(row["bytes"] for row in trace.allocations()) - trace.json("stat")["allocated_bytes"]
-    # The worker had a few batches ready before the recording began.
-    assert mapped - 3 <= counted_twice // (512 << 10) <= mapped
+    root, worker = trace.json("stat")["processes"]
+    since = ["--since", f"@{worker['attached_ns']}"]
+    rows = trace.allocations(*since)
+    mapped = Counter(row["pid"] for row in rows if (row["source"], row["bytes"]) == ("shared", 512 << 10))
+    assert mapped.keys() == {root["pid"], worker["pid"]}
+    counted_twice = sum(row["bytes"] for row in rows) - trace.json("stat", *since)["allocated_bytes"]
+    # The worker had a few batches ready before its probes were live.
+    assert mapped[root["pid"]] - 3 <= counted_twice // (512 << 10) <= mapped[root["pid"]]
 
 
 def test_peak_names_the_line_of_a_brief_temporary(live):

@@ -67,7 +67,8 @@ def find_growth(floors: Integers) -> Growth | None:
         if not len(own):
             break
         rate = _rate_in_bursts(kept, own) if len(own) < _MANY_RISES else 0.0
-        rate = rate or _steady_rate(kept, min(int(own[0]) - 1, 2 * last // 3), last)
+        # From after the first rise, which may be a whole buffer taking over from an older one.
+        rate = rate or _steady_rate(kept, min(int(own[0]), 2 * last // 3), last)
         if not rate:
             continue
         # A trickle does not keep alive the verdict on a much faster growth that has stopped.

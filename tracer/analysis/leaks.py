@@ -161,7 +161,10 @@ def _judge(view: View, evidence: _Evidence, key: Key) -> tuple[Leak, int] | None
         return leak, leak.burst_bytes
     if growth is None or evidence.only_replaces_older_blocks(key):
         return None
-    if 2 * sum(each.bytes for each in leak.holdings if each.kind == Hold.CYCLE) <= leak.live_bytes:
+    held: Counter[str] = Counter()
+    for each in leak.holdings:
+        held[each.kind] += each.bytes
+    if held[Hold.CYCLE] <= held[Hold.PATH] + held[Hold.NATIVE]:
         leak.kind = _kind(series, growth, last)
     leak.bytes_per_second = growth.bytes_per_bin / evidence.windows[number].bin_ns * 1e9
     return leak, int(min(growth.bytes, leak.live_bytes))

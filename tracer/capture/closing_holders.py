@@ -34,7 +34,7 @@ def find_holdings(collector: Collector, between_chunks: Callable[[], None]) -> l
         keys = zip(*(blocks[name].tolist() for name in ("process", "device", "address")), strict=True)
         stacks.update(zip(keys, blocks["stack"].tolist(), strict=True))
 
-    note(collector.pairing.live())
+    note(collector.lifetimes.live())
     processes = {number for number, _, _ in stacks}
     pids = {number: each.pid for number, each in collector.definitions.processes.items() if number in processes}
     with ThreadPoolExecutor(1) as thread:

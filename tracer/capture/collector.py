@@ -8,27 +8,22 @@ import numpy as np
 from probes.layouts import EVENT, Counter, Event
 from tracer.capture.details import Details
 from tracer.capture.gauges import Gauges
+from tracer.capture.lifetimes import Lifetimes
 from tracer.capture.lost_frees import LostFrees
-from tracer.capture.opening_census import OpeningCensus
 from tracer.capture.options import Options
-from tracer.capture.pairing import Pairing, settle
+from tracer.capture.pairing import settle
 from tracer.capture.programs import Programs
 from tracer.capture.ring import EventRing
-from tracer.capture.wrapping import Wrapping, inside_blocks
 from tracer.model import tables
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Stack
 from tracer.model.tables import (
     ALLOCATION,
     ENDING,
     OP,
-    OPEN,
     OUT_OF_MEMORY,
     SAMPLE,
     Chunk,
     Integers,
-    Mask,
-    Source,
-    State,
     Table,
     where,
 )
@@ -37,6 +32,7 @@ from tracer.target.process import LiveProcess
 
 BATCH_EVENTS = 1 << 16
 _MAX_WARNINGS = 50
+_BEFORE = Frame("[before the recording]", None, None, Origin.CENSUS)
 
 
 def strictly_rising(times: Integers, after_ns: int) -> Integers:
@@ -60,9 +56,8 @@ class Collector:
         self.details = Details(programs, definitions, options.debug_folders, self.warn)
         self.chains = self.details.chains
         self.ring = EventRing(programs.maps["events"].descriptor, programs.ring_bytes, EVENT)
-        self.pairing = Pairing()
-        self._wrapping = Wrapping()
-        self.census = OpeningCensus()
+        self.lifetimes = Lifetimes()
+        self.census = self.lifetimes.census
         self.gauges = Gauges(programs.maps["device_totals"])
         self.allocations = 0
         self.ops = 0
@@ -146,11 +141,10 @@ class Collector:
         self.time_ns = chunk.end_ns
 
         kinds = np.ascontiguousarray(events["kind"])
-        chunk.tables = self._pair(where(events, (kinds <= Event.LOST_FREE) | (kinds == Event.BORROW)))
+        chunk.tables = self.lifetimes.pair(where(events, (kinds <= Event.LOST_FREE) | (kinds == Event.BORROW)))
         gauges = self.gauges.take()
         chunk.tables["gauges"] = where(gauges, np.isin(gauges["process"], list(self.definitions.processes)))
         self.allocations += len(chunk["allocations"])
-        self.census.watch(chunk)
         chunk.tables["ops"] = _ops(where(events, (kinds >= Event.OP_RETURNED) & (kinds <= Event.OP_VANISHED)))
         chunk.tables["samples"] = _stamped(where(events, kinds == Event.SAMPLE), SAMPLE)
         chunk.tables["out_of_memory"] = _failures(where(events, kinds == Event.OUT_OF_MEMORY))
@@ -165,54 +159,26 @@ class Collector:
         endings = [chunk["endings"]]
         ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
         if self._doubt_ns and (ended or self._doubt_ns <= horizon):
-            endings.append(self.pairing.end_all(chunk.end_ns, State.UNKNOWN))
-            self._wrapping.forget(None)
+            endings.append(self.lifetimes.doubt_all(chunk.end_ns))
             self._doubt_ns = None if self._doubt_ns <= horizon else self._doubt_ns
         for number in ended:
-            self.census.drop(number)
-            self._wrapping.forget(number)
             record = self.definitions.processes[number]
             time_ns, record.ending, record.status = self._ending.pop(number)
             record.end_ns = min(max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns)
-            endings.append(self.pairing.end_all(record.end_ns, State.LIVE, number))
+            endings.append(self.lifetimes.end_process(number, record.end_ns))
         chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
         return chunk, ended
 
-    def _pair(self, events: Table) -> dict[str, Table]:
-        is_wrap = events["source"] == Source.WRAPPED
-        if not is_wrap.any():
-            return self.pairing.pair(events)
-        before = self.pairing.live()
-        paired = self.pairing.pair(events[~is_wrap])
-
-        def is_inside(wraps: Table) -> Mask:
-            ended, earlier = tables.sorted_by(paired["endings"], "id"), tables.sorted_by(before, "id")
-            earlier["end_ns"][np.searchsorted(earlier["id"], ended["id"])] = ended["end_ns"]
-            return inside_blocks(wraps, tables.join([earlier, paired["allocations"]], ALLOCATION))
-
-        wrapped = self.pairing.pair(self._wrapping.as_blocks(events[is_wrap], is_inside))
-        return {name: tables.join([table, wrapped[name]], table.dtype) for name, table in paired.items()}
-
     def _adopt_census(self, numbers: list[int]) -> Table | None:
-        found = []
+        found, catalog = [], self.details.catalog
         for number in numbers:
-            record, (rows, warnings) = self.definitions.processes[number], self.census.take(number)
+            record, stack = self.definitions.processes[number], catalog.stack(Stack((catalog.frame(_BEFORE),)))
+            rows, warnings = self.lifetimes.adopt_census(number, self.definitions.recording.start_ns - 1, stack)
             for warning in warnings:
                 self.warn(f"the census of process {record.pid} is partial: {warning}")
-            wrapped = np.flatnonzero(rows["source"] == Source.WRAPPED)
-            traced = [self._wrapping.covers(number, int(row["address"]), int(row["bytes"])) for row in rows[wrapped]]
-            found.append(np.delete(rows, wrapped[np.array(traced, bool)]))
             record.has_census = not warnings
-        if not len(rows := tables.join(found, ALLOCATION)):
-            return None
-        catalog = self.details.catalog
-        rows["alloc_ns"] = self.definitions.recording.start_ns - 1
-        rows["stack"] = catalog.stack(
-            Stack((catalog.frame(Frame("[before the recording]", None, None, Origin.CENSUS)),))
-        )
-        self.pairing.adopt(rows)
-        self._wrapping.adopt(where(rows, (rows["source"] == Source.WRAPPED) & (rows["end_ns"] == OPEN)))
-        return rows
+            found.append(rows)
+        return tables.join(found, ALLOCATION) if found else None
 
     def close(self) -> None:
         for part in (self.census, self.gauges, self.details):

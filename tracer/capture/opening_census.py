@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from probes.layouts import Event
 from tracer.model import tables
 from tracer.model.census import Census
 from tracer.model.errors import Failure
-from tracer.model.tables import ALLOCATION, OPEN, Chunk, Source, State, Table, join, where
+from tracer.model.tables import ALLOCATION, OPEN, Source, State, Table, join, where
 from tracer.target.census import take_census
 from tracer.target.process import LiveProcess
 
@@ -23,6 +24,7 @@ class _Pending:
     parent: int | None
     # The first event at each address since the probes went live.
     touched: Table = field(default_factory=lambda: tables.empty(_TOUCH))
+    unwrapped: set[int] = field(default_factory=set)
 
 
 def _scan(pid: int, stop: threading.Event) -> Census:
@@ -57,11 +59,15 @@ class OpeningCensus:
         """Ask before reading the ring: then every event from during those scans is among what is read."""
         return [number for number, pending in self._pending.items() if pending.census.done()]
 
-    def watch(self, chunk: Chunk) -> None:
+    def watch_wraps(self, events: Table) -> None:
         for number, pending in self._pending.items():
-            born, older = (
-                where(chunk[name], chunk[name]["process"] == number) for name in ("allocations", "older_frees")
-            )
+            own = where(events, (events["process"] == number) & (events["kind"] == Event.FREE))
+            # Which of the two words is the buffer's address depends on the release.
+            pending.unwrapped.update(own["address"].tolist(), own["size"].tolist())
+
+    def watch(self, allocations: Table, older_frees: Table) -> None:
+        for number, pending in self._pending.items():
+            born, older = (where(rows, rows["process"] == number) for rows in (allocations, older_frees))
             new = join([_touches(born, "alloc_ns", False), _touches(older, "time_ns", True)], _TOUCH)
             touched = join([pending.touched, tables.sorted_by(new, "time_ns")], _TOUCH)
             pending.touched = touched.take(np.unique(touched["address"], return_index=True)[1])
@@ -73,6 +79,7 @@ class OpeningCensus:
         # A forked worker has its parent's blocks at the same addresses, and the same pages behind them.
         inherited = self._addresses.get(pending.parent or 0, set())
         storages = [s for s in census.storages if s.source is Source.SHARED or (s.address, s.bytes) not in inherited]
+        storages = [s for s in storages if s.source is not Source.WRAPPED or s.address not in pending.unwrapped]
         self._addresses[number] = {(each.address, each.bytes) for each in census.storages} if self._pending else set()
         rows = np.zeros(len(storages), ALLOCATION)
         for name in ("address", "bytes", "device", "source", "share"):

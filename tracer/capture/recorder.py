@@ -58,11 +58,13 @@ class Recorder:
         # Now, and not in the gap between an import of torch and its probes.
         if options.memory:
             self._programs.uprobe("on_allocator")
-        self.recording = Recording(host=platform.node(), kernel=platform.release(), memory=options.memory)
-        self.recording.ops, self.recording.native, self.recording.cpu_hertz = (
-            options.ops,
-            options.native,
-            options.cpu_hertz,
+        self.recording = Recording(
+            host=platform.node(),
+            kernel=platform.release(),
+            memory=options.memory,
+            ops=options.ops,
+            native=options.native,
+            cpu_hertz=options.cpu_hertz,
         )
         self._collector = Collector(self._programs, Definitions(self.recording), options, console.say)
         self._writer: Writer | None = None
@@ -132,7 +134,7 @@ class Recorder:
             tree.update()
             now = time.monotonic()
             if not self._writer and self._collector.definitions.processes:
-                definitions, live = self._collector.definitions, self._collector.pairing.live
+                definitions, live = self._collector.definitions, self._collector.lifetimes.live
                 self._writer = Writer(self._output, definitions, live, self._options.max_size)
             if tree.root_ended:
                 return "exit"
@@ -141,8 +143,8 @@ class Recorder:
             if self._attached_at is None and tree.attached and not tree.awaits_ops:
                 if self._options.memory:
                     self._collector.gauges.read_now(tree.subjects)
-                self._attached_at = now
                 self._announce(tree)
+                now = self._attached_at = time.monotonic()
             if self._attached_at is None:
                 if (excuse := self._excuse(tree, now - began)) and excuse not in said:
                     said.add(excuse)

@@ -60,12 +60,16 @@ class _Buffers:
                 del self.pieces[bisect.bisect_left(self.pieces, piece.start, key=lambda each: each.start)]
         return [piece for piece in held if not piece.wraps]
 
+    def covers(self, start: int, size: int) -> bool:
+        """Any part of it."""
+        return any(piece.wraps for piece in self._gaps_and_pieces(start, start + size, 0))
+
     def is_new_borrow(self, start: int, size: int) -> bool:
         if len(self.borrowed) > _REMEMBERED_BORROWS:
             self.borrowed.clear()
         is_new = (start, size) not in self.borrowed
         self.borrowed.add((start, size))
-        return is_new and not any(piece.wraps for piece in self._gaps_and_pieces(start, start + size, 0))
+        return is_new and not self.covers(start, size)
 
 
 def inside_blocks(wraps: Table, blocks: Table) -> Mask:
@@ -93,7 +97,7 @@ class Wrapping:
             self._processes[int(row["process"])].wrap(int(row["address"]), int(row["bytes"]), int(row["device"]))
 
     def covers(self, process: int, start: int, size: int) -> bool:
-        return any(piece.wraps for piece in self._processes[process]._gaps_and_pieces(start, start + size, 0))
+        return self._processes[process].covers(start, size)
 
     def forget(self, process: int | None) -> None:
         self._processes = defaultdict(_Buffers, {k: v for k, v in self._processes.items() if process not in (None, k)})

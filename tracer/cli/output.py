@@ -12,6 +12,9 @@ from tracer.reports.text import clean
 
 DEFAULT_TRACE = "tensorsnoop.data"
 
+pid_option = click.option(
+    "-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read."
+)
 limit_option = click.option(
     "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
 )

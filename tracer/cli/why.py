@@ -1,14 +1,14 @@
 import click
 
 from tracer.capture.programs import require_root
-from tracer.cli.output import json_option, limit_option, print_report
+from tracer.cli.output import json_option, limit_option, pid_option, print_report
 from tracer.reports.why import WhyReport
 from tracer.target.holders import find_holders
 from tracer.target.process import LiveProcess
 
 
 @click.command()
-@click.option("-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read.")
+@pid_option
 @limit_option
 @json_option
 def why(pid: int, limit: int, as_json: bool) -> None:
