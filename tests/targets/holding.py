@@ -127,6 +127,9 @@ make_cycle(120)
 only_weakly = tensor(121)
 weak = weakref.ref(only_weakly)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(only_weakly))
+# A stray word that points at what looks like an enormous tuple.
+mirage = (ctypes.c_uint64 * 4)(1, id(tuple), 1 << 27, id(only_weakly))
+ctypes.c_void_p.from_address(id(alone) + 24).value = ctypes.addressof(mirage)
 del only_weakly
 on_gpu = tensor(122, device=1)
 shim.make_tensor(ctypes.c_size_t(123), 0, 0)

@@ -51,6 +51,9 @@ class _Claims:
             self._claimed.add((storage.device, storage.address))
             holder = self.holders.setdefault(path, Holder("", path.kind))
             holder.storages.append(storage)
+            # A mapped checkpoint has many tensors, and the first to be reached is not what pins it.
+            if storage.source is not Source.ALLOCATOR and len(storage.tensors) > 1:
+                viewed_bytes = None
             holder.viewed_bytes += min(storage.bytes, viewed_bytes or storage.bytes)
 
     def tensor(self, tensor: TensorObject | None, path: Path) -> None:

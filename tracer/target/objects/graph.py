@@ -16,6 +16,8 @@ MAX_OBJECTS = 50_000_000
 MAX_SLOTS = 2_000_000_000
 _MAX_ROUNDS = 200
 _RETRIES = 4
+_MOST_REFERENCES = 1 << 22
+_LONG_SPAN = 4096
 _BATCH = 1 << 18
 _GC_HEADER = 16
 _GC_STATE_BYTES = 320
@@ -125,17 +127,31 @@ class Graph:
         """By kind. The last is for -1, an object that has been freed."""
         return np.array([*(kind.form for kind in self.kinds), Form.LEAF], np.uint8)
 
+    def _believable(self, spans: Spans) -> Spans:
+        """A size that was misread would make a container of half the heap. A long span must hold objects."""
+        memory, counts = self.types.memory, spans.counts.copy()
+        for at in np.flatnonzero(counts > _LONG_SPAN).tolist():
+            start, count, stride = int(spans.starts[at]), int(counts[at]), int(spans.strides[at])
+            items = [memory.word(start + stride * (count * eighth // 8)) & ~1 for eighth in range(8)]
+            is_mapped = memory.pages.mapping_at(start + stride * (count - 1)) or count < _BATCH
+            # An item that is newer than the copy of its page is no object yet.
+            if not is_mapped or sum(bool(item) and self.types.of(item) is None for item in items) > 3:
+                counts[at] = 0
+        return spans._replace(counts=counts)
+
     def _follow(self, objects: Integers, anew: bool = False) -> Integers:
         memory, found = self.types.memory, [np.zeros(0, np.int64)]
-        # The fields of an object that has been freed are not references.
-        objects = objects[(memory.words(objects) & 0xFFFFFFFF != 0) & (self._kinds_of(objects) >= 0)]
+        # Neither a freed object has references, nor a word that merely comes before a pointer to a type.
+        counts = memory.words(objects)
+        counts = counts & 0xFFFFFFFF if self.types.layout.minor >= 14 else counts
+        objects = objects[(counts > 0) & (counts < _MOST_REFERENCES) & (self._kinds_of(objects) >= 0)]
         for spans in self.references.spans(objects, self.kinds, self._kinds_of(objects)) if len(objects) else ():
             for start, size in (
                 zip(spans.starts.tolist(), (spans.counts * spans.strides).tolist(), strict=True) if anew else ()
             ):
                 if size:
                     memory.forget(start, size)
-            for owners, slots in _slots(spans):
+            for owners, slots in _slots(self._believable(spans)):
                 self._slots_left -= len(slots)
                 if self._slots_left < 0:
                     break
