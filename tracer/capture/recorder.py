@@ -95,6 +95,8 @@ class Recorder:
             return progress
 
     def _finish(self, tree: Tree, reason: str, give_up: Callable[[], bool]) -> Progress:
+        # A child may have exited since the last look.
+        tree.update()
         collector, holders = self._collector, self._options.holders and not tree.root_ended
         if collector.census.is_scanning:
             self._console.say("finishing the census; Ctrl-C cuts it short")
