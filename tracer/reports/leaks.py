@@ -80,10 +80,10 @@ class LeaksReport:
         yield from text.more(len(self._leaks) - self._limit)
         piling = [leak.live_blocks for leak in self._leaks if leak.kind is Kind.NEVER_FREED]
         if self._leaks and not self._view.definitions.recording.holders:
-            yield from (
-                "",
-                f"What holds them: `sudo tensorsnoop why -p {self._leaks[0].pids[0]}`, or record --holders.",
-            )
+            running = {process.pid for process in self._view.processes.values() if process.end_ns is None}
+            pid = next((pid for pid in self._leaks[0].pids if pid in running), None)
+            how = f"run `sudo tensorsnoop why -p {pid}`, or record" if pid else "record, and stop before the job does,"
+            yield from ("", f"To see what holds them, {how} with --holders.")
         if (
             piling
             and not any(process.has_census for process in self._view.processes.values())
