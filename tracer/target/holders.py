@@ -70,6 +70,8 @@ class _Claims:
             now = word(self._read, slot) & ~1 if slot and form is Form.TENSOR else address
             if word(self._read, now + 8) == self._memory.word(address + 8):
                 address = now
+        # The slot may have been in a list's storage that has been freed since. The object itself is then still good.
+        with contextlib.suppress(Unreadable):
             references, _, *inner = struct.unpack("4Q", self._read(address, 32))
             # Older wrappers have a flag ahead of the pointer. One that has died since keeps a stale pointer.
             pointer = inner[0] if inner[0] >> 16 else inner[1]

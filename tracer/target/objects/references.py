@@ -142,8 +142,8 @@ class References:
         yield _spans(owners, starts, counts)
 
     def moved(self, objects: Integers, forms: Integers) -> Integers:
-        """The containers whose items are no longer where the snapshot has them. Their copies are forgotten."""
-        layout, memory, moved = self._layout, self._memory, []
+        """The containers whose items the snapshot does not have. Their copies are forgotten."""
+        layout, memory, read, moved = self._layout, self._memory, self._memory.pages.process.read, []
         pointers = {
             Form.LIST: layout["PyListObject.ob_item"],
             Form.DICT: layout["PyDictObject.ma_keys"],
@@ -156,7 +156,9 @@ class References:
             containers = containers[self._field(containers, "PyVarObject.ob_size") >= _WORTH_CHECKING]
             for address, items in zip(containers.tolist(), memory.words(containers + offset).tolist(), strict=True):
                 with contextlib.suppress(Unreadable):
-                    if (now := word(memory.pages.process.read, address + offset)) != items:
+                    now = word(read, address + offset)
+                    # The copy of the items' page may also be older than the move that the header shows.
+                    if now != items or read(items, 16) != memory.read(items, 16):
                         memory.forget(address, offset + 32)
                         memory.forget(now, 64)
                         moved.append(address)
