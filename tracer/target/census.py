@@ -138,7 +138,7 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     inventory = Inventory(Census(process.pid), layout)
     warnings = inventory.census.warnings
     if not layout.storage_vtables:
-        if process.alive:
+        if process.has_memory:
             raise Failure(f"process {process.pid} has not loaded PyTorch", "Find the PID with `pgrep -af python`.")
         warnings.append("the process exited before it was read")
         return inventory
@@ -169,7 +169,7 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
             storage.tensors.append((tensor.shape, tensor.dtype))
 
     problems = {
-        "the process exited while it was read": not process.alive,
+        "the process exited while it was read": not process.has_memory,
         "the scan was cut short": stop() or len(addresses) > MAX_OBJECTS,
         "some of the process's memory is in swap, and was not read": pages.swapped_bytes > 0,
         "this build of PyTorch lays shapes out in an unknown way": layout.sizes is None and len(tensors) > 3,

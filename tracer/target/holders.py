@@ -189,7 +189,7 @@ def find_holders(process: LiveProcess) -> Holders:
         claims.leftovers()
     if claims.autograd.is_cut_short:
         warnings.append("the autograd graphs are too large to follow to their ends")
-    if not process.alive:
+    if not process.has_memory:
         warnings = ["the process exited while it was read"]
     for path, holder in claims.holders.items():
         holder.path = str(path)

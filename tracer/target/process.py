@@ -84,6 +84,11 @@ class LiveProcess:
         poll.register(self._pidfd, select.POLLIN)
         return not poll.poll(0)
 
+    @property
+    def has_memory(self) -> bool:
+        """An exiting process loses its memory some time before it stops being alive."""
+        return self.text("statm").partition(" ")[0] not in ("", "0")
+
     def path(self, name: str) -> str:
         return f"/proc/self/fd/{self._folder}/{name}"
 
