@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from probes.unwinding import MULTIPLIER, NATIVE, NATIVE_FRAME, Base, Unwound
+
 MAX_PYTHON_FRAMES = 256
 MAX_NATIVE_FRAMES = 512
 MAX_OP_DEPTH = 64
@@ -80,42 +82,12 @@ class Stage(enum.IntEnum):
     RAW_KEY = 2
 
 
-class Unwound(enum.IntEnum):
-    """How the kernel's unwinding ended."""
-
-    WHOLE = 0
-    CUT = 1
-    NEEDS_RULE = 2
-
-
 NO_CHAIN = 0
 UNKNOWN_CHAIN = 1
 BOXED_OP = 0
 # In place of the number of a register, for a value that has been put on the stack.
 ABOVE_STACK_POINTER, BELOW_FRAME_POINTER = 100, 101
 POSITION_BITS = 48
-MULTIPLIER = 0x9E3779B97F4A7C15
-
-
-class Base(enum.IntEnum):
-    """Named as in symbolizer.cfi."""
-
-    STACK_POINTER = 1
-    FRAME_POINTER = 2
-    REALIGNED = 3
-    OUTERMOST = 4
-    UNKNOWN = 5
-
-
-def rule_key(salt: int, pc: int) -> int:
-    return (pc ^ salt) * MULTIPLIER % (1 << 64)
-
-
-def pack_rule(base: Base, offset: int, saved_frame_pointer: int) -> int:
-    """In 26 bits, as native.c takes it apart."""
-    if offset % 8 or saved_frame_pointer % 8 or not (0 <= offset < 8 << 16 and saved_frame_pointer < 8 << 7):
-        return Base.UNKNOWN
-    return offset // 8 << 10 | saved_frame_pointer // 8 << 3 | base
 
 
 def share_of(device: str, inode: int) -> int:
@@ -201,18 +173,6 @@ PROCESS = _struct(
 # `position` has the instruction in its low POSITION_BITS, and the frame's ownership bytes above them.
 # `anchor` helps to find the native frame that runs it: see PythonStacks.runs.
 PYTHON_FRAME = _struct(("code", "u8"), ("position", "u8"), ("anchor", "u8"))
-NATIVE_FRAME = _struct(("pc", "u8"), ("sp", "u8"))
-# Followed by its frames. A NATIVE record, and any pages, come ahead of the STACK record of the same `sender`.
-NATIVE = _struct(
-    ("kind", "u4"),
-    ("process", "u4"),
-    ("sender", "u8"),
-    ("rule_salt", "u8"),
-    ("frame_pointer", "u8"),
-    ("frames", "u4"),
-    ("unwound", "u2"),
-    ("sampled", "u2"),
-)
 PAGE = _struct(("kind", "u4"), ("process", "u4"), ("sender", "u8"), ("address", "u8"), ("words", "u8", STACK_PAGE // 8))
 LIBRARY = _struct(("kind", "u4"), ("process", "u4"), ("bias", "u8"), ("dynamic", "u8"), ("name", "S1024"))
 # A Bloom filter of the 64 KiB spans that hold code, true of the libraries as of `loads`.

@@ -45,7 +45,7 @@ def write_trace(path, rows, per_chunk=1000, end_ns=None, name="f", file="job.py"
     for number in (1, 2):
         definitions.processes[number] = Process(PID + number - 1, 1, name, "3.11", START, first_allocation_ns=START)
     pairing, output = Pairing(), Output(str(path))
-    writer, time_ns = Writer(output, definitions, pairing.live, **options), START
+    writer, time_ns = Writer(output, definitions, lambda: {"allocations": pairing.live()}, **options), START
     for at in range(0, len(events), per_chunk):
         batch = events[at : at + per_chunk]
         chunk = Chunk(time_ns, int(batch["time"][-1]), pairing.pair(batch))

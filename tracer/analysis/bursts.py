@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.analysis.sites import Phase
 from tracer.analysis.view import View
-from tracer.model.tables import State, Table, where
+from tracer.model.tables import State, Table, estimated_bytes, where
 
 _LEAST_BLOCKS = 16
 _LEAST_PILING_NS = 500_000_000
@@ -39,7 +40,7 @@ def find_bursts(view: View, ended: Table) -> list[Burst]:
         piling_ns, first = int(np.ptp(burst["alloc_ns"])), burst[0]
         sudden = piling_ns >= max(_LEAST_PILING_NS, _SUDDENNESS * int(np.ptp(burst["end_ns"])))
         # zero_grad frees a slow step's gradients in just this way.
-        if sudden and not view.sites.is_backward(int(first["stack"])):
+        if sudden and view.sites.phases[first["stack"]] != Phase.BACKWARD:
             process, stack, device, end_ns = first[["process", "stack", "device", "end_ns"]].item()
-            bursts.append(Burst(process, stack, device, int(burst["bytes"].sum()), piling_ns, end_ns))
+            bursts.append(Burst(process, stack, device, int(estimated_bytes(burst).sum()), piling_ns, end_ns))
     return bursts

@@ -22,7 +22,7 @@ def _late_endings(view: View) -> Table:
 
 
 def events(view: View) -> Iterator[Chunk]:
-    """Chunks of only the selected events, in which each allocation has its end."""
+    """Chunks of only the selected events, in which each allocation has its end, and its weight in totals."""
     endings = _late_endings(view)
     ids = np.ascontiguousarray(endings["id"])
     for chunk in view.chunks(frozenset({"allocations", *_TIME_COLUMNS})):
@@ -34,5 +34,6 @@ def events(view: View) -> Iterator[Chunk]:
             found = ids[at] == born["id"][still_open]
             for column in ("end_ns", "state"):
                 born[column][still_open[found]] = endings[column][at[found]]
+        born["weight"] = view.flow_weights(born)
         others = {name: view.select(view.within(chunk[name], column)) for name, column in _TIME_COLUMNS.items()}
         yield Chunk(chunk.start_ns, chunk.end_ns, {"allocations": born, **others})

@@ -51,7 +51,7 @@ class Floors:
         keys, codes = group([changed["process"], self._site_of_stack[changed["stack"]], changed["device"]])
         order = np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable")
         times, signs = changed.time_ns[order], changed.sign[order]
-        deltas = changed["bytes"][order] * signs
+        deltas = changed.deltas[order]
         ends = np.cumsum(np.bincount(codes)).tolist()
         for key, start, end in zip(keys, [0, *ends], ends, strict=False):
             if window := self._windows.get(key[0]):

@@ -1,6 +1,7 @@
 """The line to which an event is charged, and the frames that are worth showing."""
 
 import dataclasses
+import enum
 import functools
 import os
 import re
@@ -8,6 +9,7 @@ import re
 import numpy as np
 
 from tracer.model.definitions import NATIVE_ORIGINS, Definitions, Frame, Origin
+from tracer.model.tables import Integers
 
 _SITE_ORIGINS = (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
 _FALLBACK_ORIGINS = (Origin.TORCH, Origin.STDLIB, Origin.CENSUS)
@@ -33,6 +35,19 @@ _RUNTIME_LIBRARIES = (
     "libm.",
     "ld-",
 )
+
+
+class Phase(enum.IntEnum):
+    NONE = 0  # From before the recording, or with no stack.
+    DATA = 1
+    FORWARD = 2
+    BACKWARD = 3
+    OPTIMIZER = 4
+    OPTIMIZER_SETUP = 5
+
+    @property
+    def label(self) -> str | None:
+        return self.name.lower().partition("_")[0] if self else None
 
 
 def _is_plumbing(frame: Frame) -> bool:
@@ -95,10 +110,31 @@ class Sites:
     def frame(self, stack: int) -> Frame | None:
         return self.all[int(self.of_stack[stack])]
 
-    def is_backward(self, stack: int) -> bool:
-        innermost = self._innermost(stack, _FALLBACK_ORIGINS)
-        in_engine = innermost is not None and innermost.name in ("_engine_run_backward", "backward")
-        return in_engine or self._definitions.stacks[stack].node is not None
+    def _phase(self, stack: int) -> Phase:
+        frames = [self._definitions.frames[number] for number in self._definitions.stacks[stack].frames]
+        # Innermost first, so that a closure's forward pass is not taken for the optimizer that calls it.
+        for frame in frames:
+            file = (frame.file or "") if frame.origin == Origin.TORCH else ""
+            if frame.name == "_engine_run_backward" or (frame.name == "backward" and "/autograd/" in file):
+                return Phase.BACKWARD
+            if frame.name == "_call_impl" and file:
+                return Phase.BACKWARD if self._definitions.stacks[stack].node else Phase.FORWARD
+            if "/torch/optim/" in file:
+                return Phase.OPTIMIZER_SETUP if frame.name == "_init_group" else Phase.OPTIMIZER
+            if "/torch/utils/data/" in file:
+                return Phase.DATA
+        if self._definitions.stacks[stack].node:
+            return Phase.BACKWARD
+        return Phase.FORWARD if frames and frames[0].origin != Origin.CENSUS else Phase.NONE
+
+    @functools.cached_property
+    def phases(self) -> Integers:
+        """By stack."""
+        return np.array([self._phase(stack) for stack in range(len(self._definitions.stacks))], np.int64)
+
+    def is_within(self, stack: int, function: str) -> bool:
+        frames = self._definitions.frames
+        return any(frames[number].name == function for number in self._definitions.stacks[stack].frames)
 
     def caller(self, stack: int) -> Frame | None:
         """The user's own line, where the site is inside a package or generated code."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.analysis.view import Step
-from tracer.model.tables import ALLOCATION, Integers, Mask, Table, join, where
+from tracer.model.tables import ALLOCATION, Integers, Mask, Table, estimated_bytes, join, where
 
 _REMEMBERED_FILES = 1 << 20
 
@@ -25,6 +25,15 @@ class Changes:
 
     def __getitem__(self, column: str) -> Integers:
         return self._rows[column].astype(np.int64)[self._order]
+
+    @property
+    def deltas(self) -> Integers:
+        """In live bytes."""
+        return estimated_bytes(self._rows)[self._order] * self.sign
+
+    @property
+    def rows(self) -> Table:
+        return self._rows.take(self._order)
 
 
 def changes(step: Step) -> Changes:
@@ -45,7 +54,7 @@ class SharedOnce:
     def deltas(self, changed: Changes) -> Integers:
         """The change in live bytes: only the first mapping adds, and only the last one to end subtracts."""
         sizes, shares = changed["bytes"], changed["share"]
-        deltas = sizes * changed.sign
+        deltas = changed.deltas
         for at in np.flatnonzero(shares).tolist():
             file, sign = (int(shares[at]), int(sizes[at])), int(changed.sign[at])
             self._mappings[file] += sign

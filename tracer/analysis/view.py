@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tracer.analysis.coverage import Coverage, coverage_of
+from tracer.analysis.labels import Labels
 from tracer.analysis.sites import Sites
 from tracer.model import tables
 from tracer.model.devices import device_name
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import ALLOCATION, ENDING, OPEN, Chunk, State, Table, join, where
+from tracer.model.tables import ALLOCATION, ENDING, OPEN, WINDOW, Chunk, State, Table, join, where
 from tracer.store.reader import Trace
 
-_LIFETIMES = frozenset({"allocations", "endings"})
+BLOCKS, OBJECTS = ("allocations", "endings"), ("tensors", "tensor_endings")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,36 @@ class View:
     @functools.cached_property
     def sites(self) -> Sites:
         return Sites(self.definitions, self._plumbing)
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.trace, self.sites)
+
+    @functools.cached_property
+    def coverage(self) -> dict[int, Coverage]:
+        """By process. Empty without a budget."""
+        if not self.definitions.recording.budget:
+            return {}
+        windows = join([chunk["windows"] for chunk in self.trace.chunks(self.start_ns, frozenset({"windows"}))], WINDOW)
+        return {
+            number: coverage_of(windows, number, process, self.start_ns, self.end_ns)
+            for number, process in self.processes.items()
+        }
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(each.has_gaps for each in self.coverage.values())
+
+    @property
+    def is_estimate(self) -> bool:
+        return bool(self.definitions.recording.sample_bytes) or self.has_gaps
+
+    def flow_weights(self, rows: Table) -> NDArray[np.float64]:
+        """How many allocations each stands for in a total over time: those not sampled, and those between windows."""
+        weights = rows["weight"].astype(np.float64)
+        for number, coverage in self.coverage.items():
+            weights[(rows["process"] == number) & (rows["census"] == 0)] /= coverage.share
+        return weights
 
     @property
     def end_ns(self) -> int:
@@ -98,8 +131,9 @@ class View:
 class Replay:
     """Once it has been iterated, `live` has the blocks that had not ended at the end of the range."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, names: tuple[str, str] = BLOCKS) -> None:
         self._view = view
+        self._names = names
         self._live = LiveSet(ALLOCATION, "id")
 
     def live(self) -> Table:
@@ -109,8 +143,8 @@ class Replay:
         view, started = self._view, False
         if view.start_ns > min(view.trace.end_ns, view.selection.until_ns or OPEN):
             return
-        for chunk in view.chunks(_LIFETIMES):
-            born, endings = view.select(chunk["allocations"]), chunk["endings"]
+        for chunk in view.chunks(frozenset(self._names)):
+            born, endings = view.select(chunk[self._names[0]]), chunk[self._names[1]]
             carried = tables.empty(ALLOCATION)
             if not started:
                 _, _, born, endings = self._advance(born, endings, view.start_ns - 1)

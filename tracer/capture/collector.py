@@ -180,6 +180,9 @@ class Collector:
             found.append(rows)
         return tables.join(found, ALLOCATION) if found else None
 
+    def checkpoint(self) -> dict[str, Table]:
+        return {"allocations": self.lifetimes.live()}
+
     def close(self) -> None:
         for part in (self.census, self.gauges, self.details):
             part.close()

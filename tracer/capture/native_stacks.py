@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from probes import layouts
+from probes import layouts, unwinding
 from symbolizer.cfi import Base, Rule
 from symbolizer.elf import BadElf
 from symbolizer.unwind import StackCopy, resume_by_scanning, unwind
@@ -80,21 +80,21 @@ class NativeStacks:
         if len(self._taught) > _MAX_REMEMBERED:
             self._taught.clear()
         for index, (pc, _) in enumerate(frames):
-            key = layouts.rule_key(salt, pc)
+            key = unwinding.rule_key(salt, pc)
             # The first is the one that the kernel lacked, even if it once had it.
             if index == 0 or key not in self._taught:
                 base, offset, saved = self._rule_at(pc)
-                packed = layouts.pack_rule(layouts.Base[base.name], offset, saved)
+                packed = unwinding.pack_rule(unwinding.Base[base.name], offset, saved)
                 # Samples can afford to stay raw, and the scan needs them so.
-                if packed != layouts.Base.UNKNOWN or not sampled:
+                if packed != unwinding.Base.UNKNOWN or not sampled:
                     self._programs.maps["rules"].set(struct.pack("Q", key), struct.pack("I", packed))
                     self._taught.add(key)
 
     def complete(self, raw: RawStack) -> NativeStack:
-        header = np.frombuffer(raw.record, layouts.NATIVE, 1)[0]
-        frames = np.frombuffer(raw.record, layouts.NATIVE_FRAME, header["frames"], layouts.NATIVE.itemsize).tolist()
-        whole, callers = header["unwound"] == layouts.Unwound.WHOLE, None
-        if header["unwound"] == layouts.Unwound.NEEDS_RULE:
+        header = np.frombuffer(raw.record, unwinding.NATIVE, 1)[0]
+        frames = np.frombuffer(raw.record, unwinding.NATIVE_FRAME, header["frames"], unwinding.NATIVE.itemsize).tolist()
+        whole, callers = header["unwound"] == unwinding.Unwound.WHOLE, None
+        if header["unwound"] == unwinding.Unwound.NEEDS_RULE:
             self.refresh_filter()
             stack, frame_pointer, (pc, sp) = raw.copy(), int(header["frame_pointer"]), frames.pop()
             room = layouts.MAX_NATIVE_FRAMES - len(frames)

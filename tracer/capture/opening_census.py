@@ -86,7 +86,7 @@ class OpeningCensus:
             rows[name] = [getattr(storage, name) for storage in storages]
         # A storage may begin after a header, within the mapping that the probes will report.
         rows["address"] &= ~np.where(rows["source"] == Source.SHARED, 0xFFF, 0).astype(np.uint64)
-        rows["process"], rows["census"], rows["end_ns"] = number, True, OPEN
+        rows["process"], rows["census"], rows["end_ns"], rows["weight"] = number, True, OPEN, 1
         if len(touched):
             first = touched.take(np.minimum(np.searchsorted(touched["address"], rows["address"]), len(touched) - 1))
             seen = first["address"] == rows["address"]

@@ -76,7 +76,7 @@ class Pairing:
         born = tables.project(events, ALLOCATION)
         born["id"] = np.arange(1, len(born) + 1) + self._last_id
         born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
-        born["end_ns"] = OPEN
+        born["end_ns"], born["weight"] = OPEN, 1
         self._last_id += len(born)
         return born
 

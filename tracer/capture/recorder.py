@@ -136,7 +136,7 @@ class Recorder:
             tree.update()
             now = time.monotonic()
             if not self._writer and self._collector.definitions.processes:
-                definitions, live = self._collector.definitions, self._collector.lifetimes.live
+                definitions, live = self._collector.definitions, self._collector.checkpoint
                 self._writer = Writer(self._output, definitions, live, self._options.max_size)
             if tree.root_ended:
                 return "exit"

@@ -51,9 +51,41 @@ class Stack:
     cut: bool = False
     node: str | None = None  # The autograd node that was running.
     scanned: bool = False  # The callers of generated code were found by scanning, and not by rules.
+    module: int = 0  # The innermost nn.Module that was being called, as an index into Definitions.names.
 
 
 NO_STACK = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A tensor among an op's arguments. A list has one for each of its items."""
+
+    argument: int
+    shape: tuple[int, ...] | None
+    dtype: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    arguments: int
+    lists: tuple[int, ...] = ()  # The arguments that are lists of tensors.
+    inputs: tuple[Input, ...] = ()
+    cut: bool = False
+
+    def _by_argument(self, part: str, absent: object) -> list[object]:
+        found: dict[int, list[object]] = {argument: [] for argument in range(self.arguments)}
+        for each in self.inputs:
+            value = getattr(each, part)
+            found[each.argument].append(list(value) if isinstance(value, tuple) else value)
+        return [items if at in self.lists else items[0] if items else absent for at, items in found.items()]
+
+    def shapes(self) -> list[object]:
+        """One entry for each argument, as torch.profiler gives them: [] for what is no tensor."""
+        return self._by_argument("shape", [])
+
+    def dtypes(self) -> list[object]:
+        return self._by_argument("dtype", None)
 
 
 @dataclass
@@ -70,6 +102,9 @@ class Process:
     ops_attached_ns: int | None = None
     forked: bool = False  # From another process of the recording.
     has_census: bool = False
+    role: str = "main"  # Or "launcher", "rank", "worker" or "child".
+    rank: int | None = None  # A worker has its parent's.
+    host: str = ""
     first_allocation_ns: int | None = None
     last_allocation_ns: int | None = None
     end_ns: int | None = None
@@ -103,6 +138,9 @@ class Recording:
     native: bool = False
     cpu_hertz: int = 0
     holders: bool = False
+    tensors: bool = False
+    sample_bytes: int = 0
+    budget: float = 0.0  # As a fraction.
     stopped_by: str | None = None  # None while it runs, and if the recorder was killed.
     losses: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -117,6 +155,14 @@ class Definitions:
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # By process and thread ID.
     holdings: list[Holding] = field(default_factory=list)
     revised_frames: list[int] = field(default_factory=list)
+    # The first of each stands for "not known".
+    signatures: list[Signature | None] = field(default_factory=lambda: [None])
+    names: list[str | None] = field(default_factory=lambda: [None])  # Of tensors and of modules.
+    revised_names: list[int] = field(default_factory=list)
+
+    def rename(self, number: int, name: str) -> None:
+        self.names[number] = name
+        self.revised_names.append(number)
 
     def revise(self, number: int, frame: Frame) -> None:
         self.frames[number] = frame

@@ -42,6 +42,18 @@ class Gauge(enum.IntEnum):
     DRIVER = 7
 
 
+class Evidence(enum.IntFlag):
+    """What has been seen of a block, from which its category follows."""
+
+    VIEWED = enum.auto()  # By a tensor.
+    TEMPORARY = enum.auto()  # It began and ended within one outermost op or one autograd node.
+    DERIVED = enum.auto()  # From a tensor that requires a gradient.
+    CONSUMED = enum.auto()  # By an op that also took a tensor that requires a gradient.
+    PARAMETER = enum.auto()
+    GRADIENT = enum.auto()
+    OPTIMIZER_STATE = enum.auto()
+
+
 class Outcome(enum.IntEnum):
     RETURNED = 0
     RAISED = 1
@@ -54,17 +66,28 @@ def _table(columns: str) -> np.dtype[np.void]:
 
 # `process` indexes Definitions.processes and `stack` indexes Definitions.stacks. `share` identifies
 # the file behind a shared block, or is 0. A `census` block was there before the recording.
+# `weight` is the number of blocks that a sampled one stands for. Tensor objects have these columns too.
 ALLOCATION = _table(
     "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4"
-    " device:u2 source:u1 state:u1 census:u1"
+    " weight:f4 device:u2 source:u1 state:u1 census:u1"
 )
 ENDING = _table("id:i8 end_ns:i8 state:u1")
-OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 process:u4 tid:u4 outcome:u1")
+# `signature` indexes Definitions.signatures.
+OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 signature:u4 process:u4 tid:u4 outcome:u1")
 # `bytes` is 0 where the allocator does not tell.
 OLDER_FREE = _table("time_ns:i8 address:u8 bytes:i8 process:u4 tid:u4 device:u2")
 OUT_OF_MEMORY = _table("time_ns:i8 bytes:i8 stack:u4 process:u4 tid:u4 device:u2")
 SAMPLE = _table("time_ns:i8 stack:u4 process:u4 tid:u4")
 GAUGE = _table("read_ns:i8 value:i8 process:u4 device:u2 gauge:u1")
+# `id` and `owner` are blocks: a gradient's owner is its parameter. `name` indexes Definitions.names.
+MARK = _table("id:i8 owner:i8 name:u4 evidence:u1")
+# Two blocks that one tensor viewed in turn.
+LINK = _table("block:i8 successor:i8")
+# Under a budget, a stretch for which the probes were attached. `hit_ns` is what its `hits` cost the busiest
+# thread. `cost_ns` adds all else since the stretch before: attaching, detaching and reading memory.
+WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 hit_ns:i8 hits:i8 process:u4")
+# A block that outlived its window, and whose address has been used since.
+REUSE = _table("id:i8")
 
 LAYOUTS = {
     "gauges": GAUGE,
@@ -72,6 +95,12 @@ LAYOUTS = {
     "allocations": ALLOCATION,
     "endings": ENDING,
     "ops": OP,
+    "tensors": ALLOCATION,
+    "tensor_endings": ENDING,
+    "marks": MARK,
+    "links": LINK,
+    "windows": WINDOW,
+    "reuses": REUSE,
     "older_frees": OLDER_FREE,
     "out_of_memory": OUT_OF_MEMORY,
 }
@@ -93,6 +122,12 @@ def where(table: Table, mask: Mask) -> Table:
 
 def sorted_by(table: Table, column: str) -> Table:
     return table.take(np.argsort(table[column], kind="stable"))
+
+
+def estimated_bytes(rows: Table) -> Integers:
+    """Of allocations: their bytes, and under sampling those of the blocks that they stand for."""
+    sizes, weights = rows["bytes"], rows["weight"]
+    return sizes if (weights == 1).all() else np.minimum(sizes * weights.astype(np.float64), 1 << 56).astype(np.int64)
 
 
 def project(table: Table, layout: np.dtype[np.void]) -> Table:

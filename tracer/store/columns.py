@@ -11,12 +11,17 @@ from tracer.store.blocks import MAX_RAW_BYTES, Damaged
 
 _LENGTH = struct.Struct("<I")
 _STEPS = "steps"
+_DEFAULTS = {"weight": 1}  # For any other column it is 0.
 # A column is stored as the steps between its rows, or as its distance from an earlier column.
 _CODINGS = {
     ("allocations", "id"): _STEPS,
     ("allocations", "alloc_ns"): _STEPS,
     ("allocations", "end_ns"): "alloc_ns",
     ("endings", "id"): _STEPS,
+    ("tensors", "id"): _STEPS,
+    ("tensors", "alloc_ns"): _STEPS,
+    ("tensors", "end_ns"): "alloc_ns",
+    ("marks", "id"): _STEPS,
     ("ops", "end_ns"): _STEPS,
     ("ops", "start_ns"): "end_ns",
     ("older_frees", "time_ns"): _STEPS,
@@ -25,13 +30,13 @@ _CODINGS = {
 
 
 def encode(tables: Mapping[str, Table]) -> bytes:
-    """Columns that are all zero are left out."""
+    """A column that has only its default is left out."""
     index, parts = [], []
     for name, table in tables.items():
         columns = []
         for column in table.dtype.names or ():
             values, coding = table[column], _CODINGS.get((name, column))
-            if not values.any():
+            if (values == _DEFAULTS.get(column, 0)).all():
                 continue
             if coding == _STEPS:
                 values = np.diff(values, prepend=0)
@@ -56,6 +61,8 @@ def decode(raw: bytes, wanted: frozenset[str] | None = None) -> dict[str, Table]
             table = None
             if name in LAYOUTS and (wanted is None or name in wanted):
                 table = tables[name] = np.zeros(rows, LAYOUTS[name])
+                for column in _DEFAULTS.keys() & set(table.dtype.names or ()):
+                    table[column] = _DEFAULTS[column]
             for column, width, coding in columns:
                 planes = np.frombuffer(raw, np.uint8, rows * width, at).reshape(width, rows)
                 at += rows * width

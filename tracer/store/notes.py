@@ -11,19 +11,23 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tracer.model.definitions import Definitions, Frame, Holding, Process, Recording, Stack
+from tracer.model.definitions import Definitions, Frame, Holding, Input, Process, Recording, Signature, Stack
 from tracer.store.blocks import Damaged
 
-Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding)
+Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding, Input)
+_MAX_ARGUMENTS = 255
+_HINTS = {kind: typing.get_type_hints(kind) for kind in (Frame, Stack, Process, Recording, Holding, Input)}
 
 
-_HINTS = {kind: typing.get_type_hints(kind) for kind in (Frame, Stack, Process, Recording, Holding)}
-
-
-def _as_json(record: Frame | Stack | Process | Recording | Holding) -> dict[str, Any]:
+def _as_json(record: Frame | Stack | Process | Recording | Holding | Input) -> dict[str, Any]:
     values = {name: getattr(record, name) for name in _HINTS[type(record)]}
     defaults = {field.name: field.default for field in dataclasses.fields(record)}
     return {name: value for name, value in values.items() if value is not defaults[name]}
+
+
+def _signature_json(signature: Signature | None) -> list[Any]:
+    assert signature
+    return [signature.arguments, signature.lists, [_as_json(each) for each in signature.inputs], signature.cut]
 
 
 class NoteTaker:
@@ -33,12 +37,17 @@ class NoteTaker:
         self._told = Definitions()
         self._frames = self._revisions = 0
         self._stacks = len(self._told.stacks)
+        self._signatures = self._names = 1
+        self._renamings = 0
 
     def news(self, now: Definitions) -> bytes | None:
         told = self._told
         processes = {key: value for key, value in now.processes.items() if told.processes.get(key) != value}
         revised = sorted({number for number in now.revised_frames[self._revisions :] if number < self._frames})
+        named = {*range(self._names, len(now.names)), *now.revised_names[self._renamings :]}
         notes = {
+            "names": [[number, now.names[number]] for number in sorted(named)],
+            "signatures": [_signature_json(signature) for signature in now.signatures[self._signatures :]],
             "revised_frames": [[number, _as_json(now.frames[number])] for number in revised],
             "recording": _as_json(now.recording) if now.recording != told.recording else None,
             "frames": [_as_json(frame) for frame in now.frames[self._frames :]],
@@ -48,7 +57,8 @@ class NoteTaker:
             "threads": [[*key, name] for key, name in now.threads.items() if told.threads.get(key) != name],
         }
         self._frames, self._stacks = len(now.frames), len(now.stacks)
-        self._revisions = len(now.revised_frames)
+        self._revisions, self._renamings = len(now.revised_frames), len(now.revised_names)
+        self._signatures, self._names = len(now.signatures), len(now.names)
         told.recording = copy.deepcopy(now.recording)
         told.processes = {key: dataclasses.replace(process) for key, process in now.processes.items()}
         told.holdings = list(now.holdings)
@@ -92,9 +102,25 @@ def _from_json(kind: type[Record], fields: dict[str, Any]) -> Record:
     for name, value in known.items():
         if not _checker(hints[name])(value):
             raise ValueError(f"{name} has the wrong type")
-    if kind in (Frame, Stack):
+    if kind in (Frame, Stack, Input):
         known = {name: _frozen(value) for name, value in known.items()}
     return kind(**known)
+
+
+def _signature(arguments: int, lists: list[int], inputs: list[dict[str, Any]], cut: bool) -> Signature:
+    signature = Signature(arguments, tuple(lists), tuple(_from_json(Input, each) for each in inputs), bool(cut))
+    used = [*lists, *(each.argument for each in signature.inputs)]
+    if type(arguments) is not int or arguments > _MAX_ARGUMENTS or not all(0 <= at < arguments for at in used):
+        raise ValueError("an op has impossible arguments")
+    return signature
+
+
+def _names(named: list[Any], known: int) -> dict[int, str | None]:
+    names = {int(number): None if name is None else str(name) for number, name in named}
+    new = sorted(number for number in names if number >= known)
+    if min(names, default=1) < 1 or new != list(range(known, known + len(new))):
+        raise ValueError("a name has an impossible number")
+    return names
 
 
 def apply(raw: bytes, definitions: Definitions) -> None:
@@ -113,6 +139,11 @@ def apply(raw: bytes, definitions: Definitions) -> None:
         used = revised.keys() | set(itertools.chain.from_iterable(stack.frames for stack in stacks))
         if used and not 0 <= min(used) <= max(used) < len(definitions.frames) + len(frames):
             raise ValueError("a stack has a frame that is not defined")
+        signatures = [_signature(*fields) for fields in notes.get("signatures", ())]
+        names = _names(notes.get("names", ()), len(definitions.names))
+        name_count = max(len(definitions.names), max(names, default=0) + 1)
+        if not all(0 <= stack.module < name_count for stack in stacks):
+            raise ValueError("a stack has a module that is not defined")
         if not all(0 <= key < 1 << 32 for key in processes):
             raise ValueError("a process has an impossible number")
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -122,6 +153,10 @@ def apply(raw: bytes, definitions: Definitions) -> None:
     for number, frame in revised.items():
         definitions.frames[number] = frame
     definitions.stacks += stacks
+    definitions.signatures += signatures
+    definitions.names += [None] * (name_count - len(definitions.names))
+    for number, name in names.items():
+        definitions.names[number] = name
     definitions.processes |= processes
     definitions.holdings += holdings
     definitions.threads |= threads

@@ -14,6 +14,7 @@ from tracer.store import blocks, columns, notes
 from tracer.store.blocks import Block, Damaged, Kind
 
 _MAX_BYTES = 1 << 56
+_MAX_WEIGHT = 1 << 40
 
 
 class Trace:
@@ -110,6 +111,10 @@ class Trace:
         earliest = block.start_ns if block.kind == Kind.CHUNK else 0
         bounds = {
             "stack": (0, len(self.definitions.stacks) - 1),
+            "signature": (0, len(self.definitions.signatures) - 1),
+            "name": (0, len(self.definitions.names) - 1),
+            "weight": (1, _MAX_WEIGHT),
+            "cost_ns": (0, OPEN),
             "bytes": (0, _MAX_BYTES if "id" in names else OPEN),
             "state": (0, max(State)),
             "source": (0, max(Source)),

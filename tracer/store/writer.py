@@ -27,10 +27,14 @@ class _File:
 
 
 class Writer:
-    """`live` gives the blocks that are live after the last chunk that was written."""
+    """`live` gives the tables of a checkpoint: what is live after the last chunk that was written."""
 
     def __init__(
-        self, output: Output, definitions: Definitions, live: Callable[[], Table], max_size: int | None = None
+        self,
+        output: Output,
+        definitions: Definitions,
+        live: Callable[[], dict[str, Table]],
+        max_size: int | None = None,
     ) -> None:
         self._output = output
         self._definitions = definitions
@@ -49,9 +53,9 @@ class Writer:
         return self._file.draft.size
 
     def _checkpoint(self, time_ns: int) -> bytes:
-        live = sorted_by(self._live(), "id")
-        self._rows_until_checkpoint = max(CHECKPOINT_ROWS, 4 * len(live))
-        return blocks.pack(Kind.CHECKPOINT, time_ns, time_ns, columns.encode({"allocations": live}))
+        live = {name: sorted_by(table, "id") for name, table in self._live().items()}
+        self._rows_until_checkpoint = max(CHECKPOINT_ROWS, 4 * sum(map(len, live.values())))
+        return blocks.pack(Kind.CHECKPOINT, time_ns, time_ns, columns.encode(live))
 
     def _begin(self, time_ns: int) -> _File:
         file = _File(self._output.draft())

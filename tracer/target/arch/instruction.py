@@ -38,3 +38,11 @@ class Result(NamedTuple):
     address: int
     register: int  # A word of pt_regs, or else ABOVE_STACK_POINTER or BELOW_FRAME_POINTER.
     distance: int = 0
+
+
+class Passed(NamedTuple):
+    """How the C++ ABI classes an argument: the registers of each kind that it takes, and its size."""
+
+    integers: int
+    floats: int
+    bytes: int

@@ -2,13 +2,14 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import capstone
 
 from probes.layouts import ABOVE_STACK_POINTER, BELOW_FRAME_POINTER
 from symbolizer.cfi import Registers
-from tracer.target.arch.instruction import Entry, Flow, Instruction, Result
+from tracer.target.arch.instruction import Entry, Flow, Instruction, Passed, Result
 
 ELF_MACHINE = "EM_X86_64"
 SYS_BPF = 321
@@ -29,6 +30,10 @@ struct pt_regs {
 #define ARGUMENT_3(regs) ((regs)->dx)
 #define ARGUMENT_4(regs) ((regs)->cx)
 #define ARGUMENT_5(regs) ((regs)->r8)
+/* The registers that pass integers and pointers, and where the arguments that do not fit begin. */
+#define ARGUMENT_REGISTERS 6
+#define EVERY_ARGUMENT(regs) (regs)->di, (regs)->si, (regs)->dx, (regs)->cx, (regs)->r8, (regs)->r9
+#define STACK_ARGUMENTS(entry_sp) ((entry_sp) + 8)
 #define STACK_POINTER(regs) ((regs)->sp)
 #define FRAME_POINTER(regs) ((regs)->bp)
 #define PROGRAM_COUNTER(regs) ((regs)->ip)
@@ -55,7 +60,9 @@ _SAVED_REGISTERS = (
     "rsi",
     "rdi",
 )
-_ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8")
+_ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+ARGUMENT_REGISTERS = len(_ARGUMENTS)
+_FLOAT_REGISTERS = 8
 # Never widen this to vector instructions: some kernels mistake a VEX opcode for a branch.
 _SAFE_TO_STEP = {"endbr64", "mov", "lea", "sub", "add", "test", "cmp", "xor"}
 _FLOWS = {"ret": Flow.RETURN, "repz ret": Flow.RETURN, "ud2": Flow.TRAP, "int3": Flow.TRAP, "hlt": Flow.TRAP}
@@ -167,6 +174,29 @@ def find_result(code: bytes, start: int) -> Result | None:
         holders |= {destination} if copies else set()
         if instruction.group(capstone.CS_GRP_JUMP) or instruction.group(capstone.CS_GRP_CALL):
             break
+    return None
+
+
+def argument_words(arguments: Sequence[Passed], returns_in_memory: bool) -> list[int]:
+    """Each argument's first word, counting the argument registers and then the words on the stack."""
+    integers, floats, stack, words = int(returns_in_memory), 0, ARGUMENT_REGISTERS, []
+    for each in arguments:
+        fits = integers + each.integers <= ARGUMENT_REGISTERS and floats + each.floats <= _FLOAT_REGISTERS
+        if fits and each.bytes <= 16:
+            words.append(integers)
+            integers, floats = integers + each.integers, floats + each.floats
+        else:
+            words.append(stack)
+            stack += (each.bytes + 7) // 8
+    return words
+
+
+def field_compared_with(code: bytes, start: int, value: int) -> int | None:
+    """The offset of the first word of a struct that the function compares with a small constant."""
+    for _, _, mnemonic, operands in _disassembler(False).disasm_lite(code, start):
+        field = re.fullmatch(rf"qword ptr \[r(?!sp|ip)\w+ \+ (0x[0-9a-f]+)\], {value}", operands)
+        if mnemonic == "cmp" and field:
+            return int(field[1], 0)
     return None
 
 

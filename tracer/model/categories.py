@@ -1,0 +1,19 @@
+"""What a tensor is for."""
+
+import enum
+
+
+class Category(enum.IntEnum):
+    UNKNOWN = 0
+    PARAMETER = 1
+    GRADIENT = 2
+    OPTIMIZER_STATE = 3
+    ACTIVATION = 4
+    INPUT = 5
+    TEMPORARY = 6
+    AUTOGRAD_DETAIL = 7
+
+    @property
+    def label(self) -> str | None:
+        """As JSON has it."""
+        return self.name.lower() if self else None
