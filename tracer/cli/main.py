@@ -10,7 +10,11 @@ import click
 from tracer.cli.output import say
 from tracer.model.errors import Failure
 
-COMMANDS = ("record", "leaks", "why", "census", "peak", "report", "stat", "script", "tls", "doctor")
+COMMANDS = (
+    *("record", "top", "agent", "why", "census"),
+    *("leaks", "peak", "report", "steps", "stat", "script", "diff", "query", "export"),
+    *("tls", "doctor"),
+)
 
 
 class _Commands(click.Group):

@@ -1,0 +1,1 @@
+"""The daemon: discovery, rotation and metrics."""
