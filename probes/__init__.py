@@ -18,6 +18,8 @@ _FILES = (
     "native",
     "learning",
     "stacks",
+    "tensors",
+    "inputs",
     "ops",
     "shared",
     "wrapping",

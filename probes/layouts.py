@@ -14,6 +14,10 @@ MAX_OP_DEPTH = 64
 STACK_PAGE = 4096
 MAX_STACK_PAGES = 16
 CODE_FILTER_BYTES = 1 << 17
+MAX_TENSOR_ARGUMENTS = 24
+MAX_SHAPES = 128
+MAX_DIMENSIONS = 8
+MAX_OPS = 1 << 14
 
 
 class Site(enum.IntEnum):
@@ -33,6 +37,8 @@ class Site(enum.IntEnum):
     WRAP_SIZE = 12
     WRAP_OWN = 13
     WRAP_END = 14
+    TENSOR_CREATE = 15
+    TENSOR_DESTROY = 16
 
 
 class Event(enum.IntEnum):
@@ -45,6 +51,31 @@ class Event(enum.IntEnum):
     OP_VANISHED = 7
     SAMPLE = 8
     BORROW = 9  # A wrap with no deleter.
+    TENSOR_CREATE = 10
+    TENSOR_DESTROY = 11
+    TENSOR_SEEN = 12
+    TENSOR_GRADIENT = 13
+
+
+class Seen(enum.IntFlag):
+    """The `source` of a TENSOR_SEEN event."""
+
+    DIFFERENTIABLE = 1
+    HAS_HISTORY = 2
+    ACCUMULATED = 4  # Into a leaf's gradient.
+    OUTERMOST = 8
+
+
+class Passing(enum.IntEnum):
+    """How an op takes tensors."""
+
+    TENSOR = 1
+    OPTIONAL = 2
+    OLD_OPTIONAL = 3  # c10::optional, which has its flag first.
+    ARRAY = 4
+    LIST = 5
+    LIST_REFERENCE = 6
+    NODE = 7  # No tensor: the node that autograd's engine evaluates.
 
 
 class Detail(enum.IntEnum):
@@ -59,6 +90,7 @@ class Detail(enum.IntEnum):
     NATIVE = 9
     STACK_PAGE = 10
     LIBRARY = 11
+    SIGNATURE = 12
 
 
 class Counter(enum.IntEnum):
@@ -72,6 +104,7 @@ class Counter(enum.IntEnum):
     SAMPLES = 5
     OP_NAMES = 6
     DEEP_OPS = 7
+    TENSORS = 8
 
 
 class Stage(enum.IntEnum):
@@ -80,6 +113,7 @@ class Stage(enum.IntEnum):
     UNWIND = 0
     CODES = 1
     RAW_KEY = 2
+    INPUTS = 3
 
 
 NO_CHAIN = 0
@@ -112,12 +146,16 @@ def _struct(*fields: tuple[Any, ...]) -> np.dtype[np.void]:
     return np.dtype(list(fields), align=True)
 
 
-# For an op, `address` is its start time, `size` its own time and `key` its chain.
+# For an op, `address` is its start time, `size` its own time, `key` its chain and `extra` its signature.
+# For a tensor, `address` is the object, `size` its storage's data and `share` the number of losses so far.
+# Its `extra` is its scope: see current_scope in threads.c. For a gradient, that is its owner's data.
+# For a block that is not shared, `share` is the low half of its scope, and `extra` its op's signature.
 EVENT = _struct(
     ("time", "u8"),
     ("address", "u8"),
     ("size", "i8"),
     ("key", "u8"),
+    ("extra", "u8"),
     ("process", "u4"),
     ("tid", "u4"),
     ("share", "u4"),
@@ -152,6 +190,7 @@ PYTHON = _struct(
             "frame_code",
             "frame_position",
             "frame_marker",
+            "frame_local",
             "code_name",
             "code_filename",
             "code_linetable",
@@ -167,6 +206,10 @@ PROCESS = _struct(
     ("loader_state", "u8"),
     ("loads", "u8"),  # Changes whenever a library is loaded.
     ("rule_salt", "u8"),  # Part of every rule's key. Changes whenever a library is unloaded.
+    ("sizes_word", "u8"),  # Of TensorImpl; 0 unless tensors are followed.
+    ("leaf_vtable", "u8"),  # Of AutogradMeta.
+    ("accumulator_vtable", "u8"),
+    ("module_code", "u8"),  # Of Module._wrapped_call_impl, once the kernel has met it.
     ("python", PYTHON),
 )
 
@@ -184,6 +227,7 @@ STACK = _struct(
     ("sender", "u8"),
     ("key", "u8"),
     ("chain", "u8"),
+    ("module", "u8"),
     ("python_frames", "u4"),
     ("cut", "u1"),
     ("has_ops", "u1"),
@@ -200,6 +244,18 @@ CODE = _struct(
     ("filename_bytes", "u1", 512),
 )
 CHAIN = _struct(("kind", "u4"), ("op", "u4"), ("key", "u8"), ("parent", "u8"), ("name", "S128"))
+# `word` counts the argument registers, and then the words on the stack.
+PLAN_ENTRY = _struct(("passing", "u1"), ("word", "u1"), ("argument", "u1"), ("spare", "u1"))
+PLAN = _struct(("known", "u2"), ("arguments", "u1"), ("entries", "u1"), ("entry", PLAN_ENTRY, MAX_TENSOR_ARGUMENTS))
+PLAN_IN_REGISTERS, PLAN_USES_STACK = 1, 2  # As `known`.
+NO_TENSOR = 0xFFFF  # As a dtype.
+SHAPE = _struct(
+    ("argument", "u2"), ("dtype", "u2"), ("dimensions", "u4"), ("elements", "u8"), ("sizes", "u8", MAX_DIMENSIONS)
+)
+# Followed by its shapes. `lists` has a bit for each argument.
+SIGNATURE = _struct(
+    ("kind", "u4"), ("shapes", "u2"), ("arguments", "u1"), ("cut", "u1"), ("key", "u8"), ("lists", "u8")
+)
 THREAD = _struct(("kind", "u4"), ("process", "u4"), ("tid", "u8"), ("name", "S16"))
 # `value` is the child's PID for a fork, and the wait status for an exit.
 LIFECYCLE = _struct(("kind", "u4"), ("pid", "u4"), ("time", "u8"), ("value", "u4"), ("oom_killed", "u4"))
@@ -221,6 +277,10 @@ STRUCTS = {
     "copy": COPY,
     "code_record": CODE,
     "chain_record": CHAIN,
+    "plan_entry": PLAN_ENTRY,
+    "plan": PLAN,
+    "shape": SHAPE,
+    "signature_record": SIGNATURE,
     "thread_record": THREAD,
     "lifecycle_record": LIFECYCLE,
 }
@@ -232,6 +292,8 @@ ENUMS = {
     "UNWOUND": Unwound,
     "BASE": Base,
     "STAGE": Stage,
+    "SEEN": Seen,
+    "PASSING": Passing,
 }
 CONSTANTS = {
     "MAX_PYTHON_FRAMES": MAX_PYTHON_FRAMES,
@@ -241,6 +303,12 @@ CONSTANTS = {
     "CODE_FILTER_BYTES": CODE_FILTER_BYTES,
     "MULTIPLIER": MULTIPLIER,
     "MAX_OP_DEPTH": MAX_OP_DEPTH,
+    "MAX_TENSOR_ARGUMENTS": MAX_TENSOR_ARGUMENTS,
+    "MAX_SHAPES": MAX_SHAPES,
+    "MAX_DIMENSIONS": MAX_DIMENSIONS,
+    "MAX_OPS": MAX_OPS,
+    "PLAN_USES_STACK": PLAN_USES_STACK,
+    "NO_TENSOR": NO_TENSOR,
     "NO_CHAIN": NO_CHAIN,
     "UNKNOWN_CHAIN": UNKNOWN_CHAIN,
     "BOXED_OP": BOXED_OP,

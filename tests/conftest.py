@@ -39,7 +39,9 @@ def why_not_live():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["TENSORSNOOP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    run_folder = tmp_path_factory.getbasetemp()
+    run_folder = run_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else run_folder
+    os.environ.setdefault("TENSORSNOOP_CACHE_DIR", str(run_folder / "cache"))
     # Under sudo, the commands that tests record would run as the caller.
     for name in ("SUDO_UID", "SUDO_GID"):
         os.environ.pop(name, None)

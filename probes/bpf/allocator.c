@@ -86,6 +86,10 @@ INLINE void handle_allocator(struct pt_regs *ctx)
         return;
     struct thread *thread = current_thread(hit.process);
     event.tid = thread ? thread->tid : visible_id(bpf_get_current_task());
+    if (thread && process->sizes_word) {
+        event.share = current_scope(thread);
+        event.extra = outermost_signature(thread);
+    }
     if (REREAD(event.kind) != EVENT_FREE) {
         if (REREAD(event.source) == SOURCE_SHARED)
             event.share = shared_file_at(event.address);

@@ -13,6 +13,7 @@ INLINE void close_op(struct thread *thread, u8 kind, u64 now)
         .address = op->start,
         .size = time - op->children_time,
         .key = op->chain,
+        .extra = op->signature,
         .process = thread->process,
         .tid = thread->tid,
     };
@@ -48,7 +49,7 @@ INLINE bool read_op_name(struct chain_record *record, u64 handle)
     return false;
 }
 
-INLINE u64 extend_chain(struct pt_regs *ctx, struct thread *thread, u32 op)
+INLINE u64 extend_chain(struct pt_regs *ctx, struct thread *thread, u32 op, u64 *boxed_stack)
 {
     struct chain_record *record = &thread->chain;
     u64 parent = current_chain(thread);
@@ -57,7 +58,14 @@ INLINE u64 extend_chain(struct pt_regs *ctx, struct thread *thread, u32 op)
     u64 key = mix(mix(2, parent), op);
     if (op == BOXED_OP) {
         /* The compiler drops the unused `this` from some copies of callBoxed. */
-        if (!read_op_name(record, ARGUMENT_1(ctx)) && !read_op_name(record, ARGUMENT_2(ctx)))
+        u64 first = ARGUMENT_1(ctx), second = ARGUMENT_2(ctx), third = ARGUMENT_3(ctx);
+        OPAQUE(second);
+        OPAQUE(third);
+        if (read_op_name(record, first))
+            *boxed_stack = second;
+        else if (read_op_name(record, second))
+            *boxed_stack = third;
+        else
             return UNKNOWN_CHAIN;
         LOOP (int i = 0; i < sizeof(record->name) / 8; i++)
             key = mix(key, ((u64 *)record->name)[i]);
@@ -74,7 +82,7 @@ INLINE u64 extend_chain(struct pt_regs *ctx, struct thread *thread, u32 op)
     return key;
 }
 
-INLINE void open_op(struct pt_regs *ctx, struct thread *thread, struct hit *hit, u64 now)
+INLINE void open_op(struct pt_regs *ctx, struct process *process, struct thread *thread, struct hit *hit, u64 now)
 {
     u64 depth = REREAD(thread->op_depth);
     if (depth >= MAX_OP_DEPTH) {
@@ -86,12 +94,17 @@ INLINE void open_op(struct pt_regs *ctx, struct thread *thread, struct hit *hit,
     struct open_op *op = &thread->ops[depth];
     op->sp = hit->entry_sp;
     op->start = now;
-    op->children_time = 0;
+    op->children_time = op->signature = op->is_node = op->accumulates = 0;
     op->op = hit->op;
-    op->chain = extend_chain(ctx, thread, hit->op);
+    u64 boxed_stack = 0;
+    op->chain = extend_chain(ctx, thread, hit->op, &boxed_stack);
     if (op->chain == UNKNOWN_CHAIN)
         count(COUNT_OP_NAMES);
     thread->op_depth = depth + 1;
+    if (!depth)
+        thread->differentiable = 0;
+    if (process->sizes_word)
+        read_inputs(ctx, thread, hit, boxed_stack);
 }
 
 INLINE void handle_op(struct pt_regs *ctx)
@@ -109,7 +122,7 @@ INLINE void handle_op(struct pt_regs *ctx)
     u64 now = bpf_ktime_get_ns();
     close_ops_at_or_below(thread, hit.entry_sp, hit.site == SITE_CATCH ? EVENT_OP_RAISED : EVENT_OP_VANISHED, now);
     if (hit.site == SITE_OP_ENTRY) {
-        open_op(ctx, thread, &hit, now);
+        open_op(ctx, process, thread, &hit, now);
     } else if (hit.site == SITE_OP_EXIT && hit.entry_sp > thread->too_deep_sp) {
         /* An op that began before the probes were live has an exit and no entry. */
         u64 top = REREAD(thread->op_depth) - 1;

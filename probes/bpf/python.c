@@ -4,6 +4,8 @@
 #define MAX_WAITING_THREADS 128
 #define TEXT_ENGINE_ 0x5f656e69676e655fULL /* "_engine_" */
 #define TEXT_RUN_BACK 0x6b6361625f6e7572ULL /* "run_back" */
+#define TEXT_WRAPPED 0x646570706172775fULL /* "_wrapped" */
+#define TEXT_CALL_IM 0x6d695f6c6c61635fULL /* "_call_im" */
 #define CODES_PER_STAGE 32
 #define PAGE_BYTES 4096
 #define MAX_FRAME_BYTES 128
@@ -92,10 +94,16 @@ INLINE u64 load_frame(struct thread *thread, u64 frame, u64 size, u64 sp)
     return read_user(thread->window, offset + size, (void *)(frame - offset)) ? NOWHERE : offset;
 }
 
-/* Fills thread->frames, and returns `hash` with them mixed in. */
-INLINE u64 walk_python(struct python *python, struct thread *thread, u64 sp, u64 hash)
+INLINE u64 first_local(struct python *python, u64 frame)
 {
-    thread->stack.python_frames = 0;
+    return user_word(frame + python->frame_local) & ~7ULL;
+}
+
+/* Fills thread->frames, and returns `hash` with them mixed in. */
+INLINE u64 walk_python(struct process *process, struct thread *thread, u64 sp, u64 hash)
+{
+    struct python *python = &process->python;
+    thread->stack.python_frames = thread->stack.module = 0;
     u64 frame = python->threads_head ? innermost_frame(python, thread) : 0;
     thread->window_size = 0;
     LOOP (u32 i = 0; frame && i < MAX_PYTHON_FRAMES; i++) {
@@ -111,12 +119,19 @@ INLINE u64 walk_python(struct python *python, struct thread *thread, u64 sp, u64
         thread->frames[i].position = position;
         thread->frames[i].anchor = frame;
         thread->stack.python_frames = i + 1;
+        /* The frame of the innermost module's call, without a branch for the verifier to follow. */
+        u64 differs = (code ^ process->module_code) | REREAD(thread->stack.module);
+        differs |= -differs;
+        OPAQUE(differs);
+        thread->stack.module |= frame & ((differs >> 63) - 1);
         hash = mix(mix(hash, code), position);
         frame = window_word(thread, at + python->frame_previous);
     }
     if (frame)
         thread->stack.cut = 1;
-    return hash;
+    if (thread->stack.module)
+        thread->stack.module = first_local(python, thread->stack.module);
+    return mix(hash, thread->stack.module);
 }
 
 /* Up to 3.11, each call of the interpreter's loop has a cframe on the native stack. */
@@ -207,11 +222,26 @@ INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 prin
     return sampled || codes.lookup(&key) != NULL;
 }
 
-/* The next few of the stack's. Mixes the fingerprints of a sample's code objects into its key. */
-INLINE bool announce_codes(struct python *python, struct thread *thread, const bool sampled)
+/* Every call of an nn.Module passes through this function, whose first local is the module. */
+INLINE void look_for_module_code(struct process *process, struct thread *thread, struct python_frame *frame)
 {
+    u64 text[2], name = user_word(frame->code + process->python.code_name);
+    read_user(text, sizeof(text), (void *)(name + process->python.string_data));
+    if (text[0] == TEXT_WRAPPED && text[1] == TEXT_CALL_IM) {
+        process->module_code = frame->code;
+        thread->stack.module = first_local(&process->python, frame->anchor);
+    }
+}
+
+/* The next few of the stack's. Mixes the fingerprints of a sample's code objects into its key. */
+INLINE bool announce_codes(struct process *process, struct thread *thread, const bool sampled)
+{
+    struct python *python = &process->python;
     LOOP (int i = 0; i < CODES_PER_STAGE && REREAD(thread->codes_announced) < thread->stack.python_frames; i++) {
-        u64 code = thread->frames[thread->codes_announced++ % MAX_PYTHON_FRAMES].code, print = 0;
+        struct python_frame *frame = &thread->frames[thread->codes_announced++ % MAX_PYTHON_FRAMES];
+        if (!sampled && process->sizes_word && !process->module_code)
+            look_for_module_code(process, thread, frame);
+        u64 code = frame->code, print = 0;
         if (sampled && user_word(code + OBJECT_TYPE) == python->code_type)
             print = fingerprint(python, code);
         if (sampled)

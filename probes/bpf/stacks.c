@@ -17,7 +17,7 @@ INLINE void finish_event(struct thread *thread, u64 key, const bool sampled)
     /* Before the reservation, so that a preemption between the two can only make this time early. */
     thread->event.time = bpf_ktime_get_ns();
     if (!send_event(&thread->event))
-        count(sampled ? COUNT_SAMPLES : COUNT_ALLOCATIONS);
+        count(sampled ? COUNT_SAMPLES : thread->event.kind == EVENT_TENSOR_CREATE ? COUNT_TENSORS : COUNT_ALLOCATIONS);
 }
 
 /* Returns only if the stage is missing, as it is while the collector is being killed. */
@@ -39,10 +39,11 @@ INLINE void capture_stack(void *ctx, struct process *process, struct thread *thr
     stack->has_ops = process->ops_live && !sampled;
     stack->chain = current_chain(thread);
     stack->key = mix(mix(mix(1, thread->process), process->epoch), stack->chain);
-    stack->key = walk_python(&process->python, thread, STACK_POINTER(regs), stack->key);
+    stack->key = walk_python(process, thread, STACK_POINTER(regs), stack->key);
     stack->key = mix(stack->key, stack->cut | stack->borrowed << 1);
     thread->native.frames = thread->native.unwound = 0;
-    if (process->unwinds) {
+    /* A tensor object has its ops from their probes, so it needs native frames only where there are no others. */
+    if (process->unwinds && (thread->event.kind != EVENT_TENSOR_CREATE || !process->python.threads_head)) {
         begin_native(process, thread, regs);
         continue_at(ctx, STAGE_UNWIND, thread, sampled);
     } else if (!sampled && announced.lookup(&stack->key)) {
@@ -101,7 +102,7 @@ INLINE bool send_stack(struct thread *thread, const bool sampled)
 
 INLINE void codes_stage(void *ctx, struct process *process, struct thread *thread, const bool sampled)
 {
-    if (!announce_codes(&process->python, thread, sampled))
+    if (!announce_codes(process, thread, sampled))
         return finish_event(thread, 0, sampled);
     if (REREAD(thread->codes_announced) < thread->stack.python_frames)
         return continue_at(ctx, STAGE_CODES, thread, sampled);

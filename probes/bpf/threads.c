@@ -3,14 +3,24 @@
 #define WINDOW_BYTES 12288
 
 struct open_op {
-    u64 sp, chain, start, children_time, op;
+    u64 sp, chain, start, children_time, signature;
+    u16 op, is_node, accumulates;
+};
+
+#define ARGUMENT_WORDS 32
+
+/* Where the reading of an op's inputs has got to. */
+struct input_cursor {
+    u64 words[ARGUMENT_WORDS];
+    u64 entry, argument, item, left;
+    u8 stride, tagged, indirect, in_list, stages;
 };
 
 struct thread {
     u32 process, tid;
     u64 key, pthread, python_state, waiting_frame, stack_top;
     u64 wrapped, wrapped_size, wrap_has_deleter;
-    u64 op_depth, too_deep_sp;
+    u64 op_depth, too_deep_sp, differentiable;
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
     /* What one stage of capture_stack hands to the next. */
@@ -26,6 +36,12 @@ struct thread {
     union {
         u64 window[WINDOW_BYTES / 8];
         struct page_record page;
+        struct {
+            struct input_cursor cursor;
+            u64 tensor[32];
+            struct signature_record signature;
+            struct shape shapes[MAX_SHAPES];
+        };
     };
 };
 
@@ -97,4 +113,16 @@ INLINE u64 current_chain(struct thread *thread)
 {
     u64 top = thread->op_depth - 1;
     return top < MAX_OP_DEPTH ? thread->ops[top].chain : NO_CHAIN;
+}
+
+/* Names the outermost op by its start. The low bit tells whether any of its inputs requires a gradient. */
+INLINE u64 current_scope(struct thread *thread)
+{
+    return thread->op_depth ? thread->ops[0].start * 2 + thread->differentiable : 0;
+}
+
+INLINE u64 outermost_signature(struct thread *thread)
+{
+    u64 outermost = thread->ops[0].is_node & 1;
+    return thread->op_depth > outermost ? thread->ops[outermost].signature : 0;
 }

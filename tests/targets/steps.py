@@ -9,6 +9,8 @@ import tempfile
 import torch
 import workloads
 from protocol import serve
+from torch._C._profiler import _EventType, _TensorMetadata
+from torch.profiler._memory_profiler import TensorKey
 
 
 @torch.library.custom_op("tests::double", mutates_args=())
@@ -73,6 +75,28 @@ def profile(steps):
         "ops": [e["name"] for e in events if e.get("cat") == "cpu_op"],
         "averages": {row.key: row.count for row in profiler.key_averages()},
     }
+
+
+def memory_profile(steps):
+    """What the profiler's memory timeline makes of each allocation, in order, and the shapes of each op."""
+    with torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True) as profiler:
+        run(steps)
+    timeline = profiler._memory_profile()
+    categories, blocks, ops = timeline._category_snapshot(), [], []
+    for event in timeline._op_tree.sorted_nodes:
+        kind, fields = event.typed
+        if kind == _EventType.Allocation and fields.alloc_size > 0:
+            category = categories.get((TensorKey.from_allocation(fields), 0))
+            blocks.append([fields.ptr, fields.alloc_size, fields.id, category and category.name.lower()])
+        elif kind == _EventType.TorchOp and event.name.count("::") == 1:
+            ops.append([event.name, list(map(sizes_of, fields.inputs))])
+    return {"blocks": blocks, "ops": ops}
+
+
+def sizes_of(argument):
+    if isinstance(argument, list):
+        return [each.sizes for each in argument if isinstance(each, _TensorMetadata)]
+    return argument.sizes if isinstance(argument, _TensorMetadata) else []
 
 
 def train(steps):

@@ -80,6 +80,7 @@ class Labels:
         phases, in_module = self._sites.phases[rows["stack"]], self._module_of_stack[rows["stack"]] != 0
         before_backward = (phases != Phase.BACKWARD) & (phases != Phase.OPTIMIZER)
         rules = {
+            Category.UNKNOWN: self.tensor_ids(rows) == 0,
             Category.PARAMETER: seen & Evidence.PARAMETER != 0,
             Category.GRADIENT: seen & Evidence.GRADIENT != 0,
             Category.OPTIMIZER_STATE: (seen & Evidence.OPTIMIZER_STATE != 0) | (phases == Phase.OPTIMIZER_SETUP),

@@ -14,7 +14,7 @@ from tracer.analysis.timeline import changes
 from tracer.analysis.view import Replay, View
 from tracer.model.census import Hold
 from tracer.model.definitions import Holding, Process
-from tracer.model.tables import State, Table, where
+from tracer.model.tables import State, Table, estimated_bytes, where
 
 DEFAULT_MIN_GROWTH = 1 << 20
 # A program frees everything on its way out, leaks too. That is taken to last this long at most.
@@ -122,7 +122,7 @@ class _Evidence:
         """Among a site's stacks, the one to show is the one whose bytes stayed longest."""
         view = self._view
         stayed = np.minimum(rows["end_ns"], view.end_ns) - np.maximum(rows["alloc_ns"], view.start_ns) + 1
-        weight = rows["bytes"] * (stayed / (view.end_ns - view.start_ns + 1)) * (rows["census"] == 0)
+        weight = estimated_bytes(rows) * (stayed / (view.end_ns - view.start_ns + 1)) * (rows["census"] == 0)
         rows, weight = where(rows, weight >= 1), weight[weight >= 1]
         self._weights.add([rows["process"], rows["stack"], rows["device"]], weight=weight)
 
@@ -170,7 +170,7 @@ def _judge(view: View, evidence: _Evidence, key: Key) -> tuple[Leak, int] | None
     return leak, int(min(growth.bytes, leak.live_bytes))
 
 
-def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
+def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | None = None) -> list[Leak]:
     """Worst first. A site that does the same in several processes is one leak."""
     evidence = _Evidence(view)
     leaks: dict[tuple[int, int, Kind], Leak] = {}
@@ -183,4 +183,6 @@ def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
             if leaks.setdefault(same, leak) is not leak:
                 leaks[same].absorb(leak)
     listed = [leak for same, leak in leaks.items() if grown[same] >= min_growth]
+    if within:
+        listed = [leak for leak in listed if view.sites.is_within(leak.stack, within)]
     return sorted(listed, key=lambda leak: (leak.kind is Kind.LEVELLED_OFF, -leak.bytes_per_second))

@@ -1,16 +1,17 @@
 """The high-water mark, and what was live at it."""
 
 import dataclasses
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tracer.analysis.grouping import Tally
-from tracer.analysis.sites import Sites
+from tracer.analysis.keys import Keys
 from tracer.analysis.timeline import SharedOnce, changes, distinct_blocks
 from tracer.analysis.view import Replay, Step, View
 from tracer.model import tables
-from tracer.model.tables import Table
+from tracer.model.tables import ALLOCATION, Table, estimated_bytes
 
 
 @dataclass
@@ -42,8 +43,9 @@ class Levels:
 
 
 @dataclass
-class SiteShare:
-    stack: int  # The one that has the most bytes at this site.
+class Share:
+    key: dict[str, Hashable]
+    stack: int  # The one that has the most of its bytes.
     bytes: int = 0
     count: int = 0
 
@@ -53,20 +55,21 @@ class Peak:
     device: int | None = None
     bytes: int = 0
     time_ns: int | None = None
-    sites: list[SiteShare] = field(default_factory=list)
+    live: Table = field(default_factory=lambda: tables.empty(ALLOCATION))
     other_devices: dict[int, int] = field(default_factory=dict)
 
 
-def by_site(live: Table, sites: Sites) -> list[SiteShare]:
+def shares(view: View, live: Table, names: Sequence[str] = ("site",)) -> list[Share]:
     """Largest first."""
-    tally = Tally("bytes", "count")
-    tally.add([live["stack"]], bytes=live["bytes"], count=1)
-    shares: dict[int, SiteShare] = {}
-    for (stack,), sums in sorted(tally.items(), key=lambda item: -item[1]["bytes"]):
-        share = shares.setdefault(int(sites.of_stack[stack]), SiteShare(stack))
+    tally, keys = Tally("bytes", "count"), Keys(view, names)
+    tally.add(keys.columns(live), bytes=estimated_bytes(live), count=np.round(live["weight"]))
+    found: dict[tuple[Hashable, ...], Share] = {}
+    for numbers, sums in sorted(tally.items(), key=lambda item: -item[1]["bytes"]):
+        key = keys.values(numbers)
+        share = found.setdefault(tuple(key.values()), Share(key, numbers[0]))
         share.bytes += sums["bytes"]
         share.count += sums["count"]
-    return sorted(shares.values(), key=lambda share: -share.bytes)
+    return sorted(found.values(), key=lambda share: -share.bytes)
 
 
 def live_at(view: View, time_ns: int) -> Table:
@@ -90,6 +93,6 @@ def find_peak(view: View) -> Peak:
         device,
         peaks.pop(device),
         time_ns,
-        by_site(distinct_blocks(live[live["device"] == device]), view.sites),
+        distinct_blocks(live[live["device"] == device]),
         peaks,
     )

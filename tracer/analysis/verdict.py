@@ -10,7 +10,7 @@ from tracer.analysis.timeline import distinct_blocks
 from tracer.analysis.view import Selection, View
 from tracer.model import tables
 from tracer.model.devices import CPU
-from tracer.model.tables import GAUGE, Gauge, Source, Table, where
+from tracer.model.tables import GAUGE, Gauge, Source, Table, estimated_bytes, where
 
 PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
 # The first reading is taken as the probes go live, and the last just after they stop.
@@ -41,13 +41,14 @@ def _levels(view: View, readings: Table) -> Counter[str]:
     live = live_at(view, min(view.trace.end_ns, int(readings["read_ns"][0])))
     live = where(live, (live["device"] == CPU) & np.isin(live["process"], readings["process"]))
     own = where(live, live["source"] != Source.SHARED)
+    sizes = estimated_bytes(own)
     in_workers = np.isin(own["process"], readings["process"][readings["gauge"] == Gauge.PRIVATE])
     return Counter(
-        tensors=int(own["bytes"].sum()),
-        shared=int(distinct_blocks(where(live, live["source"] == Source.SHARED))["bytes"].sum()),
-        heap_in_use=total(Gauge.ANONYMOUS, Gauge.SWAP) - total(Gauge.HEAP_FREE) - int(own["bytes"][~in_workers].sum()),
+        tensors=int(sizes.sum()),
+        shared=int(estimated_bytes(distinct_blocks(where(live, live["source"] == Source.SHARED))).sum()),
+        heap_in_use=total(Gauge.ANONYMOUS, Gauge.SWAP) - total(Gauge.HEAP_FREE) - int(sizes[~in_workers].sum()),
         heap_free=total(Gauge.HEAP_FREE),
-        workers_private=total(Gauge.PRIVATE) - int(own["bytes"][in_workers].sum()),
+        workers_private=total(Gauge.PRIVATE) - int(sizes[in_workers].sum()),
         other=total(Gauge.FILE),
     )
 

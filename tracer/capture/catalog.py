@@ -1,12 +1,13 @@
-"""Gives each distinct frame and stack one number, and maps the kernel's keys to those numbers."""
+"""Gives each distinct frame, stack and signature one number, and maps the kernel's keys to those numbers."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.model.definitions import NO_STACK, Definitions, Frame, Stack
+from tracer.model.definitions import NO_STACK, Definitions, Frame, Signature, Stack
 
 # Keys die with their processes and code objects, and the kernel does not say which.
 MAX_KEYS = 200_000
+MAX_SIGNATURES = 100_000
 
 
 class Catalog:
@@ -14,6 +15,7 @@ class Catalog:
         self._definitions = definitions
         self._frames: dict[Frame, int] = {}
         self._stacks = {stack: number for number, stack in enumerate(definitions.stacks)}
+        self._signatures: dict[Signature, int] = {}
         self.is_cut = bytearray(len(definitions.stacks))
         self.is_scanned = bytearray(len(definitions.stacks))
         self.keys: dict[int, int] = {}
@@ -32,6 +34,13 @@ class Catalog:
             self.is_cut.append(stack.cut)
             self.is_scanned.append(stack.scanned)
         return self._stacks[stack]
+
+    def signature(self, signature: Signature) -> int:
+        """0 once there are too many, as a job whose shapes never repeat would have."""
+        if signature not in self._signatures and len(self._signatures) < MAX_SIGNATURES:
+            self._signatures[signature] = len(self._definitions.signatures)
+            self._definitions.signatures.append(signature)
+        return self._signatures.get(signature, 0)
 
     def look_up(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]:
         distinct = np.unique(keys)

@@ -14,6 +14,7 @@ from tracer.capture.options import Options
 from tracer.capture.pairing import settle
 from tracer.capture.programs import Programs
 from tracer.capture.ring import EventRing
+from tracer.capture.tensor_tracking import TensorTracking
 from tracer.model import tables
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Stack
 from tracer.model.tables import (
@@ -49,7 +50,8 @@ class Collector:
         self._say = say
         self._lost_frees = LostFrees(programs.maps["lost_frees"])
         self._counters = programs.counters()
-        self._doubt_ns: int | None = None
+        # For each kind of loss that leaves lifetimes in doubt, a time by which it had happened.
+        self._doubts: dict[Counter, int] = {}
         self._ending: dict[int, tuple[int, str, int | None]] = {}
         self.time_ns = 0
         self.definitions = definitions
@@ -59,6 +61,11 @@ class Collector:
         self.lifetimes = Lifetimes()
         self.census = self.lifetimes.census
         self.gauges = Gauges(programs.maps["device_totals"])
+        # Processes whose stacks the kernel must send anew.
+        self.stale: set[int] = set()
+        self.tensors = (
+            TensorTracking(definitions, self.details.module_names, self.stale.add) if options.tensors else None
+        )
         self.allocations = 0
         self.ops = 0
         self.samples = 0
@@ -86,6 +93,8 @@ class Collector:
             self.definitions.recording.wall_time = time.time()
         self.definitions.processes[number] = record
         self.details.begin_process(number, process, image)
+        if self.tensors:
+            self.tensors.begin_process(number, process.pid)
 
     def end_process(self, number: int, time_ns: int, ending: str, status: int | None) -> None:
         """Takes effect once all of its events have been read."""
@@ -93,11 +102,11 @@ class Collector:
 
     def chunks(self, last: bool = False) -> Iterator[Chunk]:
         """All that is in the ring now. Each chunk must be written before the next is asked for."""
-        censused = self.census.finished()
+        censused, read = self.census.finished(), self.tensors.finished_readings() if self.tensors else []
         now, pending = time.monotonic_ns(), self.ring.pending
         self._read_counters()
-        if last and self._doubt_ns:
-            self._doubt_ns = now
+        if last:
+            self._doubts = dict.fromkeys(self._doubts, now)
         while True:
             wanted = min(pending, self.batch_events)
             events = self.ring.take(wanted)
@@ -106,7 +115,7 @@ class Collector:
             self.details.define_stacks()
             # Everything that happened up to the horizon has been read.
             horizon = now if not pending else int(events["time"].max(initial=self.time_ns))
-            chunk, ended = self._chunk(events, horizon)
+            chunk, ended = self._chunk(events, horizon, [] if pending else read)
             if not pending:
                 chunk.census = self._adopt_census([number for number in self.census.finished() if number in censused])
             yield chunk
@@ -116,6 +125,8 @@ class Collector:
             if not pending or len(events) < wanted:
                 break
         self.details.bound_keys()
+        if self.tensors and not last:
+            self.tensors.read_if_due()
 
     def _read_counters(self) -> None:
         counters = self._programs.counters()
@@ -126,10 +137,17 @@ class Collector:
                 self.count_loss(counter.name.lower(), change)
         if changes[Counter.FREES]:
             self._lost_frees.collect()
-        if changes[Counter.UNPLACED_FREES]:
-            self._doubt_ns = time.monotonic_ns()
+        for counter in (Counter.UNPLACED_FREES, Counter.TENSORS):
+            if changes[counter]:
+                self._doubts[counter] = time.monotonic_ns()
 
-    def _chunk(self, events: Table, horizon: int) -> tuple[Chunk, list[int]]:
+    def _is_in_doubt(self, counter: Counter, horizon: int, ending: bool) -> bool:
+        """Once all events up to the loss have been read, or sooner if a process is about to end."""
+        if counter in self._doubts and self._doubts[counter] <= horizon:
+            return bool(self._doubts.pop(counter))
+        return ending and counter in self._doubts
+
+    def _chunk(self, events: Table, horizon: int, read: list[int]) -> tuple[Chunk, list[int]]:
         events = self._lost_frees.merge_into(events, horizon)
         events = where(events, np.isin(events["process"], list(self.definitions.processes)))
         if self.chains.unobserved:
@@ -141,7 +159,14 @@ class Collector:
         self.time_ns = chunk.end_ns
 
         kinds = np.ascontiguousarray(events["kind"])
-        chunk.tables = self.lifetimes.pair(where(events, (kinds <= Event.LOST_FREE) | (kinds == Event.BORROW)))
+        if self.tensors:
+            has_signature = kinds < Event.TENSOR_CREATE
+            events["extra"][has_signature] = self.details.catalog.look_up(events["extra"][has_signature])
+        of_blocks = where(events, (kinds <= Event.LOST_FREE) | (kinds == Event.BORROW))
+        before = self.lifetimes.live() if self.tensors else None
+        chunk.tables = self.lifetimes.pair(of_blocks)
+        if self.tensors and before is not None:
+            self.tensors.add_to(chunk, where(events, kinds >= Event.TENSOR_CREATE), of_blocks, before, read)
         gauges = self.gauges.take()
         chunk.tables["gauges"] = where(gauges, np.isin(gauges["process"], list(self.definitions.processes)))
         self.allocations += len(chunk["allocations"])
@@ -155,49 +180,63 @@ class Collector:
             if count := int(np.frombuffer(flags, bool)[events["key"]].sum()):
                 self.count_loss(name, count)
         self._note_activity(chunk["allocations"])
+        self._note_activity(chunk["tensors"])
+        return chunk, self._end_lifetimes(chunk, horizon)
 
-        endings = [chunk["endings"]]
+    def _end_lifetimes(self, chunk: Chunk, horizon: int) -> list[int]:
+        """Those that a loss or the end of a process leaves open. Gives the processes that ended."""
+        endings, ends = [chunk["endings"]], {}
         ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
-        if self._doubt_ns and (ended or self._doubt_ns <= horizon):
+        if self._is_in_doubt(Counter.UNPLACED_FREES, horizon, bool(ended)):
             endings.append(self.lifetimes.doubt_all(chunk.end_ns))
-            self._doubt_ns = None if self._doubt_ns <= horizon else self._doubt_ns
         for number in ended:
             record = self.definitions.processes[number]
             time_ns, record.ending, record.status = self._ending.pop(number)
             record.end_ns = min(max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns)
+            ends[number] = record.end_ns
             endings.append(self.lifetimes.end_process(number, record.end_ns))
         chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
-        return chunk, ended
+        if self.tensors:
+            self.tensors.finish_chunk(chunk, ends, self._is_in_doubt(Counter.TENSORS, horizon, bool(ended)))
+        return ended
 
     def _adopt_census(self, numbers: list[int]) -> Table | None:
         found, catalog = [], self.details.catalog
         for number in numbers:
             record, stack = self.definitions.processes[number], catalog.stack(Stack((catalog.frame(_BEFORE),)))
-            rows, warnings = self.lifetimes.adopt_census(number, self.definitions.recording.start_ns - 1, stack)
-            for warning in warnings:
+            rows, census = self.lifetimes.adopt_census(number, self.definitions.recording.start_ns - 1, stack)
+            for warning in census.warnings:
                 self.warn(f"the census of process {record.pid} is partial: {warning}")
-            record.has_census = not warnings
+            record.has_census = not census.warnings
+            if self.tensors:
+                self.tensors.look_at(number, census.tensors)
             found.append(rows)
         return tables.join(found, ALLOCATION) if found else None
 
     def checkpoint(self) -> dict[str, Table]:
-        return {"allocations": self.lifetimes.live()}
+        return {"allocations": self.lifetimes.live()} | ({"tensors": self.tensors.live()} if self.tensors else {})
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether a census or a reading of names has yet to be matched with the events up to its end."""
+        return self.census.is_pending or bool(self.tensors and self.tensors.is_reading)
 
     def close(self) -> None:
-        for part in (self.census, self.gauges, self.details):
-            part.close()
+        for part in (self.census, self.tensors, self.gauges, self.details):
+            if part:
+                part.close()
 
     def _note_activity(self, born: Table) -> None:
         for number in np.unique(born["process"]).tolist():
             times, record = born["alloc_ns"][born["process"] == number], self.definitions.processes[number]
             record.first_allocation_ns = record.first_allocation_ns or int(times.min())
-            record.last_allocation_ns = int(times.max())
+            record.last_allocation_ns = max(record.last_allocation_ns or 0, int(times.max()))
 
 
 def _ops(events: Table) -> Table:
     ops = tables.project(events, OP)
     ops["start_ns"], ops["end_ns"], ops["self_ns"] = events["address"], events["time"], events["size"]
-    ops["stack"], ops["outcome"] = events["key"], events["kind"] - Event.OP_RETURNED
+    ops["stack"], ops["signature"], ops["outcome"] = events["key"], events["extra"], events["kind"] - Event.OP_RETURNED
     return ops
 
 

@@ -11,12 +11,14 @@ from probes import layouts
 from probes.layouts import Detail
 from tracer.capture.catalog import MAX_KEYS, Catalog
 from tracer.capture.mixed_stacks import Unmixed, mix
+from tracer.capture.module_names import ModuleNames
 from tracer.capture.native_frames import NativeFrames
 from tracer.capture.native_stacks import NativeStack, NativeStacks, RawStack
 from tracer.capture.op_chains import OpChains
 from tracer.capture.programs import DETAIL_RING_BYTES, Programs
 from tracer.capture.python_stacks import PythonStacks
 from tracer.capture.ring import DetailRing
+from tracer.capture.signatures import read_signature
 from tracer.model.definitions import Definitions, Stack
 from tracer.target.image import Image
 from tracer.target.modules import AddressSpace, Modules
@@ -44,7 +46,8 @@ class Details:
         self.ring = DetailRing(programs.maps["details"].descriptor, DETAIL_RING_BYTES)
         self.catalog = Catalog(definitions)
         self.native_frames = NativeFrames(definitions, self.catalog, debug_folders)
-        self.chains = OpChains()
+        self.chains = OpChains(programs.maps["plans"])
+        self.module_names = ModuleNames(definitions)
         self.lifecycle: list[bytes] = []
         self._name_chain(layouts.UNKNOWN_CHAIN)
 
@@ -68,6 +71,7 @@ class Details:
             self._programs.maps["codes"].delete(np.array((address, number), layouts.CODE_KEY).tobytes())
         if readers.native:
             readers.native.close()
+        self.module_names.forget(number)
         threads = self._definitions.threads
         for key in [key for key in threads if key[0] == number]:
             del threads[key]
@@ -83,6 +87,9 @@ class Details:
                 self._learn_stack(record, self._raw.pop(sender))
             elif kind == Detail.CHAIN:
                 self._name_chain(self.chains.learn(record))
+            elif kind == Detail.SIGNATURE:
+                key, signature = read_signature(record)
+                self.catalog.keys[key] = self.catalog.signature(signature)
             elif kind == Detail.THREAD:
                 _, _, tid, name = np.frombuffer(record, layouts.THREAD, 1)[0].item()
                 self._definitions.threads[process, tid] = name.decode(errors="replace")
@@ -108,6 +115,7 @@ class Details:
             self.chains[int(header["chain"])] if header["has_ops"] else None,
             bool(header["cut"]),
             bool(header["borrowed"]),
+            self.module_names.number(int(header["process"]), int(header["module"])),
         )
         if len(self._unmixed) > _MAX_UNMIXED:
             self.define_stacks()

@@ -3,9 +3,10 @@
 import numpy as np
 
 from tracer.capture.opening_census import OpeningCensus
-from tracer.capture.pairing import Pairing
+from tracer.capture.pairing import Pairing, with_ends
 from tracer.capture.wrapping import Wrapping, inside_blocks
 from tracer.model import tables
+from tracer.model.census import Census
 from tracer.model.tables import ALLOCATION, OPEN, Mask, Source, State, Table, where
 
 
@@ -27,23 +28,22 @@ class Lifetimes:
         paired = self._pairing.pair(events[~is_wrap])
 
         def is_inside(wraps: Table) -> Mask:
-            ended, earlier = tables.sorted_by(paired["endings"], "id"), tables.sorted_by(before, "id")
-            earlier["end_ns"][np.searchsorted(earlier["id"], ended["id"])] = ended["end_ns"]
+            earlier = with_ends(before, paired["endings"])
             return inside_blocks(wraps, tables.join([earlier, paired["allocations"]], ALLOCATION))
 
         self.census.watch_wraps(events[is_wrap])
         wrapped = self._pairing.pair(self._wrapping.as_blocks(events[is_wrap], is_inside))
         return {name: tables.join([table, wrapped[name]], table.dtype) for name, table in paired.items()}
 
-    def adopt_census(self, process: int, alloc_ns: int, stack: int) -> tuple[Table, list[str]]:
-        rows, warnings = self.census.take(process)
+    def adopt_census(self, process: int, alloc_ns: int, stack: int) -> tuple[Table, Census]:
+        rows, census = self.census.take(process)
         wrapped = np.flatnonzero(rows["source"] == Source.WRAPPED)
         traced = [self._wrapping.covers(process, int(row["address"]), int(row["bytes"])) for row in rows[wrapped]]
         rows = np.delete(rows, wrapped[np.array(traced, bool)])
         rows["alloc_ns"], rows["stack"] = alloc_ns, stack
         self._pairing.adopt(rows)
         self._wrapping.adopt(where(rows, (rows["source"] == Source.WRAPPED) & (rows["end_ns"] == OPEN)))
-        return rows, warnings
+        return rows, census
 
     def doubt_all(self, time_ns: int) -> Table:
         self._wrapping.forget(None)

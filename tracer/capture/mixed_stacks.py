@@ -19,6 +19,7 @@ class Unmixed:
     probed_ops: tuple[str, ...] | None
     python_cut: bool
     borrowed: bool
+    module: int
 
 
 def mix(stack: Unmixed, known: Mapping[tuple[Module | None, int], Known]) -> Stack:
@@ -37,4 +38,4 @@ def mix(stack: Unmixed, known: Mapping[tuple[Module | None, int], Known]) -> Sta
     if ops is None and native:
         ops = tuple(each.op for each in reversed(native) if each.op and each.op not in UNOBSERVED)
     node = next((each.node for each in native if each.node), None)
-    return Stack(tuple(frames), ops, stack.python_cut or stack.native.cut, node, stack.native.scanned)
+    return Stack(tuple(frames), ops, stack.python_cut or stack.native.cut, node, stack.native.scanned, stack.module)

@@ -1,32 +1,48 @@
 """The names of ops, and the chains in which they nest."""
 
+import struct
 from collections.abc import Iterator
 
 import numpy as np
 
 from probes import layouts
+from tracer.capture.kernel import Map
+from tracer.target.arch import host
+from tracer.target.op_arguments import Plan
+from tracer.target.op_sites import NODE
 
 UNKNOWN_OP = "[unknown]"
 # torch.profiler leaves these out (c10::ObservedOperators), so that the counts of the two agree.
 UNOBSERVED = frozenset(
     [f"aten::{name}" for name in ("size", "is_leaf", "output_nr", "_version", "is_complex")]
     + [f"profiler::_record_function_{name}" for name in ("enter", "enter_new", "exit")]
+    + [NODE]
 )
 
 
+def _packed(plan: Plan) -> bytes:
+    on_stack = any(word + 1 >= host.ARGUMENT_REGISTERS for _, word, _ in plan.tensors)
+    known = layouts.PLAN_USES_STACK if on_stack else layouts.PLAN_IN_REGISTERS
+    entries = b"".join(bytes([*entry, 0]) for entry in plan.tensors)
+    return (struct.pack("HBB", known, plan.arguments, len(plan.tensors)) + entries).ljust(layouts.PLAN.itemsize, b"\0")
+
+
 class OpChains:
-    def __init__(self) -> None:
+    def __init__(self, plans: Map) -> None:
+        self._plans = plans
         self._names = [UNKNOWN_OP]
-        self._numbers: dict[str | None, int] = {None: layouts.BOXED_OP}
+        self._numbers: dict[tuple[str | None, Plan | None], int] = {(None, None): layouts.BOXED_OP}
         self._chains: dict[int, tuple[str, ...]] = {layouts.NO_CHAIN: ()}
         self.unobserved: set[int] = set()
 
-    def number(self, name: str | None) -> int:
-        """What a probe's cookie calls the op."""
-        if name not in self._numbers:
-            self._numbers[name] = len(self._names)
+    def number(self, name: str | None, plan: Plan | None = None) -> int:
+        """What a probe's cookie calls the op. Overloads that take their tensors differently each have one."""
+        if (name, plan) not in self._numbers:
+            number = self._numbers[name, plan] = len(self._names)
             self._names.append(name or UNKNOWN_OP)
-        return self._numbers[name]
+            if plan and number < layouts.MAX_OPS:
+                self._plans.set(struct.pack("I", number), _packed(plan))
+        return self._numbers[name, plan]
 
     def learn(self, data: bytes) -> int:
         _, op, key, parent, text = np.frombuffer(data, layouts.CHAIN, 1)[0].item()

@@ -55,6 +55,10 @@ class OpeningCensus:
     def is_scanning(self) -> bool:
         return not all(pending.census.done() for pending in self._pending.values())
 
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._pending)
+
     def finished(self) -> list[int]:
         """Ask before reading the ring: then every event from during those scans is among what is read."""
         return [number for number, pending in self._pending.items() if pending.census.done()]
@@ -72,7 +76,7 @@ class OpeningCensus:
             touched = join([pending.touched, tables.sorted_by(new, "time_ns")], _TOUCH)
             pending.touched = touched.take(np.unique(touched["address"], return_index=True)[1])
 
-    def take(self, number: int) -> tuple[Table, list[str]]:
+    def take(self, number: int) -> tuple[Table, Census]:
         """The blocks that were there before the probes, with the ends of those that have gone since."""
         pending = self._pending.pop(number)
         census, touched = pending.census.result(), pending.touched
@@ -93,7 +97,7 @@ class OpeningCensus:
             rows["end_ns"][seen], rows["state"][seen] = first["time_ns"][seen], State.FREED
             # If the first event there was an allocation, the scan saw a block that is traced already.
             rows = where(rows, ~seen | first["freed"])
-        return rows, census.warnings
+        return rows, census
 
     def drop(self, number: int) -> None:
         self._pending.pop(number, None)

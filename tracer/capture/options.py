@@ -11,6 +11,7 @@ class Options:
     wait: float | None = None
     memory: bool = True
     ops: bool = False
+    tensors: bool = False
     native: bool = True
     census: bool = True
     holders: bool = False

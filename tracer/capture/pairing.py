@@ -7,7 +7,7 @@ import numpy as np
 from probes.layouts import Event
 from tracer.model import tables
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import ALLOCATION, ENDING, OLDER_FREE, OPEN, Integers, State, Table, join, where
+from tracer.model.tables import ALLOCATION, ENDING, OLDER_FREE, OPEN, Integers, Source, State, Table, join, where
 
 
 def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
@@ -36,7 +36,10 @@ class Pairing:
         return join([space.rows() for space in self._live.values()], ALLOCATION)
 
     def pair(self, events: Table) -> dict[str, Table]:
-        """`events` are allocations and frees in the order in which they happened, with `key` as the stack."""
+        """`events` are allocations and frees in the order in which they happened, with `key` as the stack.
+
+        `extra` is the number of the signature.
+        """
         kinds, times = np.ascontiguousarray(events["kind"]), events["time"].astype(np.int64)
         born = self._begin(where(events, kinds == Event.ALLOCATE))
         row_of = np.cumsum(kinds == Event.ALLOCATE) - 1
@@ -76,7 +79,8 @@ class Pairing:
         born = tables.project(events, ALLOCATION)
         born["id"] = np.arange(1, len(born) + 1) + self._last_id
         born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
-        born["end_ns"], born["weight"] = OPEN, 1
+        born["end_ns"], born["weight"], born["signature"] = OPEN, 1, events["extra"]
+        born["share"][born["source"] != Source.SHARED] = 0
         self._last_id += len(born)
         return born
 
@@ -103,3 +107,11 @@ def settle(born: Table, endings: Table) -> Table:
     rows = own["id"] - born["id"][0]
     born["end_ns"][rows], born["state"][rows] = own["end_ns"], own["state"]
     return endings[: len(endings) - len(own)]
+
+
+def with_ends(live: Table, endings: Table) -> Table:
+    """Blocks that were live ahead of a batch, with the ends that it gave them."""
+    rows = tables.sorted_by(live, "id")
+    endings = where(endings, np.isin(endings["id"], rows["id"]))
+    rows["end_ns"][np.searchsorted(rows["id"], endings["id"])] = endings["end_ns"]
+    return rows

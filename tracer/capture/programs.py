@@ -3,10 +3,12 @@
 import mmap
 import os
 import struct
+from collections.abc import Iterable
 
 import numpy as np
 
 from probes import layouts
+from probes.layouts import Stage
 from tracer.capture import kernel
 from tracer.capture.compiler import compiled_probes
 from tracer.capture.options import DEFAULT_RING_BYTES
@@ -18,6 +20,8 @@ UPROBE_PROGRAMS = (
     "on_allocator",
     "on_code_free",
     "on_op",
+    "on_tensor",
+    "uprobe_inputs",
     "on_loader",
     "uprobe_unwind",
     "uprobe_codes",
@@ -29,6 +33,7 @@ TRACEPOINTS = {
     "on_exit": "sched_process_exit",
 }
 
+_STACK_STAGES = (Stage.UNWIND, Stage.CODES, Stage.RAW_KEY)
 _INSTRUCTION = np.dtype([("opcode", "u1"), ("registers", "u1"), ("offset", "i2"), ("immediate", "i4")])
 _LOAD_64, _FROM_MAP = 0x18, 1
 
@@ -62,16 +67,19 @@ class Programs:
             self._loaded[name] = kernel.load_program(name, kind, attach_type, code.tobytes())
         return self._loaded[name]
 
-    def _load_stages(self, family: str, kind: int, attach_type: int = 0) -> None:
-        for stage in layouts.Stage:
+    def _load_stages(
+        self, family: str, kind: int, attach_type: int = 0, stages: Iterable[Stage] = _STACK_STAGES
+    ) -> None:
+        for stage in stages:
             if (name := f"{family}_{stage.name.lower()}") in self._compiled.programs:
                 program = self._load(name, kind, attach_type)
                 self.maps[f"{family}_stages"].set(struct.pack("I", stage), struct.pack("I", program))
 
     def uprobe(self, name: str) -> int:
         """Loaded at first use, as the verifier takes a while."""
-        if name == "on_allocator" and name not in self._loaded:
-            self._load_stages("uprobe", kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
+        stages = {"on_allocator": _STACK_STAGES, "on_tensor": (Stage.INPUTS,)}.get(name, ())
+        if name not in self._loaded:
+            self._load_stages("uprobe", kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI, stages)
         return self._load(name, kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
 
     def sampler(self) -> int:

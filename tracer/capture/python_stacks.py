@@ -37,6 +37,7 @@ def describe_walk(python: Interpreter, walk: np.void) -> None:
     }
     fields |= {
         "frame_size": max(fields.values()) // 8 * 8 + 8,
+        "frame_local": layout.first(f"{frame}.localsplus", "PyFrameObject.f_localsplus"),
         "threads_head": python.threads_head,
         "code_type": python.symbols["PyCode_Type"],
         "position_mask": (1 << (32 if layout.minor == 10 else layouts.POSITION_BITS)) - 1,

@@ -56,13 +56,14 @@ class Recorder:
         self._console = console
         self._programs = Programs(options.ring_bytes)
         # Now, and not in the gap between an import of torch and its probes.
-        if options.memory:
-            self._programs.uprobe("on_allocator")
+        for program in ["on_allocator"] * options.memory + ["on_op"] * options.ops + ["on_tensor"] * options.tensors:
+            self._programs.uprobe(program)
         self.recording = Recording(
             host=platform.node(),
             kernel=platform.release(),
             memory=options.memory,
             ops=options.ops,
+            tensors=options.tensors,
             native=options.native,
             cpu_hertz=options.cpu_hertz,
         )
@@ -100,8 +101,10 @@ class Recorder:
         collector, holders = self._collector, self._options.holders and not tree.root_ended
         if collector.census.is_scanning:
             self._console.say("finishing the census; Ctrl-C cuts it short")
-        # A census must be matched with every event up to its own end.
-        while collector.census.is_scanning:
+        if collector.tensors:
+            self._flush()
+            collector.tensors.look_at_all()
+        while collector.is_reading:
             if give_up():
                 collector.census.stop.set()
             time.sleep(_WAITING_SECONDS)
@@ -142,7 +145,9 @@ class Recorder:
                 return "exit"
             if self._attached_at is not None and self._options.memory:
                 self._collector.gauges.read_if_due(tree.subjects)
-            if self._attached_at is None and tree.attached and not tree.awaits_ops:
+            # Until the census is in, nothing that is seen of an older tensor can be tied to its block.
+            is_settling = self._attached_at is None and self._options.tensors and self._collector.is_reading
+            if self._attached_at is None and tree.attached and not tree.awaits_ops and not is_settling:
                 if self._options.memory:
                     self._collector.gauges.read_now(tree.subjects)
                 self._announce(tree)
@@ -158,9 +163,11 @@ class Recorder:
                 left = self._attached_at + self._options.duration - now
                 if left <= 0:
                     return "duration"
-            if self._writer and (now - flushed >= _FLUSH_SECONDS or self._is_filling()):
+            if self._writer and (
+                now - flushed >= (_IDLE_SECONDS if is_settling else _FLUSH_SECONDS) or self._is_filling()
+            ):
                 flushed = now
-                tree.check_libraries()
+                tree.renew_stale_stacks()
                 self._flush()
                 self._console.show(self._progress(tree))
             else:
@@ -183,7 +190,8 @@ class Recorder:
         """Why the probes are not live yet."""
         pid = self.recording.root_pid
         if tree.has_torch:
-            return "finding the ops in this build of PyTorch; the next time is faster" if waited > 0.5 else None
+            slow = tree.awaits_ops and waited > 0.5
+            return "finding the ops in this build of PyTorch; the next time is faster" if slow else None
         if self.recording.launched:
             return None
         self._saw_python = self._saw_python or any(map(is_python, tree.processes))

@@ -11,6 +11,7 @@ import numpy as np
 
 from probes import layouts
 from probes.layouts import Detail
+from symbolizer.elf import BadElf
 from tracer.capture.attachment import Attachment
 from tracer.capture.collector import Collector
 from tracer.capture.gauges import Subject
@@ -202,6 +203,10 @@ class Tree:
             self._collector.warn(warning)
         try:
             member.attachment.link_ops(found[0])
+            if self._options.tensors:
+                member.attachment.link_tensors(self._inspector.tensor_probes(member.process, member.attachment.image))
+        except BadElf as error:
+            self._collector.warn(f"tensors are not followed in {member.attachment.image.c10.elf.path}: {error}")
         except OSError as error:
             return self._failed(member, error)
         self._enable(member)
@@ -254,16 +259,16 @@ class Tree:
         member.process.close()
         self.root_ended |= member is self._root
 
-    def check_libraries(self) -> None:
-        """Without a probe in the loader, the only way to learn that one library has replaced another."""
+    def renew_stale_stacks(self) -> None:
+        """Without a probe in the loader, only looking tells that one library has replaced another."""
         for member in self._members.values():
             attachment = member.attachment if member.record else None
-            if (
-                attachment
-                and not attachment.hears_loader
-                and self._collector.details.has_replaced_code(attachment.number)
+            if attachment and (
+                attachment.number in self._collector.stale
+                or (not attachment.hears_loader and self._collector.details.has_replaced_code(attachment.number))
             ):
                 attachment.enable()
+        self._collector.stale.clear()
 
     def silence(self) -> None:
         for member in self._members.values():

@@ -18,4 +18,4 @@ def census(pid: int, limit: int, as_json: bool) -> None:
       sudo tensorsnoop census -p 4242
     """
     require_root()
-    print_report(CensusReport(take_census(LiveProcess.named_by_user(pid)), limit), as_json)
+    print_report(CensusReport(take_census(LiveProcess.named_by_user(pid), named=True), limit), as_json)

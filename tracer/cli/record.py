@@ -86,6 +86,9 @@ def _report(recorder: Recorder, progress: Progress, path: str, console: _Console
 @click.option("-d", "--duration", type=Seconds(), help="Stop this long after the probes are live.")
 @click.option("-o", "--output", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace.")
 @click.option("--ops", is_flag=True, help="Record the start and end of every op too.")
+@click.option(
+    "--tensors", is_flag=True, help="Follow tensor objects, for IDs, shapes, names and categories. Implies --ops."
+)
 @click.option("--cpu", is_flag=True, help="Take clock samples. Alone, it records no allocations and places no uprobe.")
 @click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="For --cpu. [default: 99]")
 @click.option("--memory", is_flag=True, help="With --cpu, record allocations as well.")
@@ -118,6 +121,7 @@ def record(
     require_root()
     signals, console = _Signals(), _Console()
     hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
+    chosen["ops"] |= chosen["tensors"]
     options = Options(memory=memory or chosen["ops"] or not hertz, cpu_hertz=hertz, **chosen)
     root = LiveProcess.named_by_user(pid) if pid else None
     recorder = Recorder(Output(path, sudo_caller()), options, console)

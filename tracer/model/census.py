@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
+from tracer.model.categories import Category
 from tracer.model.tables import Source
 
 Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
@@ -18,12 +19,16 @@ class Storage:
     source: Source
     tensors: list[Shape] = field(default_factory=list)
     share: int = 0
+    name: str | None = None
+    category: Category = Category.UNKNOWN
+    owner: int = 0  # The address of one of its StorageImpls.
 
 
 @dataclass
 class Census:
     pid: int
     storages: list[Storage] = field(default_factory=list)  # By device, then address.
+    tensors: list[int] = field(default_factory=list)  # The addresses of its TensorImpls.
     scanned_bytes: int = 0
     seconds: float = 0.0
     # Why the answer may be partial.

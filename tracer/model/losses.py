@@ -6,6 +6,7 @@ LOSSES = {
     "allocations": "allocations were lost to a full buffer",
     "frees": "frees were lost to a full buffer; their blocks count as unknown, never as leaks",
     "ops": "ops were lost to a full buffer",
+    "tensors": "events of tensor objects were lost to a full buffer; those then alive count as unknown",
     "samples": "samples were lost to a full buffer",
     "unplaced_frees": "lost frees could not be tied to a block, so all blocks then live count as unknown",
     "stacks": "events have no stack",
@@ -15,7 +16,7 @@ LOSSES = {
     "deep_ops": "ops were nested too deeply to be recorded",
     "processes": "child processes ended before their probes were live",
 }
-_EVENTS = ("allocations", "frees", "ops", "samples")
+_EVENTS = ("allocations", "frees", "ops", "tensors", "samples")
 
 
 def lost_events(losses: Mapping[str, int]) -> int:

@@ -66,13 +66,13 @@ def _table(columns: str) -> np.dtype[np.void]:
 
 # `process` indexes Definitions.processes and `stack` indexes Definitions.stacks. `share` identifies
 # the file behind a shared block, or is 0. A `census` block was there before the recording.
+# `signature` is that of its outermost op, and indexes Definitions.signatures.
 # `weight` is the number of blocks that a sampled one stands for. Tensor objects have these columns too.
 ALLOCATION = _table(
-    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 process:u4 tid:u4 share:u4"
-    " weight:f4 device:u2 source:u1 state:u1 census:u1"
+    "id:i8 alloc_ns:i8 end_ns:i8 address:u8 bytes:i8 stack:u4 signature:u4 process:u4 tid:u4"
+    " share:u4 weight:f4 device:u2 source:u1 state:u1 census:u1"
 )
 ENDING = _table("id:i8 end_ns:i8 state:u1")
-# `signature` indexes Definitions.signatures.
 OP = _table("end_ns:i8 start_ns:i8 self_ns:i8 stack:u4 signature:u4 process:u4 tid:u4 outcome:u1")
 # `bytes` is 0 where the allocator does not tell.
 OLDER_FREE = _table("time_ns:i8 address:u8 bytes:i8 process:u4 tid:u4 device:u2")

@@ -23,6 +23,11 @@ def shapes_text(tensors: Sequence[Shape]) -> str:
     return ", ".join(shown[:_SHAPES_SHOWN] + more) or "[no tensor]"
 
 
+def names_text(storages: Sequence[Storage]) -> str:
+    names = sorted(each.name for each in storages if each.name)
+    return "".join(names[:1]) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+
 class CensusReport:
     def __init__(self, census: Census, limit: int) -> None:
         self._census = census
@@ -39,6 +44,8 @@ class CensusReport:
                 "bytes": storage.bytes,
                 "device": device_name(storage.device),
                 "source": storage.source.name.lower(),
+                "name": storage.name,
+                "category": storage.category.label,
                 "tensors": [{"shape": shape, "dtype": dtype} for shape, dtype in storage.tensors],
             }
             for storage in self._storages
@@ -53,16 +60,20 @@ class CensusReport:
         devices = ", ".join(f"{text.size(size)} on {name}" for name, size in self._by_device.most_common())
         yield f"# process {census.pid}: {text.counted(len(self._storages), 'storage')}" + (devices and f", {devices}")
         yield from (f"# partial: {warning}" for warning in census.warnings)
-        groups: dict[tuple[int, str, str, str], list[Storage]] = defaultdict(list)
+        groups: dict[tuple[int, str, str, str, str], list[Storage]] = defaultdict(list)
+        by_category: Counter[str] = Counter()
         for each in self._storages:
-            groups[each.bytes, device_name(each.device), each.source.name.lower(), shapes_text(each.tensors)].append(
-                each
-            )
+            kind = device_name(each.device), each.source.name.lower(), shapes_text(each.tensors)
+            groups[each.bytes, *kind, each.category.label or ""].append(each)
+            by_category[each.category.label or "other"] += each.bytes
+        if by_category.keys() - {"other"}:
+            yield "# " + ", ".join(f"{text.size(size)} {name}" for name, size in by_category.most_common())
         ordered = sorted(groups.items(), key=lambda item: -item[0][0] * len(item[1]))
         whole = self._by_device.total()
-        rows = [
-            [text.share(size * len(like), whole), text.size(size * len(like)), f"{len(like):,}", text.size(size), *rest]
-            for (size, *rest), like in ordered[: self._limit]
-        ]
-        yield from ("", *text.table(["Share", "Bytes", "Count", "Each", "Device", "Source", "Viewed by"], rows, 4))
+        rows = []
+        for (size, *rest), like in ordered[: self._limit]:
+            numbers = [text.share(size * len(like), whole), text.size(size * len(like)), f"{len(like):,}"]
+            rows.append([*numbers, text.size(size), *rest, names_text(like)])
+        titles = ["Share", "Bytes", "Count", "Each", "Device", "Source", "Viewed by", "Category", "Name"]
+        yield from ("", *text.table(titles, rows, 4))
         yield from text.more(len(ordered) - self._limit)

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+from tracer.analysis.estimates import Interval
 from tracer.analysis.sites import Sites
 from tracer.analysis.view import View
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Process
@@ -46,6 +47,11 @@ def site_json(view: View, stack: int) -> Json:
 def site_text(sites: Sites, stack: int) -> str:
     caller = sites.caller(stack)
     return text.place(sites.frame(stack)) + (f" <- {text.place(caller)}" if caller else "")
+
+
+def margin(estimate: int, interval: Interval | None) -> str:
+    """To follow a size. It is the wider side of the interval."""
+    return f" ±{(interval[1] - estimate) / estimate:4.0%}" if interval and estimate else ""
 
 
 def _ending(process: Process) -> str | None:

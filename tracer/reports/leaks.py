@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tracer.analysis.leaks import Kind, Leak, find_leaks, working_windows
+from tracer.analysis.objects import Fate, find_objects
 from tracer.analysis.totals import count_older_frees
 from tracer.analysis.verdict import find_verdict
 from tracer.analysis.view import View
@@ -10,6 +11,7 @@ from tracer.model.devices import device_name
 from tracer.model.tables import OPEN
 from tracer.reports import text
 from tracer.reports.context import Context, Json, frame_json, site_json
+from tracer.reports.objects import objects_json, objects_lines
 from tracer.reports.verdict import verdict_json, verdict_lines
 from tracer.reports.why import advice, describe
 
@@ -34,19 +36,33 @@ def _holders(leak: Leak) -> list[Json]:
 
 
 class LeaksReport:
-    def __init__(self, view: View, min_growth: int, limit: int) -> None:
+    def __init__(self, view: View, min_growth: int, limit: int, within: str | None = None) -> None:
         self._view = view
         self._min_growth = min_growth
         self._limit = limit
         self._sites = view.sites
-        self._leaks = find_leaks(view, min_growth)
+        self._leaks = find_leaks(view, min_growth, within)
+        self._within = within
         self._older_frees = count_older_frees(view)
-        windows = working_windows(view).values()
+        by_process = working_windows(view)
+        self._objects = find_objects(view, by_process, within) if view.definitions.recording.tensors else None
+        windows = by_process.values()
         start_ns, end_ns = min((w.start_ns for w in windows), default=0), max((w.end_ns for w in windows), default=OPEN)
         # A process that was there before us counts from the first reading, whenever it first allocates.
         was_running = any(process.gap_start_ns is None for process in view.processes.values())
         self._verdict = find_verdict(view, view.start_ns if was_running else start_ns, min(end_ns, view.end_ns))
         self._context = Context(view)
+
+    def excess(self, allowed: int) -> str | None:
+        """What has leaked, if it is more than that. Objects that own no bytes exceed only a limit of 0."""
+        leaked = sum(leak.live_bytes for leak in self._leaks if leak.kind is not Kind.LEVELLED_OFF)
+        survivors = self._objects.survivors if self._objects else []
+        count = sum(
+            each.count for each in survivors if not each.by_torch and (self._within or each.fate is Fate.ACCUMULATING)
+        )
+        if leaked > allowed:
+            return f"{text.size(leaked)} leaked, which is over {text.size(allowed)}"
+        return f"{text.counted(count, 'tensor object')} leaked" if count and not allowed else None
 
     def json(self) -> Json:
         sites = [
@@ -64,7 +80,11 @@ class LeaksReport:
             }
             for leak in self._leaks
         ]
-        extra = {"objects": None, **verdict_json(self._verdict), "older_frees": self._older_frees}
+        extra = {
+            **objects_json(self._view, self._objects),
+            **verdict_json(self._verdict),
+            "older_frees": self._older_frees,
+        }
         return {"sites": sites, **extra, **self._context.json()}
 
     def lines(self) -> Iterator[str]:
@@ -78,6 +98,8 @@ class LeaksReport:
             yield ""
             yield from self._describe(rank, leak)
         yield from text.more(len(self._leaks) - self._limit)
+        if self._objects:
+            yield from objects_lines(self._view, self._objects, self._within, self._limit)
         piling = [leak.live_blocks for leak in self._leaks if leak.kind is Kind.NEVER_FREED]
         if self._leaks and not self._view.definitions.recording.holders:
             running = {process.pid for process in self._view.processes.values() if process.end_ns is None}

@@ -1,21 +1,40 @@
 """`peak`: what was live at the high-water mark."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tracer.analysis.peak import find_peak
+from tracer.analysis.peak import Share, find_peak, shares
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
 from tracer.reports import text
-from tracer.reports.context import Context, Json, site_json, site_text
+from tracer.reports.context import Context, Json
+from tracer.reports.keys import key_json, key_text, title
+
+
+def shares_json(view: View, found: Sequence[Share]) -> list[Json]:
+    return [key_json(view, each.key, each.stack) | {"bytes": each.bytes, "count": each.count} for each in found]
+
+
+def shares_lines(view: View, found: Sequence[Share], keys: Sequence[str], limit: int) -> Iterator[str]:
+    rows, whole = [], sum(each.bytes for each in found)
+    for each in found[:limit]:
+        frame = view.sites.frame(each.stack) if "site" in keys else None
+        numbers = [text.share(each.bytes, whole), text.size(each.bytes), f"{each.count:,}"]
+        names = [key_text(view, name, value, each.stack) for name, value in each.key.items()]
+        rows.append([*numbers, *names, (frame and frame.source) or ""])
+    yield from text.table(["Share", "Bytes", "Blocks", *map(title, keys), "Source" * ("site" in keys)], rows, 3)
+    yield from text.more(len(found) - limit)
 
 
 class PeakReport:
-    def __init__(self, view: View, limit: int) -> None:
+    def __init__(self, view: View, limit: int, keys: Sequence[str] = ("site",)) -> None:
+        self._keys = keys
         self._view = view
         self._limit = limit
-        self._sites = view.sites
         self._peak = find_peak(view)
         self._context = Context(view)
+
+    def _rows_json(self, keys: Sequence[str]) -> list[Json]:
+        return shares_json(self._view, shares(self._view, self._peak.live, keys))
 
     def json(self) -> Json:
         peak = self._peak
@@ -23,9 +42,9 @@ class PeakReport:
             "device": None if peak.device is None else device_name(peak.device),
             "bytes": peak.bytes,
             "time_ns": peak.time_ns,
-            "sites": [
-                site_json(self._view, site.stack) | {"bytes": site.bytes, "count": site.count} for site in peak.sites
-            ],
+            "sites": self._rows_json(["site"]),
+            "sort": list(self._keys),
+            "rows": self._rows_json(self._keys),
             "other_devices": {device_name(device): size for device, size in peak.other_devices.items()},
             **self._context.json(),
         }
@@ -43,11 +62,8 @@ class PeakReport:
             yield "Blocks from before the recording are missing from this, as there is no whole census."
         for device, size in peak.other_devices.items():
             yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."
+        if self._view.definitions.recording.tensors and "category" not in self._keys:
+            parts = shares(self._view, peak.live, ["category"])
+            yield ", ".join(f"{text.size(each.bytes)} {each.key['category'] or 'unknown'}" for each in parts) + "."
         yield ""
-        rows = []
-        for site in peak.sites[: self._limit]:
-            frame = self._sites.frame(site.stack)
-            numbers = [text.share(site.bytes, peak.bytes), text.size(site.bytes), f"{site.count:,}"]
-            rows.append([*numbers, site_text(self._sites, site.stack), (frame and frame.source) or ""])
-        yield from text.table(["Share", "Bytes", "Blocks", "Site", "Source"], rows, 3)
-        yield from text.more(len(peak.sites) - self._limit)
+        yield from shares_lines(self._view, shares(self._view, peak.live, self._keys), self._keys, self._limit)

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tracer.analysis.events import events
+from tracer.analysis.sites import Phase
 from tracer.analysis.view import View
+from tracer.model.categories import Category
 from tracer.model.devices import device_name
 from tracer.model.tables import Outcome, Source, State, Table, sorted_by
 from tracer.reports import text
 from tracer.reports.context import Context, Json, frame_json, site_text
+from tracer.reports.keys import signature_json, signature_text
 
 _STATES = [state.name.lower() for state in State]
 _CACHED_STACKS = 8192
@@ -28,6 +31,9 @@ class ScriptReport:
         self._definitions = view.definitions
         self._show_stacks = stacks
         self._sites = view.sites
+        self._signature_json = functools.lru_cache(_CACHED_STACKS)(
+            lambda number: signature_json(view.definitions.signatures[number])
+        )
 
     def warnings(self) -> Iterator[str]:
         return Context(self._view).warnings()
@@ -36,7 +42,9 @@ class ScriptReport:
         """Each with its time and its stack's number."""
 
         def stream(rows: Table, time: str, describe: Callable[[Json], Json]) -> Iterator[tuple[int, int, Json]]:
-            return ((row[time], row["stack"], describe(row)) for row in _dicts(sorted_by(rows, time)))
+            rows = sorted_by(rows, time)
+            dicts = self._labelled(rows) if time == "alloc_ns" else _dicts(rows)
+            return ((row[time], row["stack"], describe(row)) for row in dicts)
 
         for chunk in events(self._view):
             yield from heapq.merge(
@@ -46,6 +54,21 @@ class ScriptReport:
                 stream(chunk["samples"], "time_ns", self._sample),
                 key=lambda event: event[0],
             )
+
+    def _labelled(self, rows: Table) -> Iterator[Json]:
+        labels = self._view.labels
+        columns = (
+            label(rows).tolist() for label in (labels.tensor_ids, labels.categories, labels.names, labels.modules)
+        )
+        for row, tensor, category, name, module in zip(_dicts(rows), *columns, strict=True):
+            row["labels"] = {
+                "tensor_id": tensor or None,
+                "category": Category(category).label,
+                "name": labels.text(name),
+                "module": labels.text(module),
+                "phase": Phase(self._sites.phases[row["stack"]]).label,
+            }
+            yield row
 
     def _sample(self, row: Json) -> Json:
         return {"type": "sample", **self._thread(row), "time_ns": row["time_ns"]}
@@ -65,10 +88,9 @@ class ScriptReport:
             "free_ns": row["end_ns"] if row["state"] == State.FREED else None,
             "state": _STATES[row["state"]],
             "source": Source(row["source"]).name.lower(),
-            "weight": 1,
+            "weight": 1 if row["weight"] == 1 else row["weight"],
             "origin": "census" if row["census"] else "traced",
-            "tensor_id": None,
-            "category": None,
+            **row["labels"],
         }
 
     def _op(self, row: Json) -> Json:
@@ -81,7 +103,8 @@ class ScriptReport:
             "end_ns": None if row["outcome"] == Outcome.UNKNOWN else row["end_ns"],
             "depth": len(outer),
             "raised": row["outcome"] == Outcome.RAISED,
-            "shapes": None,
+            **self._signature_json(row["signature"]),
+            "signature": row["signature"],
         }
 
     def _failure(self, row: Json) -> Json:
@@ -104,6 +127,7 @@ class ScriptReport:
             )[1:]
 
         for _, stack, event in self._events():
+            event.pop("signature", None)
             line = json.dumps(event)
             if event["type"] != "op":
                 line = f"{line[:-1]}, {_NO_STACK if event.get('origin') == 'census' else stack_keys(stack)}"
@@ -115,7 +139,9 @@ class ScriptReport:
             start = f"{event['pid']:>7}/{event['tid'] or '?':<7} {time_ns / 1e9:.6f}:"
             if event["type"] == "op":
                 took = text.duration(event["end_ns"] and event["end_ns"] - time_ns)
-                yield f"{start} op     {'  ' * event['depth']}{event['name']} {took}{' raised' * event['raised']}"
+                signature = self._definitions.signatures[event["signature"]]
+                name = event["name"] + (f"({signature_text(signature)})" if signature and signature.inputs else "")
+                yield f"{start} op     {'  ' * event['depth']}{name} {took}{' raised' * event['raised']}"
                 continue
             stack, block = self._definitions.stacks[number], f"{event.get('device')} {text.size(event.get('bytes', 0))}"
             if event["type"] == "sample":
@@ -125,6 +151,8 @@ class ScriptReport:
                     f"freed after {text.duration(event['free_ns'] - time_ns)}" if event["free_ns"] else event["state"]
                 )
                 what = f"alloc  #{event['id']} {block} at {event['address']:#x}, {fate}"
+                tensor = [event["tensor_id"] and f"tensor {event['tensor_id']}", event["category"], event["name"]]
+                what = ", ".join(filter(None, [what, *tensor]))
             else:
                 what = f"out of memory  {block}"
             yield f"{start} {what}  {site_text(self._sites, number)}  {text.chain(stack)}".rstrip()

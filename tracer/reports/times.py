@@ -9,26 +9,31 @@ from tracer.model.definitions import Frame
 from tracer.reports import text
 from tracer.reports.callers import caller_tree
 from tracer.reports.context import Json, frame_json
+from tracer.reports.keys import signature_json, signature_text
 
 
 class OpTimes:
-    def __init__(self, view: View, limit: int) -> None:
+    def __init__(self, view: View, by_shape: bool, limit: int) -> None:
         self._limit = limit
-        self._ops = find_op_times(view)
+        self._by_shape = by_shape
+        self._ops = find_op_times(view, by_shape)
 
     def json(self) -> list[Json]:
-        return [{"name": name, **sums} for name, sums in self._ops]
+        return [
+            {"name": name, **(signature_json(signature) if self._by_shape else {}), **sums}
+            for name, signature, sums in self._ops
+        ]
 
     def lines(self) -> Iterator[str]:
-        overall = sum(sums["self_ns"] for _, sums in self._ops)
+        overall = sum(sums["self_ns"] for _, _, sums in self._ops)
         rows = [
             [
                 text.share(s["self_ns"], overall),
                 *map(text.duration, (s["self_ns"], s["total_ns"])),
                 f"{s['calls']:,}",
-                name,
+                f"{name}  {signature_text(signature)}" if self._by_shape else name,
             ]
-            for name, s in self._ops[: self._limit]
+            for name, signature, s in self._ops[: self._limit]
         ]
         yield from text.table(["Share", "Self", "Total", "Calls", "Op"], rows, 4)
         yield from text.more(len(self._ops) - self._limit)

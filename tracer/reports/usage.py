@@ -1,14 +1,29 @@
-"""`report`: allocations by site, op, thread, process or device, then time by op, line and function."""
+"""`report`: allocations by site, op, category or another key, then time by op, line and function."""
 
+import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tracer.analysis.usage import Usage, find_usage
 from tracer.analysis.view import View
 from tracer.reports import text
 from tracer.reports.callers import Caller, caller_tree
-from tracer.reports.context import Context, Json, site_json, site_text
+from tracer.reports.context import Context, Json, margin
+from tracer.reports.keys import key_json, key_text, title
 from tracer.reports.times import CpuTimes, OpTimes
+
+
+def _stack(row: Usage) -> int:
+    return row.bytes_by_stack.most_common(1)[0][0]
+
+
+def _odd_rank(rows: Sequence[Usage]) -> Iterator[str]:
+    ranks = [row for row in rows if row.key["rank"] is not None]
+    for measure, words in (("live_bytes", "has {} live"), ("bytes", "allocated {}")) if len(ranks) > 1 else ():
+        odd = max(ranks, key=lambda row: row.sums[measure])
+        usual = statistics.median(row.sums[measure] for row in ranks if row is not odd)
+        if odd.sums[measure] > 1.25 * usual + (1 << 20):
+            what = words.format(text.size(odd.sums[measure]))
+            yield f"# rank {odd.key['rank']} stands out: it {what}, and the others' median is {text.size(usual)}"
 
 
 class UsageReport:
@@ -20,33 +35,18 @@ class UsageReport:
         self._limit = limit
         self._rows = find_usage(view, keys)
         self._bytes = sum(row.sums["bytes"] for row in self._rows)
-        self._ops = OpTimes(view, limit) if recording.ops else None
+        self._ops = OpTimes(view, "shape" in keys, limit) if recording.ops else None
         self._cpu = CpuTimes(view, callers, limit) if recording.cpu_hertz > 0 else None
         self._context = Context(view)
 
     def _tree(self, row: Usage) -> Caller:
         return caller_tree(self._view.sites, row.bytes_by_stack, with_site="site" not in self._keys)
 
-    def _key_json(self, row: Usage, name: str) -> Json:
-        value: Any = row.key[name]
-        if name == "site":
-            return site_json(self._view, row.bytes_by_stack.most_common(1)[0][0])
-        return dict(zip(("pid", "tid", "thread"), value, strict=True)) if name == "thread" else {name: value}
-
-    def _key_text(self, row: Usage, name: str) -> str:
-        value: Any = row.key[name]
-        if name == "site":
-            return site_text(self._view.sites, row.bytes_by_stack.most_common(1)[0][0])
-        if name == "thread":
-            return f"{value[0]}/{value[1]} {value[2] or ''}"
-        return f"[no {name}]" if value is None else str(value)
-
     def json(self) -> Json:
-        # The site first, so that a node that is a sort key replaces the site's commonest one.
-        keys = sorted(self._keys, key=lambda name: name != "site")
         rows = [
-            {key: value for name in keys for key, value in self._key_json(row, name).items()}
-            | {name: row.sums[name] for name in ("bytes", "count", "live_bytes")}
+            key_json(self._view, row.key, _stack(row))
+            | {"bytes": row.sums["bytes"], "bytes_interval": row.interval, "count": row.count}
+            | {"live_bytes": row.sums["live_bytes"]}
             | {"share": row.sums["bytes"] / (self._bytes or 1), "mean_lifetime_ns": row.mean_lifetime_ns}
             | ({"callers": self._tree(row).json("bytes")} if self._callers else {})
             for row in self._rows
@@ -62,7 +62,7 @@ class UsageReport:
             yield from ("", *times.lines()) if times else ()
 
     def _allocation_lines(self) -> Iterator[str]:
-        recording, count = self._view.definitions.recording, sum(row.sums["count"] for row in self._rows)
+        recording, count = self._view.definitions.recording, sum(row.count for row in self._rows)
         yield f"# {text.counted(count, 'allocation')} of {text.size(self._bytes)}"
         if "op" in self._keys and not (recording.ops or recording.native):
             yield "# this recording has no ops; record with --ops, or without --no-native"
@@ -70,19 +70,19 @@ class UsageReport:
         cells = [
             [
                 text.share(row.sums["bytes"], self._bytes),
-                text.size(row.sums["bytes"]),
-                f"{row.sums['count']:,}",
+                text.size(row.sums["bytes"]) + margin(row.sums["bytes"], row.interval),
+                f"{row.count:,}",
                 text.size(row.sums["live_bytes"]),
                 text.duration(row.mean_lifetime_ns),
-                *(self._key_text(row, name) for name in self._keys),
+                *(key_text(self._view, name, value, _stack(row)) for name, value in row.key.items()),
             ]
             for row in shown
         ]
-        keys = [name.upper() if name == "pid" else name.title() for name in self._keys]
-        titles, *lines = text.table(["Share", "Bytes", "Count", "Live", "Lifetime", *keys], cells, 5)
+        titles, *lines = text.table(["Share", "Bytes", "Count", "Live", "Lifetime", *map(title, self._keys)], cells, 5)
         yield from ("", titles)
         for row, line in zip(shown, lines, strict=True):
             yield line
             if self._callers:
                 yield from self._tree(row).lines(row.sums["bytes"])
         yield from text.more(len(self._rows) - self._limit)
+        yield from _odd_rank(self._rows) if list(self._keys) == ["rank"] else ()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tracer.model.census import Hold, Holders
 from tracer.model.devices import device_name
 from tracer.reports import text
+from tracer.reports.census import names_text
 from tracer.reports.context import Json
 
 ADVICE = {
@@ -48,6 +49,7 @@ class WhyReport:
                 "count": len(holder.storages),
                 "kind": holder.kind,
                 "viewed_bytes": holder.viewed_bytes,
+                "names": sorted(storage.name for storage in holder.storages if storage.name),
                 "devices": sorted({device_name(storage.device) for storage in holder.storages}),
             }
             for holder in found.holders
@@ -64,6 +66,7 @@ class WhyReport:
         for holder in shown:
             devices = Counter(device_name(storage.device) for storage in holder.storages)
             where = "" if devices.keys() == {"cpu"} else f" on {', '.join(devices)}"
+            where += f" ({names})" if (names := names_text(holder.storages)) else ""
             held = describe(holder.path, holder.bytes, len(holder.storages), holder.viewed_bytes)
             yield f"{text.share(holder.bytes, self._bytes):>6}  {held}{where}"
         yield from text.more(len(found.holders) - self._limit)

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probes.layouts import share_of
-from symbolizer.memory import Unreadable
+from symbolizer.memory import Read, Unreadable
 from tracer.model.census import Census, Storage
 from tracer.model.devices import CPU
 from tracer.model.errors import Failure
 from tracer.model.tables import Source
 from tracer.target.glibc import chunk_size
+from tracer.target.naming import Names, find_names
 from tracer.target.pages import Pages, Words
 from tracer.target.process import LiveProcess
 from tracer.target.tensors import (
@@ -24,6 +25,7 @@ from tracer.target.tensors import (
     StorageObject,
     TensorLayout,
     TensorObject,
+    data_of,
     find_vtables,
     is_referenced,
 )
@@ -37,6 +39,7 @@ class Inventory:
 
     census: Census
     layout: TensorLayout
+    read: Read
     objects: dict[int, StorageObject] = field(default_factory=dict)
     tensors: dict[int, TensorObject] = field(default_factory=dict)
 
@@ -46,6 +49,14 @@ class Inventory:
         if at and (near := storages[at - 1]).device == found.device:
             return near if found.data + found.bytes <= near.address + near.bytes else None
         return None
+
+    def apply(self, names: Names) -> None:
+        """Only to a tensor that still views what it did, as its address may have passed to another since."""
+        for address, (name, category) in names.tensors.items():
+            found = self.objects.get(self.tensors[address].storage) if address in self.tensors else None
+            storage = self.storage_of(found) if found and found.data == data_of(self.read, address) else None
+            if storage and storage.name is None:
+                storage.name, storage.category = name, category
 
 
 def _occurrences(
@@ -123,6 +134,7 @@ def _merged(pages: Pages, objects: Iterable[StorageObject]) -> list[Storage]:
     merged: list[Storage] = []
     for found in sorted(objects, key=lambda each: (each.device, each.data, -each.bytes)):
         new, last = _source(pages, found), merged[-1] if merged else None
+        new.owner = found.address
         if last is None or last.device != new.device or last.address + last.bytes <= new.address:
             merged.append(new)
         else:
@@ -135,7 +147,7 @@ def _merged(pages: Pages, objects: Iterable[StorageObject]) -> list[Storage]:
 def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> Inventory:
     began, process = time.monotonic(), pages.process
     layout = TensorLayout(*find_vtables(pages))
-    inventory = Inventory(Census(process.pid), layout)
+    inventory = Inventory(Census(process.pid), layout, process.read)
     warnings = inventory.census.warnings
     if not layout.storage_vtables:
         if process.has_memory:
@@ -162,7 +174,7 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     viewed = objects.keys() & {tensor.storage for tensor in inventory.tensors.values()}
     genuine_unviewed = _without_copies(pages, objects.keys() - viewed, viewed, data, stop)
     objects = {address: objects[address] for address in viewed | genuine_unviewed}
-    inventory.objects = objects
+    inventory.objects, inventory.census.tensors = objects, list(inventory.tensors)
     inventory.census.storages = _merged(pages, objects.values())
     for tensor in inventory.tensors.values():
         if tensor.storage in objects and (storage := inventory.storage_of(objects[tensor.storage])):
@@ -178,9 +190,12 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     return inventory
 
 
-def take_census(process: LiveProcess, stop: Callable[[], bool] = lambda: False) -> Census:
+def take_census(process: LiveProcess, stop: Callable[[], bool] = lambda: False, named: bool = False) -> Census:
     try:
         with contextlib.closing(Pages(process)) as pages:
-            return take_inventory(pages, stop).census
+            inventory = take_inventory(pages, stop)
+            if named:
+                inventory.apply(find_names(pages))
+            return inventory.census
     except Unreadable:
         return Census(process.pid, warnings=["the process exited before it was read"])

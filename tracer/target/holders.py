@@ -12,6 +12,7 @@ from tracer.model.definitions import Origin
 from tracer.model.tables import Source
 from tracer.target.autograd import Autograd, Walked
 from tracer.target.census import Inventory, take_inventory
+from tracer.target.naming import read_names
 from tracer.target.objects.frames import running_frames
 from tracer.target.objects.graph import Graph
 from tracer.target.objects.labels import GLOBALS
@@ -23,7 +24,7 @@ from tracer.target.process import LiveProcess
 from tracer.target.python import UnknownPython, find_interpreter
 from tracer.target.snapshot import Snapshot
 from tracer.target.sources import origin_of
-from tracer.target.tensors import StorageObject, TensorObject
+from tracer.target.tensors import StorageObject, TensorObject, wrapped_pointer
 
 NO_HOLDER = "[no holder found]"
 
@@ -72,12 +73,10 @@ class _Claims:
                 address = now
         # The slot may have been in a list's storage that has been freed since. The object itself is then still good.
         with contextlib.suppress(Unreadable):
-            references, _, *inner = struct.unpack("4Q", self._read(address, 32))
-            # Older wrappers have a flag ahead of the pointer. One that has died since keeps a stale pointer.
-            pointer = inner[0] if inner[0] >> 16 else inner[1]
-            if references and form is Form.TENSOR:
+            pointer = wrapped_pointer(self._read, address)
+            if form is Form.TENSOR:
                 self.tensor(self.autograd.tensor_at(pointer), path)
-            elif references:
+            else:
                 self.storage(layout.read_storage(self._read, pointer), path)
 
     def context(self, address: int, size: int, path: Path) -> None:
@@ -144,6 +143,7 @@ def _search_python(types: Types, inventory: Inventory, claims: _Claims) -> tuple
     graph = Graph(
         types, [*values, *(frame.globals for frame in frames), *(t.python for t in inventory.tensors.values())]
     )
+    inventory.apply(read_names(types, graph.addresses))
     search = Search(graph)
     scopes = search.module_scopes()
     # A path never passes through a module: each is a root of its own.

@@ -1,6 +1,7 @@
 """The program that a process is running: its PyTorch libraries, its Python and their probe sites."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from probes.layouts import Site
@@ -10,13 +11,24 @@ from tracer.target.op_sites import OpSearch
 from tracer.target.process import LiveProcess, Mapping, load_bias
 from tracer.target.python import Interpreter, UnknownPython, find_interpreter
 from tracer.target.sites import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
+from tracer.target.tensor_sites import tensor_sites
 from tracer.target.wrap_sites import deleter_probes, maker_probes
+
+_AUTOGRAD_VTABLES = ("_ZTVN5torch8autograd12AutogradMetaE", "_ZTVN5torch8autograd14AccumulateGradE")
 
 
 @dataclass
 class ProbedFile:
     elf: ElfFile
-    probes: list[Probe]
+    probes: Sequence[Probe]
+
+
+@dataclass
+class TensorProbes:
+    file: ProbedFile
+    sizes_word: int
+    leaf_vtable: int
+    accumulator_vtable: int
 
 
 @dataclass
@@ -128,6 +140,14 @@ class Inspector:
                 elf = self._open(process, runtime)
                 files.append(ProbedFile(elf, catch_probes(elf)))
         return files, sites.warnings
+
+    def tensor_probes(self, process: LiveProcess, image: Image) -> TensorProbes:
+        sites, vtables = tensor_sites(image.c10.elf), dict.fromkeys(_AUTOGRAD_VTABLES, 1)
+        if mapping := lowest_mapping(process.mappings("/libtorch_cpu"), "libtorch_cpu.so"):
+            torch = self._open(process, mapping)
+            for symbol in torch.find_symbols("|".join(vtables).encode()):
+                vtables[symbol.name] = load_bias(torch, mapping) + symbol.address + 16
+        return TensorProbes(ProbedFile(image.c10.elf, sites.probes), sites.sizes_word, *vtables.values())
 
     def close(self) -> None:
         for search in self._searches.values():

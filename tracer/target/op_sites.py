@@ -7,19 +7,21 @@ import json
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
+from typing import Any
 
-from probes.layouts import Site
+from probes.layouts import Passing, Site
 from symbolizer import cache
-from symbolizer.elf import BadElf, ElfFile
+from symbolizer.elf import BadElf, ElfFile, Symbol
 from symbolizer.worker import start_helper
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow
 from tracer.target.callees import Callees
 from tracer.target.exits import find_exits
+from tracer.target.op_arguments import Plan, Planner
 from tracer.target.op_names import MAX_OP_BYTES, OP_CALL, OpNamer
 from tracer.target.sites import Probe, entry_probe
 
-_SEARCH_VERSION = 2
+_SEARCH_VERSION = 14
 # torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
 _CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
 # The code that follows a call to one of these is no way on from it.
@@ -27,12 +29,21 @@ _NEVER_RETURN = (
     rb"__stack_chk_fail|__cxa_(?:re)?throw|_Unwind_Resume|abort|_ZSt9terminatev|_ZSt\d\d__throw_\w+"
     rb"|_ZN3c106detail(?:14torchCheckFail|23torchInternalAssertFail)\w+"
 )
-_MAX_FUNCTIONS = 20_000
+_MAX_FUNCTIONS = 10_000
+_EVALUATE_NODE = rb"_ZN5torch8autograd6Engine17evaluate_functionE\w+"
+_NODE_PLAN = Plan(0, ((Passing.NODE, 2, 0),))
+# Probed like an op, so that what a node allocates and frees again is known to be temporary.
+NODE = "[autograd node]"
+
+
+@dataclass(frozen=True, slots=True)
+class OpProbe(Probe):
+    plan: Plan | None = None
 
 
 @dataclass
 class OpSites:
-    probes: list[Probe] = field(default_factory=list)
+    probes: list[OpProbe] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -43,19 +54,29 @@ def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
     return digest.hexdigest()
 
 
+def _entry(elf: ElfFile, symbol: Symbol, name: str | None, plan: Plan | None) -> tuple[Probe | None, Plan | None]:
+    """Where no cheap site has all the arguments intact, the op goes without shapes."""
+    entry = entry_probe(elf, symbol.address, Site.OP_ENTRY, host.ARGUMENT_REGISTERS if name else 3, name)
+    if not name or (entry and entry.emulated):
+        return entry, plan
+    cheap = entry_probe(elf, symbol.address, Site.OP_ENTRY, 0, name)
+    return (cheap, None) if cheap and cheap.emulated else (entry, plan)
+
+
 def search(elf: ElfFile) -> str:
     """Takes seconds. The answer is JSON, with a digest of the code that it is true of."""
     boxed = elf.find_symbols(_CALL_BOXED, ".symtab") or elf.find_symbols(_CALL_BOXED)
-    symbols = {s.address: s for s in elf.find_symbols(OP_CALL.encode()) + boxed if 0 < s.size <= MAX_OP_BYTES}
+    nodes = elf.find_symbols(_EVALUATE_NODE)
+    symbols = {s.address: s for s in elf.find_symbols(OP_CALL.encode()) + boxed + nodes if 0 < s.size <= MAX_OP_BYTES}
     if len(symbols) > _MAX_FUNCTIONS:
         raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
-    namer, sites, skipped, endless = OpNamer(elf), OpSites(), 0, 0
+    namer, planner, sites, skipped, endless = OpNamer(elf), Planner(elf), OpSites(), 0, 0
     fatal = Callees(elf, _NEVER_RETURN)
     for symbol in symbols.values():
         instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
-        is_boxed = symbol in boxed
-        name = None if is_boxed else namer.name(symbol, instructions)
-        entry = entry_probe(elf, symbol.address, Site.OP_ENTRY, 2 if is_boxed else 0, name)
+        is_boxed, is_node = symbol in boxed, symbol in nodes
+        name = None if is_boxed else NODE if is_node else namer.name(symbol, instructions)
+        entry, plan = _entry(elf, symbol, name, _NODE_PLAN if is_node else planner.plan(symbol.name))
         if entry is None or not (name or is_boxed):
             skipped += 1
             continue
@@ -65,10 +86,12 @@ def search(elf: ElfFile) -> str:
                 for each in instructions
             ]
         )
+        if is_node and not exits:
+            continue
         endless += not exits
         sites.probes += [
-            entry,
-            *(Probe(elf.file_offset(address), Site.OP_EXIT, 0, name) for address in exits),
+            dataclasses.replace(OpProbe(*dataclasses.astuple(entry)), plan=plan),
+            *(OpProbe(elf.file_offset(address), Site.OP_EXIT, 0, name, plan=plan) for address in exits),
         ]
     if not boxed:
         sites.warnings.append("libtorch_cpu is stripped, so torch.ops.* and custom ops are not recorded")
@@ -81,12 +104,19 @@ def search(elf: ElfFile) -> str:
     return json.dumps([functions, _digest(elf, functions), probes, sites.warnings])
 
 
+def _from_json(offset: int, site: int, *rest: Any) -> OpProbe:
+    *others, plan = rest
+    return dataclasses.replace(
+        OpProbe(offset, Site(site), *others), plan=plan and Plan(plan[0], tuple(map(tuple, plan[1])))
+    )
+
+
 def _trusted(elf: ElfFile, answer: bytes | None) -> OpSites | None:
     """A probe inside an instruction would corrupt the target, so a build ID alone is not believed."""
     with contextlib.suppress(ValueError, TypeError, BadElf):
         functions, digest, probes, warnings = json.loads(answer or b"")
         if _digest(elf, functions) == digest:
-            return OpSites([Probe(offset, Site(site), *rest) for offset, site, *rest in probes], warnings)
+            return OpSites([_from_json(*fields) for fields in probes], warnings)
     return None
 
 

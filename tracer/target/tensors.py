@@ -133,3 +133,32 @@ class TensorLayout:
         with contextlib.suppress(Unreadable):
             return self.tensor(address, struct.unpack(f"{TENSOR_WORDS}Q", read(address, 8 * TENSOR_WORDS)), read)
         return None
+
+
+def _fields(read: Read, address: int) -> tuple[int, ...]:
+    """The first two of a live tensor or storage, as first_field in tensors.c finds them; zeros for any other."""
+    with contextlib.suppress(Unreadable):
+        _, counts, *words = struct.unpack("5Q", read(address, 40))
+        if is_referenced(counts):
+            return tuple(words[0 < words[0] <= 0xFFFF :][:2])
+    return 0, 0
+
+
+def data_of(read: Read, tensor: int) -> int:
+    return _fields(read, _fields(read, tensor)[0])[0]
+
+
+def gradient_of(read: Read, tensor: int) -> int:
+    """It follows a name, which is one word in the old C++ ABI."""
+    with contextlib.suppress(Unreadable):
+        meta = _fields(read, tensor)[1]
+        words: tuple[int, ...] = struct.unpack("6Q", read(meta, 48))
+        return words[5] if words[1] == meta + 24 else words[2]
+    return 0
+
+
+def wrapped_pointer(read: Read, address: int) -> int:
+    """The C++ object inside a Python tensor or storage; 0 if that has died, as it then keeps a stale pointer."""
+    references, _, first, second = struct.unpack("4Q", read(address, 32))
+    # Older wrappers have a flag ahead of the pointer.
+    return int(first if first >> 16 else second) if references else 0

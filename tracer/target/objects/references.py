@@ -15,7 +15,7 @@ _MAX_ITEMS = 1 << 28
 _WORTH_CHECKING = 8
 # collections.deque is private, and the same in every version: its blocks, its indices, and a block's items.
 _DEQUE_FIELDS, _DEQUE_BLOCK_ITEMS = 24, 64
-_MANAGED_DICT, _MANAGED_VALUES_311 = -24, -32
+MANAGED_DICT, _MANAGED_VALUES_311 = -24, -32
 
 
 class Spans(NamedTuple):
@@ -76,7 +76,7 @@ class References:
     ) -> tuple[DictTables, Integers]:
         """The attributes of instances that have no dict yet: their keys, and where their values begin or 0."""
         layout, memory = self._layout, self._memory
-        pointer = memory.words(objects + _MANAGED_DICT)
+        pointer = memory.words(objects + MANAGED_DICT)
         if layout.minor == 11:
             values = memory.words(objects + _MANAGED_VALUES_311)
         elif layout.minor == 12:
@@ -129,7 +129,7 @@ class References:
         yield _spans(owners, tables.entries, tables.counts * (tables.strides == 24), 24)._replace(are_keys=True)
         if layout.minor > 10:
             owners = everyone[flags & layout["Py_TPFLAGS_MANAGED_DICT"] != 0]
-            yield _spans(owners, objects[owners] + _MANAGED_DICT, 1)
+            yield _spans(owners, objects[owners] + MANAGED_DICT, 1)
             tables, starts = self.inline_values(objects[owners], addresses[owners], flags[owners], sizes[owners])
             yield _spans(owners, starts, tables.counts)
 

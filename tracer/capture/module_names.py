@@ -1,0 +1,37 @@
+"""Stacks know an nn.Module by its address. Its name comes later, from a reading of the process."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from tracer.model.definitions import Definitions
+
+
+class ModuleNames:
+    def __init__(self, definitions: Definitions) -> None:
+        self._definitions = definitions
+        self._numbers: dict[int, dict[int, int]] = defaultdict(dict)
+
+    def number(self, process: int, address: int) -> int:
+        numbers = self._numbers[process]
+        if address and address not in numbers:
+            numbers[address] = len(self._definitions.names)
+            self._definitions.names.append(None)
+        return numbers.get(address, 0)
+
+    def is_waiting(self, process: int) -> bool:
+        return any(self._definitions.names[number] is None for number in self._numbers[process].values())
+
+    def learn(self, process: int, found: Mapping[int, str]) -> bool:
+        """True if a module has gone or has another name, so that the stacks that had it are stale."""
+        numbers, names, stale = self._numbers[process], self._definitions.names, []
+        for address, number in numbers.items():
+            if names[number] is None and address in found:
+                self._definitions.rename(number, found[address])
+            elif names[number] != found.get(address, "") and names[number] is not None:
+                stale.append(address)
+        for address in stale:
+            del numbers[address]
+        return bool(stale)
+
+    def forget(self, process: int) -> None:
+        self._numbers.pop(process, None)
