@@ -14,6 +14,8 @@ KERNEL_TREE = _HERE / "kernel"
 _FILES = (
     "common",
     "threads",
+    "budget",
+    "sampling",
     "python",
     "native",
     "learning",

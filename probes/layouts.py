@@ -39,6 +39,7 @@ class Site(enum.IntEnum):
     WRAP_END = 14
     TENSOR_CREATE = 15
     TENSOR_DESTROY = 16
+    OP_MARK = 17  # One site that every op passes, for kernels on which each site is dear.
 
 
 class Event(enum.IntEnum):
@@ -91,6 +92,7 @@ class Detail(enum.IntEnum):
     STACK_PAGE = 10
     LIBRARY = 11
     SIGNATURE = 12
+    WINDOW_END = 13
 
 
 class Counter(enum.IntEnum):
@@ -206,12 +208,18 @@ PROCESS = _struct(
     ("loader_state", "u8"),
     ("loads", "u8"),  # Changes whenever a library is loaded.
     ("rule_salt", "u8"),  # Part of every rule's key. Changes whenever a library is unloaded.
+    ("marks_ops", "u8"),
+    ("sample_bytes", "u8"),
+    ("metered", "u8"),
     ("sizes_word", "u8"),  # Of TensorImpl; 0 unless tensors are followed.
     ("leaf_vtable", "u8"),  # Of AutogradMeta.
     ("accumulator_vtable", "u8"),
     ("module_code", "u8"),  # Of Module._wrapped_call_impl, once the kernel has met it.
     ("python", PYTHON),
 )
+# A process's account under a budget. It may spend until `credit_from_ns + spent_ns * scale` passes the clock.
+METER = _struct(*((name, "u8") for name in ("trap_ns", "scale", "credit_from_ns", "spent_ns", "hits", "closed_ns")))
+MAX_CREDIT_NS = 5_000_000_000
 
 # `position` has the instruction in its low POSITION_BITS, and the frame's ownership bytes above them.
 # `anchor` helps to find the native frame that runs it: see PythonStacks.runs.
@@ -267,6 +275,7 @@ STRUCTS = {
     "code_key": CODE_KEY,
     "python": PYTHON,
     "process": PROCESS,
+    "meter": METER,
     "python_frame": PYTHON_FRAME,
     "native_frame": NATIVE_FRAME,
     "native_record": NATIVE,
@@ -308,6 +317,7 @@ CONSTANTS = {
     "MAX_DIMENSIONS": MAX_DIMENSIONS,
     "MAX_OPS": MAX_OPS,
     "PLAN_USES_STACK": PLAN_USES_STACK,
+    "MAX_CREDIT_NS": MAX_CREDIT_NS,
     "NO_TENSOR": NO_TENSOR,
     "NO_CHAIN": NO_CHAIN,
     "UNKNOWN_CHAIN": UNKNOWN_CHAIN,

@@ -82,9 +82,16 @@ INLINE void handle_allocator(struct pt_regs *ctx)
     struct hit hit = decode_hit(ctx);
     struct event event = {.process = hit.process};
     struct process *process = processes.lookup(&hit.process);
-    if (!process || !decode_event(ctx, &hit, process, &event))
+    if (!process)
+        return;
+    /* While an event has no time of its own yet, that field has the time of the hit. */
+    event.time = time_if_metered(process);
+    bool is_failure = hit.site == SITE_CPU_OUT_OF_MEMORY || hit.site == SITE_DEVICE_OUT_OF_MEMORY;
+    if (!(charge_hit(process, hit.process, event.time) || is_failure) || !decode_event(ctx, &hit, process, &event))
         return;
     struct thread *thread = current_thread(hit.process);
+    if (!passes_sampling(process, thread, &event))
+        return;
     event.tid = thread ? thread->tid : visible_id(bpf_get_current_task());
     if (thread && process->sizes_word) {
         event.share = current_scope(thread);

@@ -107,10 +107,32 @@ INLINE void open_op(struct pt_regs *ctx, struct process *process, struct thread 
         read_inputs(ctx, thread, hit, boxed_stack);
 }
 
+/* By the site's library, and the distance from the site to where it returns to. */
+BPF_F_TABLE("hash", u64, u32, marked_ops, 262144, BPF_F_NO_PREALLOC);
+
+/* With no exits there is no nesting either: each op stands alone, and has no end. */
+INLINE void mark_op(struct pt_regs *ctx, struct process *process, struct hit *hit)
+{
+    u64 key = (u64)hit->op << 32 | (u32)(RETURN_ADDRESS(ctx, hit->entry_sp) - PROGRAM_COUNTER(ctx));
+    u32 *op = marked_ops.lookup(&key);
+    if (!op || !process->marks_ops)
+        return;
+    struct thread *thread = current_thread(hit->process);
+    if (!thread)
+        return count(COUNT_OPS);
+    u64 now = bpf_ktime_get_ns(), no_stack;
+    struct open_op marked = {.start = now, .chain = extend_chain(ctx, thread, *op, &no_stack)};
+    thread->ops[0] = marked;
+    thread->op_depth = 1;
+    close_op(thread, EVENT_OP_VANISHED, now);
+}
+
 INLINE void handle_op(struct pt_regs *ctx)
 {
     struct hit hit = decode_hit(ctx);
     struct process *process = processes.lookup(&hit.process);
+    if (process && hit.site == SITE_OP_MARK)
+        return mark_op(ctx, process, &hit);
     if (!process || !process->ops_live)
         return;
     struct thread *thread = current_thread(hit.process);

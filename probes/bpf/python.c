@@ -258,7 +258,9 @@ int on_code_free(struct pt_regs *ctx)
     struct hit hit = decode_hit(ctx);
     struct code_key key = {.address = ARGUMENT_1(ctx), .process = hit.process};
     struct process *process = processes.lookup(&hit.process);
-    if (process && codes.delete(&key) == 0)
+    if (process)
+        charge_hit(process, hit.process, time_if_metered(process));
+    if (process && codes.lookup(&key) && codes.delete(&key) == 0)
         __sync_fetch_and_add(&process->epoch, 1);
     return stay_on_the_thread_stack(ctx);
 }

@@ -7,9 +7,11 @@
 #define MAPLE_LEAF 1
 #define MAPLE_ALLOCATION_RANGE 3
 
-/* 0 if the tree is changing. */
+/* 0 if the tree is changing, and before Linux 6.1, which has no such tree. */
 INLINE u64 mapping_at(u64 address)
 {
+    if (!NODE_PIVOTS)
+        return 0;
     u64 entry = kernel_value(kernel_value(bpf_get_current_task() + TASK_MM, 8) + MM_TREE_ROOT, 8);
     LOOP (int level = 0; level < 6; level++) {
         u64 node = entry & ~MAPLE_NODE_MASK, type = entry >> 3 & 15;

@@ -15,7 +15,10 @@ INLINE void finish_event(struct thread *thread, u64 key, const bool sampled)
     if (!key)
         count(COUNT_STACKS);
     /* Before the reservation, so that a preemption between the two can only make this time early. */
-    thread->event.time = bpf_ktime_get_ns();
+    u64 now = bpf_ktime_get_ns();
+    if (!sampled && thread->event.time)
+        charge_time(thread->process, now - thread->event.time);
+    thread->event.time = now;
     if (!send_event(&thread->event))
         count(sampled ? COUNT_SAMPLES : thread->event.kind == EVENT_TENSOR_CREATE ? COUNT_TENSORS : COUNT_ALLOCATIONS);
 }

@@ -21,6 +21,7 @@ struct thread {
     u64 key, pthread, python_state, waiting_frame, stack_top;
     u64 wrapped, wrapped_size, wrap_has_deleter;
     u64 op_depth, too_deep_sp, differentiable;
+    u64 bytes_to_sample;
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
     /* What one stage of capture_stack hands to the next. */

@@ -34,12 +34,14 @@ def test_ids_shapes_categories_and_steps_agree_with_the_profiler(live, workload)
 
     # The profiler has no ID for a tensor that was never an op's input, such as a result that is dropped.
     known = [row["tensor_id"] if block[2] is not None else None for row, block in zip(rows, blocks, strict=True)]
-    for g in groups(known):
-        if g not in groups([block[2] for block in blocks]): print("DIFF", [(i, blocks[i], rows[i]["ops"], rows[i]["node"]) for i in g])
-    for g in groups([block[2] for block in blocks]):
-        if g not in groups(known): print("DIFF2", [(i, blocks[i], rows[i]["tensor_id"], rows[i]["ops"], rows[i]["node"]) for i in g])
-    assert groups(known) == groups([block[2] for block in blocks])
-    assert len({row["tensor_id"] for row in rows if row["tensor_id"]}) >= len(groups(known))
+    # It also joins unrelated tensors that began with no storage, as the scratch tensor of each layer norm does.
+    theirs = [
+        -at if row["ops"][-1:] == ["aten::resize_"] and row["category"] == "temporary" else block[2]
+        for at, (row, block) in enumerate(zip(rows, blocks, strict=True), 1)
+    ]
+    assert groups(known) == groups(
+        [each if block[2] is not None else None for each, block in zip(theirs, blocks, strict=True)]
+    )
 
     ops = sorted(trace.events("op"), key=lambda op: op["start_ns"])
     assert [[op["name"], op["shapes"]] for op in ops] == 5 * profiled["ops"]

@@ -19,6 +19,7 @@ from tracer.model.tables import State, Table, estimated_bytes, where
 DEFAULT_MIN_GROWTH = 1 << 20
 # A program frees everything on its way out, leaks too. That is taken to last this long at most.
 _TEARDOWN_NS = 1_500_000_000
+_LEAST_SAMPLES = 4
 _TEARDOWN_BINS = BINS // 24
 
 
@@ -37,6 +38,7 @@ class Leak:
     live_blocks: int = 0
     bytes_per_second: float = 0.0
     burst_bytes: int = 0  # The most that was freed at once.
+    margin: float | None = None  # Of an estimate, as a fraction of it.
     holdings: list[Holding] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)
     bytes_by_stack: Counter[int] = field(default_factory=Counter)
@@ -126,21 +128,24 @@ class _Evidence:
         rows, weight = where(rows, weight >= 1), weight[weight >= 1]
         self._weights.add([rows["process"], rows["stack"], rows["device"]], weight=weight)
 
+    def _live_at(self, key: Key) -> Table:
+        (process, site, device), live = key, self._live
+        own = (live["process"] == process) & (live["device"] == device)
+        return where(live, own & (self._view.sites.of_stack[live["stack"]] == site))
+
+    def estimated_blocks(self, key: Key, sampled: int) -> int:
+        weights = self._live_at(key)["weight"]
+        return round(sampled * float(weights.mean())) if len(weights) else sampled
+
     def only_replaces_older_blocks(self, key: Key) -> bool:
         """As a full queue does: for each block that it gains, one of that size from before the recording goes."""
-        process, site, device = key
-        live, freed = self._live, dict(self._older.items())
-        own = (
-            (live["process"] == process)
-            & (live["device"] == device)
-            & (self._view.sites.of_stack[live["stack"]] == site)
-        )
-        sizes = Counter(live["bytes"][own].tolist())
+        (process, _, device), live, freed = key, self._live_at(key), dict(self._older.items())
+        sizes = Counter(live["bytes"].tolist())
         replaced = sum(
             size * min(count, freed.get((process, device, size), {"count": 0})["count"])
             for size, count in sizes.items()
         )
-        return replaced > 0.8 * int(live["bytes"][own].sum())
+        return replaced > 0.8 * int(live["bytes"].sum())
 
 
 def _judge(view: View, evidence: _Evidence, key: Key) -> tuple[Leak, int] | None:
@@ -161,28 +166,39 @@ def _judge(view: View, evidence: _Evidence, key: Key) -> tuple[Leak, int] | None
         return leak, leak.burst_bytes
     if growth is None or evidence.only_replaces_older_blocks(key):
         return None
+    if view.definitions.recording.sample_bytes:
+        # Under sampling, a site that only churns has a few blocks live now and then, by chance.
+        if (
+            leak.live_blocks < _LEAST_SAMPLES
+            and leak.live_bytes < _LEAST_SAMPLES * view.definitions.recording.sample_bytes
+        ):
+            return None
+        leak.margin = 2 * min(1.0, view.definitions.recording.sample_bytes / max(1, leak.live_bytes)) ** 0.5
     held: Counter[str] = Counter()
     for each in leak.holdings:
         held[each.kind] += each.bytes
     if held[Hold.CYCLE] <= held[Hold.PATH] + held[Hold.NATIVE]:
         leak.kind = _kind(series, growth, last)
+    leak.live_blocks = evidence.estimated_blocks(key, leak.live_blocks)
     leak.bytes_per_second = growth.bytes_per_bin / evidence.windows[number].bin_ns * 1e9
     return leak, int(min(growth.bytes, leak.live_bytes))
 
 
-def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | None = None) -> list[Leak]:
-    """Worst first. A site that does the same in several processes is one leak."""
+def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH) -> list[Leak]:
+    """Of the processes that were seen without gaps. A site that does the same in several processes is one leak."""
     evidence = _Evidence(view)
     leaks: dict[tuple[int, int, Kind], Leak] = {}
     grown: Counter[tuple[int, int, Kind]] = Counter()
     for key in evidence.series:
-        if judged := _judge(view, evidence, key):
+        has_gaps = key[0] in view.coverage and view.coverage[key[0]].has_gaps
+        if not has_gaps and (judged := _judge(view, evidence, key)):
             leak, size = judged
             same = key[1], leak.device, leak.kind
             grown[same] += size
             if leaks.setdefault(same, leak) is not leak:
                 leaks[same].absorb(leak)
-    listed = [leak for same, leak in leaks.items() if grown[same] >= min_growth]
-    if within:
-        listed = [leak for leak in listed if view.sites.is_within(leak.stack, within)]
-    return sorted(listed, key=lambda leak: (leak.kind is Kind.LEVELLED_OFF, -leak.bytes_per_second))
+    return worst_first([leak for same, leak in leaks.items() if grown[same] >= min_growth])
+
+
+def worst_first(leaks: list[Leak]) -> list[Leak]:
+    return sorted(leaks, key=lambda leak: (leak.kind is Kind.LEVELLED_OFF, -leak.bytes_per_second))

@@ -10,7 +10,7 @@ from tracer.analysis.timeline import distinct_blocks
 from tracer.analysis.view import Selection, View
 from tracer.model import tables
 from tracer.model.devices import CPU
-from tracer.model.tables import GAUGE, Gauge, Source, Table, estimated_bytes, where
+from tracer.model.tables import DEVICE_GAUGES, GAUGE, Gauge, Source, Table, estimated_bytes, where
 
 PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
 # The first reading is taken as the probes go live, and the last just after they stop.
@@ -32,13 +32,16 @@ class Verdict:
         return sum(self.growth.values())
 
 
-def _levels(view: View, readings: Table) -> Counter[str]:
+def _levels(view: View, readings: Table, kept: Table) -> Counter[str]:
     """The parts at one moment. Together they are the anonymous, file and shared memory of every process."""
 
     def total(*gauges: Gauge) -> int:
         return int(readings["value"][np.isin(readings["gauge"], gauges)].sum())
 
     live = live_at(view, min(view.trace.end_ns, int(readings["read_ns"][0])))
+    # Between windows nothing is known of a step's own blocks, so only what was kept stands for the traced ones.
+    in_windows = np.isin(live["process"], [number for number, each in view.coverage.items() if each.has_gaps])
+    live = tables.join([where(live, ~in_windows | (live["census"] != 0)), kept], live.dtype)
     live = where(live, (live["device"] == CPU) & np.isin(live["process"], readings["process"]))
     own = where(live, live["source"] != Source.SHARED)
     sizes = estimated_bytes(own)
@@ -60,7 +63,7 @@ def _first_and_last(readings: Table) -> tuple[int | None, int]:
     return (first if times.min() < times.max() else None), last
 
 
-def find_verdict(view: View, start_ns: int, end_ns: int) -> Verdict | None:
+def find_verdict(view: View, start_ns: int, end_ns: int, kept: Table) -> Verdict | None:
     """Between the first and the last reading within the times. Threads and devices have no share in it."""
     view = View(view.trace, Selection(view.selection.since_ns, view.selection.until_ns, pids=view.selection.pids))
     first = last = tables.empty(GAUGE)
@@ -69,13 +72,14 @@ def find_verdict(view: View, start_ns: int, end_ns: int) -> Verdict | None:
     for chunk in view.chunks(frozenset({"gauges"})):
         readings = view.select(chunk["gauges"])
         readings = where(readings, (readings["read_ns"] >= start_ns) & (readings["read_ns"] <= end_ns))
-        devices.append(where(readings, readings["gauge"] >= Gauge.ALLOCATED))
-        if len(readings := where(readings, readings["gauge"] < Gauge.ALLOCATED)):
+        of_devices = np.isin(readings["gauge"], DEVICE_GAUGES)
+        devices.append(where(readings, of_devices))
+        if len(readings := where(readings, ~of_devices)):
             first = first if len(first) else where(readings, readings["read_ns"] == readings["read_ns"][0])
             last = where(readings, readings["read_ns"] == readings["read_ns"][-1])
     if not len(first) or first["read_ns"][0] == last["read_ns"][0]:
         return None
-    before, after = _levels(view, first), _levels(view, last)
+    before, after = _levels(view, first, kept[:0]), _levels(view, last, kept)
     growth = {part: after[part] - before[part] for part in PARTS}
     # Pages of a tensor that were never touched are not resident, and that is no shrinking of the heap.
     untouched = max(min(0, growth["heap_in_use"]), -max(0, growth["tensors"]))

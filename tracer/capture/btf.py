@@ -23,16 +23,18 @@ _OFFSETS = {
     "SIGNAL_EXIT_CODE": "signal_struct.group_exit_code",
     "SIGNAL_OOM_MM": "signal_struct.oom_mm",
     "MM_START_STACK": "mm_struct.start_stack",
-    "MM_TREE_ROOT": "mm_struct.mm_mt.ma_root",
-    "NODE_PIVOT": "maple_range_64.pivot",
-    "NODE_SLOT": "maple_range_64.slot",
-    "WIDE_NODE_SLOT": "maple_arange_64.slot",
     "MAPPING_START": "vm_area_struct.vm_start",
     "MAPPING_FILE": "vm_area_struct.vm_file",
     "FILE_INODE": "file.f_inode",
     "FILESYSTEM_DEVICE": "super_block.s_dev",
     "INODE_NUMBER": "inode.i_ino",
     "INODE_FILESYSTEM": "inode.i_sb",
+}
+_MAPLE_TREE = {
+    "MM_TREE_ROOT": "mm_struct.mm_mt.ma_root",
+    "NODE_PIVOT": "maple_range_64.pivot",
+    "NODE_SLOT": "maple_range_64.slot",
+    "WIDE_NODE_SLOT": "maple_arange_64.slot",
 }
 
 
@@ -91,6 +93,8 @@ def kernel_offsets(library: ctypes.CDLL) -> dict[str, int]:
     types = _Types(library)
     try:
         offsets = {macro: types.offset(path) for macro, path in _OFFSETS.items()}
+        has_tree = types.named("maple_range_64") > 0
+        offsets |= {macro: types.offset(path) if has_tree else 0 for macro, path in _MAPLE_TREE.items()}
         return offsets | {
             "UPID_SIZE": types.call("btf__resolve_size", ctypes.c_long, types.named("upid")),
             "NODE_PIVOTS": (offsets["NODE_SLOT"] - offsets["NODE_PIVOT"]) // 8,

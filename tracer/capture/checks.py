@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from symbolizer import cache
 from tracer.capture import bcc_loader, btf, kernel
+from tracer.capture.attachment import FEW_SITES
 from tracer.capture.programs import UPROBE_PROGRAMS, Programs, require_root
 from tracer.model.errors import Failure
 from tracer.target import arch
@@ -55,8 +56,11 @@ def host_checks() -> Iterator[Check]:
     yield (bcc := _try("bcc", lambda: f"version {bcc_loader.load().__version__}"))
     yield (bpf := _try("BPF", kernel.require_bpf, f"Linux {platform.release()}", machine.status == root.status == OK))
     yield (types := _try("BTF", _kernel_types, needs=bcc.status == OK))
-    detail = "they compile and load, and uprobe_multi links cover all threads"
-    yield _try("probes", _load_everything, detail, bpf.status == types.status == OK)
+    yield (probes := _try("probes", _load_everything, "they compile and load", bpf.status == types.status == OK))
+    if probes.status == OK and kernel.has_sound_multi_links():
+        yield Check("links", OK, "uprobe_multi links cover all threads")
+    elif probes.status == OK:
+        yield Check("links", WARNING, FEW_SITES, "Linux 6.10 or later, or an updated 6.6, has every feature.")
     if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         fix = "Use a kernel with CONFIG_PROC_CHILDREN, or name each child with -p."
         yield Check("children", WARNING, "children from before the recording cannot be found", fix)

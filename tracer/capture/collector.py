@@ -1,15 +1,19 @@
 """From the rings to chunks of a trace."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from probes.layouts import EVENT, Counter, Event
+from tracer.capture.budget import READING_COST, Budget
+from tracer.capture.calibration import trap_ns
 from tracer.capture.details import Details
 from tracer.capture.gauges import Gauges
 from tracer.capture.lifetimes import Lifetimes
 from tracer.capture.lost_frees import LostFrees
+from tracer.capture.older_blocks import OlderBlocks
 from tracer.capture.options import Options
 from tracer.capture.pairing import settle
 from tracer.capture.programs import Programs
@@ -58,9 +62,14 @@ class Collector:
         self.details = Details(programs, definitions, options.debug_folders, self.warn)
         self.chains = self.details.chains
         self.ring = EventRing(programs.maps["events"].descriptor, programs.ring_bytes, EVENT)
-        self.lifetimes = Lifetimes()
+        self.lifetimes = Lifetimes(options)
         self.census = self.lifetimes.census
-        self.gauges = Gauges(programs.maps["device_totals"])
+        self.gauges = Gauges(programs.maps["device_totals"], options.budget)
+        self.budget = Budget(programs.maps["meters"], options.budget, trap_ns(programs)) if options.budget else None
+        self._is_partial = bool(options.budget or options.sample_bytes)
+        self._older = OlderBlocks(programs.maps["watched"] if options.sample_bytes else None)
+        self._live_processes: dict[int, LiveProcess] = {}
+        self._gone: dict[int, list[int]] = defaultdict(list)
         # Processes whose stacks the kernel must send anew.
         self.stale: set[int] = set()
         self.tensors = (
@@ -92,6 +101,7 @@ class Collector:
             self.time_ns = self.definitions.recording.start_ns = record.attached_ns
             self.definitions.recording.wall_time = time.time()
         self.definitions.processes[number] = record
+        self._live_processes[number] = process
         self.details.begin_process(number, process, image)
         if self.tensors:
             self.tensors.begin_process(number, process.pid)
@@ -99,12 +109,27 @@ class Collector:
     def end_process(self, number: int, time_ns: int, ending: str, status: int | None) -> None:
         """Takes effect once all of its events have been read."""
         self._ending[number] = time_ns, ending, status
+        del self._live_processes[number]
+        if self.budget:
+            self.budget.release(number, time_ns)
+
+    def check_older_blocks(self, number: int, check_all: bool = False) -> None:
+        if number in self._live_processes:
+            began = time.thread_time_ns()
+            self._gone[number] += self._older.gone(number, self._live_processes[number], check_all)
+            self._charge(number, round(READING_COST * (time.thread_time_ns() - began)))
+
+    def _charge(self, number: int, nanoseconds: int) -> None:
+        if self.budget and number in self.budget.governors:
+            self.budget.governors[number].charge(nanoseconds)
 
     def chunks(self, last: bool = False) -> Iterator[Chunk]:
         """All that is in the ring now. Each chunk must be written before the next is asked for."""
         censused, read = self.census.finished(), self.tensors.finished_readings() if self.tensors else []
         now, pending = time.monotonic_ns(), self.ring.pending
         self._read_counters()
+        if self.budget:
+            self.budget.read_meters(now)
         if last:
             self._doubts = dict.fromkeys(self._doubts, now)
         while True:
@@ -121,10 +146,12 @@ class Collector:
             yield chunk
             for number in ended:
                 self.details.forget_process(number)
+                self._older.forget(number)
                 del self.definitions.processes[number]
             if not pending or len(events) < wanted:
                 break
         self.details.bound_keys()
+        self._older.sweep()
         if self.tensors and not last:
             self.tensors.read_if_due()
 
@@ -186,6 +213,17 @@ class Collector:
     def _end_lifetimes(self, chunk: Chunk, horizon: int) -> list[int]:
         """Those that a loss or the end of a process leaves open. Gives the processes that ended."""
         endings, ends = [chunk["endings"]], {}
+        if self.budget:
+            windows = chunk.tables["windows"] = self.budget.take(horizon)
+            windows["end_ns"] = np.maximum(windows["end_ns"], chunk.start_ns + 1)
+            for at in np.flatnonzero(windows["closes"]).tolist():
+                number = int(windows["process"][at])
+                # Another thread may have been in the middle of a hit.
+                time_ns = max(int(windows["end_ns"][at]), self.definitions.processes[number].last_allocation_ns or 0)
+                windows["end_ns"][at] = time_ns
+                endings.append(self.lifetimes.close_window(number, time_ns))
+        gone, self._gone = self._gone, defaultdict(list)
+        endings += [self.lifetimes.doubt_some(number, ids, chunk.end_ns) for number, ids in gone.items() if ids]
         ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
         if self._is_in_doubt(Counter.UNPLACED_FREES, horizon, bool(ended)):
             endings.append(self.lifetimes.doubt_all(chunk.end_ns))
@@ -208,6 +246,10 @@ class Collector:
             for warning in census.warnings:
                 self.warn(f"the census of process {record.pid} is partial: {warning}")
             record.has_census = not census.warnings
+            self._charge(number, census.cost_ns)
+            if self._is_partial:
+                self._older.adopt(number, rows, census)
+                self.check_older_blocks(number, check_all=True)
             if self.tensors:
                 self.tensors.look_at(number, census.tensors)
             found.append(rows)

@@ -46,7 +46,7 @@ class Details:
         self.ring = DetailRing(programs.maps["details"].descriptor, DETAIL_RING_BYTES)
         self.catalog = Catalog(definitions)
         self.native_frames = NativeFrames(definitions, self.catalog, debug_folders)
-        self.chains = OpChains(programs.maps["plans"])
+        self.chains = OpChains(programs.maps["plans"], programs.maps["marked_ops"])
         self.module_names = ModuleNames(definitions)
         self.lifecycle: list[bytes] = []
         self._name_chain(layouts.UNKNOWN_CHAIN)
@@ -65,10 +65,15 @@ class Details:
         native = self._readers[number].native
         return bool(native and native.space.reread(replace=True))
 
-    def forget_process(self, number: int) -> None:
-        readers = self._readers.pop(number)
-        for address in readers.python.codes if readers.python else ():
+    def forget_codes(self, number: int) -> None:
+        """The kernel then sends each anew."""
+        python = self._readers[number].python
+        for address in python.codes if python else ():
             self._programs.maps["codes"].delete(np.array((address, number), layouts.CODE_KEY).tobytes())
+
+    def forget_process(self, number: int) -> None:
+        self.forget_codes(number)
+        readers = self._readers.pop(number)
         if readers.native:
             readers.native.close()
         self.module_names.forget(number)
@@ -117,6 +122,8 @@ class Details:
             bool(header["borrowed"]),
             self.module_names.number(int(header["process"]), int(header["module"])),
         )
+        if readers.python and readers.python.is_data_worker and int(header["process"]) in self._definitions.processes:
+            self._definitions.processes[int(header["process"])].role = "worker"
         if len(self._unmixed) > _MAX_UNMIXED:
             self.define_stacks()
 
@@ -127,6 +134,7 @@ class Details:
         for key, stack in unmixed.items():
             self.catalog.keys[key] = self.catalog.stack(mix(stack, self.native_frames.known))
         self.native_frames.apply_answers()
+        self.native_frames.release_idle_workers()
 
     def bound_keys(self) -> None:
         """Call this when the events ring is empty. Stacks that are still in use will be sent again."""

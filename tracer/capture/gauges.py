@@ -20,7 +20,8 @@ from tracer.target.process import LiveProcess
 _SHORTEST_PERIOD = 0.4
 # Readings hold a process's memory map for a moment, so they are spaced by what they cost.
 _PERIOD_PER_COST = 100
-_STATUS = {"RssAnon": Gauge.ANONYMOUS, "RssFile": Gauge.FILE, "VmSwap": Gauge.SWAP}
+_BUDGET_SHARE = 0.2
+_STATUS = {"RssAnon": Gauge.ANONYMOUS, "RssFile": Gauge.FILE, "VmSwap": Gauge.SWAP, "VmSize": Gauge.MAPPED}
 
 
 class Subject(NamedTuple):
@@ -36,19 +37,23 @@ def _kilobytes(text: str) -> dict[str, int]:
 
 def _host_readings(subject: Subject) -> dict[Gauge, int]:
     with contextlib.suppress(OSError, Unreadable, KeyError), contextlib.closing(LiveProcess(subject.pid)) as process:
+        status = _kilobytes(process.text("status"))
         if subject.forked:
             # Its RSS is mostly its parent's pages. Only those that it has copied or made are its own.
-            return {Gauge.PRIVATE: _kilobytes(process.text("smaps_rollup"))["Private_Dirty"]}
+            return {
+                Gauge.PRIVATE: _kilobytes(process.text("smaps_rollup"))["Private_Dirty"],
+                Gauge.MAPPED: status["VmSize"],
+            }
         with contextlib.closing(Pages(process)) as pages:
             free = free_resident_bytes(pages)
-        status = _kilobytes(process.text("status"))
         readings = {gauge: status[name] for name, gauge in _STATUS.items()}
         return readings if free is None else readings | {Gauge.HEAP_FREE: free}
     return {}
 
 
 class Gauges:
-    def __init__(self, device_totals: Map) -> None:
+    def __init__(self, device_totals: Map, budget: float) -> None:
+        self._period_per_cost = max(_PERIOD_PER_COST, 1 / (budget * _BUDGET_SHARE)) if budget else _PERIOD_PER_COST
         self._device_totals = device_totals
         self._thread = ThreadPoolExecutor(1, "gauges")
         self._round: Future[Table] | None = None
@@ -79,7 +84,7 @@ class Gauges:
         for name, values in zip(("process", "device", "gauge", "value"), zip(*readings, strict=True), strict=False):
             rows[name] = values
         rows["read_ns"] = time.monotonic_ns()
-        self._due = time.monotonic() + max(_SHORTEST_PERIOD, _PERIOD_PER_COST * (time.thread_time() - began))
+        self._due = time.monotonic() + max(_SHORTEST_PERIOD, self._period_per_cost * (time.thread_time() - began))
         return rows
 
     def _collect(self, wait: bool) -> None:

@@ -15,6 +15,10 @@ UPROBE_MULTI = 48
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROGRAM_LOAD = range(6)
 _RAW_TRACEPOINT_OPEN, _TAKE, _LINK_CREATE = 17, 21, 28
 _MAP_TYPE_ARRAY = 2
+_PERF_EVENT_LINK = 41
+_CLOSE_ON_EXEC = 8
+_UPROBE_TYPE = "/sys/bus/event_source/devices/uprobe/type"
+EMPTY_PROGRAM = bytes.fromhex("b700000000000000" + "9500000000000000")
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -89,7 +93,7 @@ def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
         lines = log.value.decode(errors="replace").splitlines()[-60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :]
         raise Failure(
             " | ".join([f"the kernel refuses the program {name}: {error.strerror}", *lines]),
-            "It takes Linux 6.10 or later, or an updated 6.6; run `tensorsnoop doctor`.",
+            "It takes Linux 5.15 or later, and CAP_BPF and CAP_PERFMON; run `tensorsnoop doctor`.",
         ) from None
 
 
@@ -100,6 +104,27 @@ def link_uprobes(program: int, path: str, pid: int, offsets: Sequence[int], cook
     words = struct.Struct(f"{len(offsets)}Q")
     sites = (os.fsencode(path), words.pack(*offsets), 0, words.pack(*cookies), len(offsets))
     return bpf(_LINK_CREATE, "IIIIQQQQIIi", program, 0, UPROBE_MULTI, 0, *sites, 0, pid)
+
+
+def open_perf_event(attributes: bytes, task: int) -> int:
+    buffer = ctypes.create_string_buffer(attributes, len(attributes))
+    event: int = libc.syscall(host.SYS_PERF_EVENT_OPEN, buffer, task, -1, -1, ctypes.c_ulong(_CLOSE_ON_EXEC))
+    if event < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return event
+
+
+def link_perf_uprobe(program: int, path: str, pid: int, offset: int, cookie: int) -> int:
+    """For one site. The kernel filters it by address space, so it covers all threads."""
+    if pid <= 0:
+        raise ValueError("a link without a PID would trap other processes")
+    with open(_UPROBE_TYPE) as file:
+        kind, name = int(file.read()), ctypes.create_string_buffer(os.fsencode(path))
+    event = open_perf_event(struct.pack("II48xQQ", kind, 72, ctypes.addressof(name), offset), pid)
+    try:
+        return bpf(_LINK_CREATE, "IIIIQ", program, event, _PERF_EVENT_LINK, 0, cookie)
+    finally:
+        os.close(event)
 
 
 def link_tracepoint(program: int, name: str) -> int:
@@ -116,11 +141,11 @@ def require_bpf() -> None:
             ) from None
         raise Failure(
             f"the kernel refuses BPF to this process ({error.strerror})",
-            "In a container, run privileged; on a host, check seccomp and kernel lockdown.",
+            "In a container, add CAP_BPF and CAP_PERFMON; on a host, check seccomp and kernel lockdown.",
         ) from None
 
 
-def require_sound_uprobes(program: int) -> None:
+def has_sound_multi_links() -> bool:
     """The first kernels with uprobe_multi filtered by thread and not by process (fixed by 46ba0e49b642).
 
     Both links are bound to fail, as "/" is no regular file. The errors tell what the kernel has.
@@ -133,8 +158,15 @@ def require_sound_uprobes(program: int) -> None:
             return error.errno
         return None
 
-    if error_for(os.getpid()) != errno.EBADF or error_for(-1) != errno.EINVAL:
-        raise Failure(
-            "this kernel has no uprobe_multi links that cover all the threads of a process",
-            "Use Linux 6.10 or later, or an updated 6.6 or later.",
-        )
+    if os.environ.get("TENSORSNOOP_UPROBES") == "perf-event":
+        return False
+    program = load_program("trial", UPROBE_PROGRAM, UPROBE_MULTI, EMPTY_PROGRAM)
+    try:
+        return error_for(os.getpid()) == errno.EBADF and error_for(-1) == errno.EINVAL
+    finally:
+        os.close(program)
+
+
+def require_perf_uprobes() -> None:
+    if not os.path.exists(_UPROBE_TYPE):
+        raise Failure("this kernel has no uprobes", "Use a kernel with CONFIG_UPROBE_EVENTS, and mount /sys.")

@@ -3,7 +3,9 @@
 import numpy as np
 
 from tracer.capture.opening_census import OpeningCensus
+from tracer.capture.options import Options
 from tracer.capture.pairing import Pairing, with_ends
+from tracer.capture.suspects import Suspects
 from tracer.capture.wrapping import Wrapping, inside_blocks
 from tracer.model import tables
 from tracer.model.census import Census
@@ -11,17 +13,18 @@ from tracer.model.tables import ALLOCATION, OPEN, Mask, Source, State, Table, wh
 
 
 class Lifetimes:
-    def __init__(self) -> None:
-        self._pairing = Pairing()
+    def __init__(self, options: Options) -> None:
+        self._pairing = Pairing(options.sample_bytes)
+        self._suspects = Suspects()
         self._wrapping = Wrapping()
-        self.census = OpeningCensus()
+        self.census = OpeningCensus(options.budget)
         self.live = self._pairing.live
 
     def pair(self, events: Table) -> dict[str, Table]:
         is_wrap = events["source"] == Source.WRAPPED
         paired = self._pair_with_wraps(events, is_wrap) if is_wrap.any() else self._pairing.pair(events)
         self.census.watch(paired["allocations"], paired["older_frees"])
-        return paired
+        return paired | {"reuses": self._suspects.reuses(paired["allocations"], paired["older_frees"])}
 
     def _pair_with_wraps(self, events: Table, is_wrap: Mask) -> dict[str, Table]:
         before = self._pairing.live()
@@ -45,11 +48,23 @@ class Lifetimes:
         self._wrapping.adopt(where(rows, (rows["source"] == Source.WRAPPED) & (rows["end_ns"] == OPEN)))
         return rows, census
 
+    def close_window(self, process: int, time_ns: int) -> Table:
+        live = self._pairing.live(process)
+        traced = where(live, live["census"] == 0)
+        self._wrapping.forget(process)
+        self._suspects.add(process, traced)
+        return self._pairing.end_some(traced, time_ns)
+
+    def doubt_some(self, process: int, ids: list[int], time_ns: int) -> Table:
+        live = self._pairing.live(process)
+        return self._pairing.end_some(where(live, np.isin(live["id"], ids)), time_ns)
+
     def doubt_all(self, time_ns: int) -> Table:
         self._wrapping.forget(None)
         return self._pairing.end_all(time_ns, State.UNKNOWN)
 
     def end_process(self, process: int, time_ns: int) -> Table:
         self.census.drop(process)
+        self._suspects.forget(process)
         self._wrapping.forget(process)
         return self._pairing.end_all(time_ns, State.LIVE, process)

@@ -17,6 +17,7 @@ from tracer.model.definitions import Definitions, Frame, Origin, with_places
 from tracer.target.modules import Module
 from tracer.target.op_names import OpNamer, node_name
 
+_IDLE_SECONDS = 10
 _OPENMP = ("libgomp", "libomp", "libiomp")
 
 
@@ -45,6 +46,7 @@ class NativeFrames:
         self._workers = {lines: (Worker(), ThreadPoolExecutor(1)) for lines in (False, True)}
         self._requests: list[_Request] = []
         self._held_back: list[tuple[Module, dict[int, int]]] = []
+        self._asked_at = 0.0
         self.interpreters: set[str] = set()
         self.known: dict[tuple[Module | None, int], Known] = {}
 
@@ -83,7 +85,7 @@ class NativeFrames:
         return [Known(0, serves_backward=name.startswith(_OPENMP))] * len(addresses)
 
     def _ask(self, module: Module, frames: dict[int, int], lines: bool) -> None:
-        worker, thread = self._workers[lines]
+        (worker, thread), self._asked_at = self._workers[lines], time.monotonic()
         library = dataclasses.replace(module.library, debug_folders=self._debug_folders)
         self._requests.append(
             _Request(module, frames, lines, thread.submit(worker.resolve, library, list(frames), lines))
@@ -105,6 +107,18 @@ class NativeFrames:
             if item[0].path not in self.interpreters or not self._requests:
                 self._held_back.remove(item)
                 self._ask(*item, lines=True)
+
+    def release_idle_workers(self) -> None:
+        """Each holds a library's symbols or lines, and new stacks soon become rare."""
+        if (
+            self._asked_at
+            and not (self._requests or self._held_back)
+            and time.monotonic() > self._asked_at + _IDLE_SECONDS
+        ):
+            self._asked_at = 0.0
+            for lines, (worker, thread) in self._workers.items():
+                worker.close()
+                self._workers[lines] = Worker(), thread
 
     def finish(self, seconds: float, give_up: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from probes import layouts
+from symbolizer.elf import ElfFile
 from tracer.capture.kernel import Map
 from tracer.target.arch import host
+from tracer.target.image import ProbedFile
 from tracer.target.op_arguments import Plan
 from tracer.target.op_sites import NODE
 
@@ -28,8 +30,10 @@ def _packed(plan: Plan) -> bytes:
 
 
 class OpChains:
-    def __init__(self, plans: Map) -> None:
+    def __init__(self, plans: Map, marked_ops: Map) -> None:
         self._plans = plans
+        self._marked_ops = marked_ops
+        self._marked_files: list[ElfFile] = []
         self._names = [UNKNOWN_OP]
         self._numbers: dict[tuple[str | None, Plan | None], int] = {(None, None): layouts.BOXED_OP}
         self._chains: dict[int, tuple[str, ...]] = {layouts.NO_CHAIN: ()}
@@ -43,6 +47,15 @@ class OpChains:
             if plan and number < layouts.MAX_OPS:
                 self._plans.set(struct.pack("I", number), _packed(plan))
         return self._numbers[name, plan]
+
+    def mark(self, file: ProbedFile) -> int:
+        """Tells the kernel which op returns where in a library, and gives the library's number."""
+        if file.elf not in self._marked_files:
+            for distance, name in file.marked_ops:
+                key = struct.pack("iI", distance, len(self._marked_files))
+                self._marked_ops.set(key, struct.pack("I", self.number(name)))
+            self._marked_files.append(file.elf)
+        return self._marked_files.index(file.elf)
 
     def learn(self, data: bytes) -> int:
         _, op, key, parent, text = np.frombuffer(data, layouts.CHAIN, 1)[0].item()

@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from probes.layouts import Event
+from tracer.capture.budget import READING_COST, READING_SHARE
 from tracer.model import tables
 from tracer.model.census import Census
 from tracer.model.errors import Failure
@@ -15,6 +17,7 @@ from tracer.model.tables import ALLOCATION, OPEN, Source, State, Table, join, wh
 from tracer.target.census import take_census
 from tracer.target.process import LiveProcess
 
+_SHORTEST_PAUSE = 0.2
 _TOUCH = np.dtype([("address", "u8"), ("time_ns", "i8"), ("freed", "?")])
 
 
@@ -27,10 +30,19 @@ class _Pending:
     unwrapped: set[int] = field(default_factory=set)
 
 
-def _scan(pid: int, stop: threading.Event) -> Census:
+def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
+    began = time.monotonic()
+
+    def should_stop() -> bool:
+        """Under a budget, first waits until what has been read so far is paid for."""
+        paid = began + process.reading_ns / 1e9 * READING_COST / (budget * READING_SHARE) if budget else 0.0
+        return stop.wait(paid - time.monotonic()) if paid > time.monotonic() + _SHORTEST_PAUSE else stop.is_set()
+
     try:
         with contextlib.closing(LiveProcess(pid)) as process:
-            return take_census(process, stop.is_set)
+            census = take_census(process, should_stop)
+            census.cost_ns = round(process.reading_ns * READING_COST)
+            return census
     except (OSError, Failure) as error:
         return Census(pid, warnings=[str(error)])
 
@@ -42,14 +54,15 @@ def _touches(rows: Table, time_column: str, freed: bool) -> Table:
 
 
 class OpeningCensus:
-    def __init__(self) -> None:
+    def __init__(self, budget: float) -> None:
+        self._budget = budget
         self._thread = ThreadPoolExecutor(1, "census")
         self._pending: dict[int, _Pending] = {}
         self._addresses: dict[int, set[tuple[int, int]]] = {}
         self.stop = threading.Event()
 
     def begin(self, number: int, pid: int, forked_from: int | None) -> None:
-        self._pending[number] = _Pending(self._thread.submit(_scan, pid, self.stop), forked_from)
+        self._pending[number] = _Pending(self._thread.submit(_scan, pid, self.stop, self._budget), forked_from)
 
     @property
     def is_scanning(self) -> bool:
@@ -101,6 +114,7 @@ class OpeningCensus:
 
     def drop(self, number: int) -> None:
         self._pending.pop(number, None)
+        self._addresses.pop(number, None)
 
     def close(self) -> None:
         self.stop.set()

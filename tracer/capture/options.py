@@ -14,6 +14,9 @@ class Options:
     tensors: bool = False
     native: bool = True
     census: bool = True
+    follow: bool = True
+    sample_bytes: int = 0
+    budget: float = 0.0  # As a fraction.
     holders: bool = False
     cpu_hertz: int = 0
     max_size: int | None = None

@@ -28,12 +28,13 @@ def _endings(rows: Table, end_ns: Integers | int, state: Integers | State) -> Ta
 
 
 class Pairing:
-    def __init__(self) -> None:
+    def __init__(self, sample_bytes: int = 0) -> None:
+        self._sample_bytes = sample_bytes
         self._live: dict[int, LiveSet] = {}
         self._last_id = 0
 
-    def live(self) -> Table:
-        return join([space.rows() for space in self._live.values()], ALLOCATION)
+    def live(self, process: int | None = None) -> Table:
+        return join([space.rows() for key, space in self._live.items() if process in (None, key >> 24)], ALLOCATION)
 
     def pair(self, events: Table) -> dict[str, Table]:
         """`events` are allocations and frees in the order in which they happened, with `key` as the stack.
@@ -80,6 +81,9 @@ class Pairing:
         born["id"] = np.arange(1, len(born) + 1) + self._last_id
         born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
         born["end_ns"], born["weight"], born["signature"] = OPEN, 1, events["extra"]
+        if self._sample_bytes:
+            chance = -np.expm1(-born["bytes"] / self._sample_bytes)
+            born["weight"] = np.where(born["source"] == Source.ALLOCATOR, 1 / chance, 1)
         born["share"][born["source"] != Source.SHARED] = 0
         self._last_id += len(born)
         return born
@@ -91,6 +95,12 @@ class Pairing:
         live = where(rows, rows["end_ns"] == OPEN)
         for key, indices in _spaces(live):
             self._live.setdefault(key, LiveSet(ALLOCATION, "address")).add(live.take(indices))
+
+    def end_some(self, rows: Table, time_ns: int) -> Table:
+        """Of live blocks, whose fate is then unknown."""
+        for key, indices in _spaces(rows):
+            self._live[key].remove(rows["address"][indices])
+        return _endings(rows, time_ns, State.UNKNOWN)
 
     def end_all(self, time_ns: int, state: State, process: int | None = None) -> Table:
         """Ends every live block, or those of one process."""

@@ -1,14 +1,16 @@
 """The probes and their maps, in the kernel."""
 
+import contextlib
 import mmap
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from probes import layouts
 from probes.layouts import Stage
+from symbolizer.elf import ElfFile
 from tracer.capture import kernel
 from tracer.capture.compiler import compiled_probes
 from tracer.capture.options import DEFAULT_RING_BYTES
@@ -35,11 +37,15 @@ TRACEPOINTS = {
 
 _STACK_STAGES = (Stage.UNWIND, Stage.CODES, Stage.RAW_KEY)
 _INSTRUCTION = np.dtype([("opcode", "u1"), ("registers", "u1"), ("offset", "i2"), ("immediate", "i4")])
+_CAP_SYS_PTRACE = 19
 _LOAD_64, _FROM_MAP = 0x18, 1
 
 
 def require_root() -> None:
-    if os.geteuid() != 0:
+    """Or another user who has been given the capability that everything needs."""
+    with open("/proc/self/status", "rb") as status:
+        capabilities = next(int(line.split()[1], 16) for line in status if line.startswith(b"CapEff:"))
+    if os.geteuid() != 0 and not capabilities >> _CAP_SYS_PTRACE & 1:
         raise Failure("looking into another process needs root", "Run the same command with sudo.")
 
 
@@ -56,7 +62,10 @@ class Programs:
             for name, (_, kind, key_size, value_size, entries, flags) in self._compiled.maps.items()
         }
         self.processes, self.followed = self.maps["processes"], self.maps["followed"]
-        kernel.require_sound_uprobes(self.uprobe("on_code_free"))
+        self.has_multi_links = kernel.has_sound_multi_links()
+        self._uprobe_type = kernel.UPROBE_MULTI if self.has_multi_links else 0
+        if not self.has_multi_links:
+            kernel.require_perf_uprobes()
 
     def _load(self, name: str, kind: int, attach_type: int = 0) -> int:
         if name not in self._loaded:
@@ -79,8 +88,27 @@ class Programs:
         """Loaded at first use, as the verifier takes a while."""
         stages = {"on_allocator": _STACK_STAGES, "on_tensor": (Stage.INPUTS,)}.get(name, ())
         if name not in self._loaded:
-            self._load_stages("uprobe", kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI, stages)
-        return self._load(name, kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI)
+            self._load_stages("uprobe", kernel.UPROBE_PROGRAM, self._uprobe_type, stages)
+        return self._load(name, kernel.UPROBE_PROGRAM, self._uprobe_type)
+
+    def empty_uprobe(self) -> int:
+        if "empty" not in self._loaded:
+            self._loaded["empty"] = kernel.load_program(
+                "empty", kernel.UPROBE_PROGRAM, self._uprobe_type, kernel.EMPTY_PROGRAM
+            )
+        return self._loaded["empty"]
+
+    def link(self, program: int, elf: ElfFile, pid: int, offsets: Sequence[int], cookies: Sequence[int]) -> list[int]:
+        path = f"/proc/self/fd/{elf.file.fileno()}"
+        if self.has_multi_links:
+            return [kernel.link_uprobes(program, path, pid, offsets, cookies)]
+        with contextlib.ExitStack() as undo:
+            links = []
+            for offset, cookie in zip(offsets, cookies, strict=True):
+                links.append(kernel.link_perf_uprobe(program, path, pid, offset, cookie))
+                undo.callback(os.close, links[-1])
+            undo.pop_all()
+        return links
 
     def sampler(self) -> int:
         if "on_sample" not in self._loaded:
@@ -98,3 +126,7 @@ class Programs:
             counter: int.from_bytes(self.maps["counters"].get(struct.pack("I", counter)) or b"", "little")
             for counter in layouts.Counter
         }
+
+    def close(self) -> None:
+        for descriptor in (*self._loaded.values(), *(each.descriptor for each in self.maps.values())):
+            os.close(descriptor)

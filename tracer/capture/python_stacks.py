@@ -66,6 +66,7 @@ class PythonStacks:
         self._sources = Sources(process)
         package = os.path.dirname(os.path.dirname(c10_path))
         self._torch_folder = package if os.path.basename(package) == "torch" else None
+        self.is_data_worker = False
         # By address: the code that is there now, and the frame of each position seen in it.
         self.codes: dict[int, tuple[Code | None, dict[int, int]]] = {}
 
@@ -79,6 +80,7 @@ class PythonStacks:
         with contextlib.suppress(Unreadable):
             code = read_code(with_copies(copies, self._process.read), self._layout, address)
         self.codes[address] = code, {}
+        self.is_data_worker |= bool(code and code.name == "_worker_loop" and "/torch/utils/data/" in code.file)
 
     def runs(self, raw: list[tuple[int, int, int]]) -> list[Run]:
         """Up to 3.11 the kernel puts the anchor of run N in frame N. Later, a run's shim is its anchor."""

@@ -1,10 +1,6 @@
 """One recording, from the first probe to the last block."""
 
-import contextlib
 import copy
-import platform
-import resource
-import select
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +9,9 @@ from typing import Protocol
 from tracer.capture.attachment import close_links
 from tracer.capture.clock import sample_threads
 from tracer.capture.closing_holders import find_holdings
-from tracer.capture.collector import Collector
 from tracer.capture.options import Options
-from tracer.capture.programs import Programs
+from tracer.capture.session import Session
 from tracer.capture.tree import Tree
-from tracer.model.definitions import Definitions, Recording
 from tracer.model.errors import Failure
 from tracer.model.losses import lost_events
 from tracer.store.output import Output
@@ -54,39 +48,21 @@ class Recorder:
         self._output = output
         self._options = options
         self._console = console
-        self._programs = Programs(options.ring_bytes)
-        # Now, and not in the gap between an import of torch and its probes.
-        for program in ["on_allocator"] * options.memory + ["on_op"] * options.ops + ["on_tensor"] * options.tensors:
-            self._programs.uprobe(program)
-        self.recording = Recording(
-            host=platform.node(),
-            kernel=platform.release(),
-            memory=options.memory,
-            ops=options.ops,
-            tensors=options.tensors,
-            native=options.native,
-            cpu_hertz=options.cpu_hertz,
-        )
-        self._collector = Collector(self._programs, Definitions(self.recording), options, console.say)
+        self._session = Session(options, console.say)
+        self._collector = self._session.collector
+        self.recording = self._session.recording
         self._writer: Writer | None = None
         self._attached_at: float | None = None
         self._saw_python = False
 
     def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> Progress:
         self.recording.root_pid, self.recording.launched = root.pid, launched
-        # Each process takes about eight descriptors.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(close_links, self._programs.link_lifecycle())
-            tree = Tree(self._programs, self._collector, root, self._options)
-            cleanup.callback(tree.close)
-            cleanup.callback(self._collector.close)
-            for process in tree.processes if self._options.cpu_hertz else ():
-                cleanup.callback(
-                    close_links, sample_threads(process, self._programs.sampler(), self._options.cpu_hertz)
-                )
-            cleanup.callback(lambda: self._writer.close() if self._writer else None)
+        with self._session as session:
+            tree, hertz = session.tree, self._options.cpu_hertz
+            tree.follow(root, is_root=True)
+            for process in tree.processes if hertz else ():
+                session.cleanup.callback(close_links, sample_threads(process, session.programs.sampler(), hertz))
+            session.cleanup.callback(lambda: self._writer.close() if self._writer else None)
             reason = self._run(tree, interruptions)
             if not self._writer:
                 raise _never_attached(root.pid, reason)
@@ -99,7 +75,9 @@ class Recorder:
         # A child may have exited since the last look.
         tree.update()
         collector, holders = self._collector, self._options.holders and not tree.root_ended
-        if collector.census.is_scanning:
+        if self._options.budget:
+            collector.census.stop.set()
+        elif collector.census.is_scanning:
             self._console.say("finishing the census; Ctrl-C cuts it short")
         if collector.tensors:
             self._flush()
@@ -132,8 +110,6 @@ class Recorder:
 
     def _run(self, tree: Tree, interruptions: Callable[[], int]) -> str:
         began = flushed = time.monotonic()
-        details = select.poll()
-        details.register(self._collector.details.ring.descriptor, select.POLLIN)
         said: set[str] = set()
         while not interruptions():
             tree.update()
@@ -164,14 +140,13 @@ class Recorder:
                 if left <= 0:
                     return "duration"
             if self._writer and (
-                now - flushed >= (_IDLE_SECONDS if is_settling else _FLUSH_SECONDS) or self._is_filling()
+                now - flushed >= (_IDLE_SECONDS if is_settling else _FLUSH_SECONDS) or self._session.is_filling
             ):
                 flushed = now
-                tree.renew_stale_stacks()
                 self._flush()
                 self._console.show(self._progress(tree))
             else:
-                details.poll(1000 * min(left, _WAITING_SECONDS if tree.is_waiting else _IDLE_SECONDS))
+                self._session.wait(min(left, _WAITING_SECONDS if tree.is_waiting else _IDLE_SECONDS))
         return "signal"
 
     def _patience(self) -> float:
@@ -181,10 +156,6 @@ class Recorder:
         if self._options.duration is None or self.recording.launched:
             return float("inf")
         return _DEFAULT_WAIT_SECONDS
-
-    def _is_filling(self) -> bool:
-        ring = self._collector.ring
-        return ring.pending >= self._collector.batch_events or ring.pending_bytes > ring.size // 4
 
     def _excuse(self, tree: Tree, waited: float) -> str | None:
         """Why the probes are not live yet."""
@@ -218,7 +189,7 @@ class Recorder:
 
     def _flush(self, last: bool = False) -> None:
         assert self._writer
-        for chunk in self._collector.chunks(last):
+        for chunk in self._session.chunks(last):
             self._writer.write(chunk)
         if self._writer.outgrew_limit:
             self._collector.warn("the stacks and live blocks alone need more room than --max-size gives")

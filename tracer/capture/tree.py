@@ -1,4 +1,4 @@
-"""Follows a process and its descendants through forks, imports of torch, execs and exits."""
+"""Follows processes and their descendants through forks, imports of torch, execs and exits."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 from probes import layouts
 from probes.layouts import Detail
 from symbolizer.elf import BadElf
-from tracer.capture.attachment import Attachment
+from tracer.capture.attachment import FEW_SITES, Attachment
 from tracer.capture.collector import Collector
 from tracer.capture.gauges import Subject
 from tracer.capture.options import Options
@@ -21,6 +21,7 @@ from tracer.model.definitions import Process
 from tracer.model.errors import Failure
 from tracer.target.image import Image, Inspector
 from tracer.target.process import LiveProcess
+from tracer.target.roles import rank_of, role_of
 
 _RESCAN_NS = 2_000_000_000
 
@@ -41,17 +42,25 @@ class _Member:
 
 
 class Tree:
-    def __init__(self, programs: Programs, collector: Collector, root: LiveProcess, options: Options) -> None:
+    def __init__(self, programs: Programs, collector: Collector, options: Options) -> None:
         self._programs = programs
         self._collector = collector
         self._options = options
         self._inspector = Inspector()
         self._numbers = itertools.count(1)
         self._members: dict[int, _Member] = {}
-        self._root = self._add(root, int((root.status("PPid") or ["0"])[0]), None)
+        self._root: _Member | None = None
         self.root_ended = False
         self._rescan_ns = 0
-        self._rescan(first=True)
+
+    def follow(self, process: LiveProcess, is_root: bool) -> None:
+        """A root that cannot be probed is an error, and its end is the end of the recording."""
+        member = self._add(process, int((process.status("PPid") or ["0"])[0]), None)
+        self._root = member if is_root else self._root
+        self._rescan([member], first=True)
+
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._members
 
     @property
     def processes(self) -> list[LiveProcess]:
@@ -91,10 +100,9 @@ class Tree:
         number = member.attachment.number if member.attachment else 0
         self._programs.followed.set(struct.pack("I", member.process.pid), struct.pack("I", number))
 
-    def _rescan(self, first: bool = False) -> None:
+    def _rescan(self, work: list[_Member], first: bool = False) -> None:
         """Finds the children from before we came, and makes up for any notice that was lost."""
-        work = list(self._members.values())
-        while work:
+        while work and self._options.follow:
             member = work.pop()
             for pid in member.process.children():
                 if pid not in self._members:
@@ -116,16 +124,23 @@ class Tree:
             if self._members.get(member.process.pid) is member:
                 self._remove(member, time.monotonic_ns(), "unknown", None)
         if rescan_due:
-            self._rescan()
+            self._rescan(list(self._members.values()))
         for member in list(self._members.values()):
             if not (member.attachment or member.borrows_memory or member.refused):
                 self._inspect(member)
             if member.awaits_ops:
                 self._link_ops(member)
+        for number in self._collector.budget.resume() if self._collector.budget else ():
+            self._collector.check_older_blocks(number)
 
     def _handle(self, kind: int, pid: int, time_ns: int, value: int, oom_killed: int) -> None:
         member = self._members.get(pid)
-        if kind in (Detail.FORK, Detail.VFORK):
+        if kind == Detail.WINDOW_END:
+            if self._collector.budget and value in self._collector.budget.governors:
+                self._collector.budget.governors[value].pause()
+        elif kind in (Detail.FORK, Detail.VFORK) and not self._options.follow:
+            self._leave_alone(value, borrows_memory=kind == Detail.VFORK)
+        elif kind in (Detail.FORK, Detail.VFORK):
             self._forked(member, pid, value, time_ns, borrows_memory=kind == Detail.VFORK)
         elif member and kind == Detail.EXEC:
             self._detach(member, time_ns, "exec", None)
@@ -137,9 +152,19 @@ class Tree:
         elif member:
             self._remove(member, time_ns, "exit", os.WEXITSTATUS(value))
 
+    def _leave_alone(self, pid: int, borrows_memory: bool) -> None:
+        self._programs.followed.delete(struct.pack("I", pid))
+        for member in () if borrows_memory else self._members.values():
+            with contextlib.suppress(OSError):
+                if member.attachment:
+                    member.attachment.clean_child(pid)
+
     def _forked(self, parent: _Member | None, parent_pid: int, pid: int, time_ns: int, borrows_memory: bool) -> None:
-        if pid in self._members:
+        if (known := self._members.get(pid)) and known.process.alive:
             return
+        if known:
+            # The PID has been used again, and the notice of its last holder's exit was lost.
+            self._remove(known, time_ns, "unknown", None)
         image = parent.attachment.image if parent and parent.attachment and not borrows_memory else None
         try:
             child = self._add(LiveProcess(pid), parent_pid, time_ns)
@@ -195,11 +220,15 @@ class Tree:
 
     def _link_ops(self, member: _Member) -> None:
         assert member.attachment
-        found = self._inspector.op_files(member.process) if member.process.alive else None
+        found = (
+            self._inspector.op_files(member.process, not self._programs.has_multi_links)
+            if member.process.alive
+            else None
+        )
         if found is None:
             return
         member.awaits_ops = False
-        for warning in found[1]:
+        for warning in found[1] + [FEW_SITES] * (not self._programs.has_multi_links):
             self._collector.warn(warning)
         try:
             member.attachment.link_ops(found[0])
@@ -225,6 +254,8 @@ class Tree:
         assert attachment
         self._tell_kernel(member)
         now = time.monotonic_ns()
+        if self._collector.budget:
+            self._collector.budget.govern(attachment, lambda: self._collector.details.forget_codes(attachment.number))
         attachment.enable()
         if member.record is None:
             python = attachment.image.python.version if attachment.image.python else None
@@ -232,6 +263,10 @@ class Tree:
             member.record = Process(process.pid, member.parent_pid, process.command, python, now, member.clean_ns)
             parent = self._members.get(member.parent_pid)
             origin = parent.attachment if parent else None
+            member.record.rank = rank_of(process)
+            member.record.role = role_of(
+                process, member.record.rank, parent.record.role if parent and parent.record else None
+            )
             # Only a fork leaves libraries at the same addresses.
             member.record.forked = origin is not None and origin.image.c10_span == attachment.image.c10_span
             self._collector.begin_process(attachment.number, member.record, process, attachment.image)

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,9 +11,11 @@ from tracer.capture.launch import launch, sudo_caller
 from tracer.capture.options import DEFAULT_RING_BYTES, Options
 from tracer.capture.programs import require_root
 from tracer.capture.recorder import Progress, Recorder
+from tracer.cli.budgeting import budget_option, sample_option
 from tracer.cli.debug_info import debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, say
 from tracer.cli.quantities import Seconds, Size
+from tracer.cli.signals import Signals
 from tracer.model.errors import Failure
 from tracer.model.losses import LOSSES
 from tracer.reports import text
@@ -51,16 +52,7 @@ class _Console:
         self._status(f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}")
 
 
-class _Signals:
-    def __init__(self) -> None:
-        self.received: list[int] = []
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # Under nohup, a hang-up stays ignored.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda number, _: self.received.append(number))
-
-
-def _await(child: subprocess.Popen[bytes], signals: _Signals, console: _Console) -> int:
+def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) -> int:
     """The command's status as a shell gives it. A further signal ends the wait, and leaves it running."""
     earlier, began = len(signals.received), time.monotonic()
     while child.poll() is None:
@@ -93,6 +85,9 @@ def _report(recorder: Recorder, progress: Progress, path: str, console: _Console
 @click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="For --cpu. [default: 99]")
 @click.option("--memory", is_flag=True, help="With --cpu, record allocations as well.")
 @click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
+@sample_option
+@budget_option
+@click.option("--follow/--no-follow", default=True, help="Record children too. [default: on]")
 @debug_dir_option
 @click.option("--census/--no-census", default=True, help="Count the tensors that are there already. [default: on]")
 @click.option("--holders", is_flag=True, help="At the end, find what holds the tensors, as `why` does.")
@@ -114,15 +109,22 @@ def record(
 
     \b
       sudo tensorsnoop record -p 4242 -d 10
-      sudo tensorsnoop record --ops -- venv/bin/python train.py
+      sudo tensorsnoop record -p 4242 --budget 1% --max-size 100M
+      sudo tensorsnoop record --tensors -- venv/bin/python train.py
     """
     if (pid is None) == (not command):
         raise click.UsageError("give either -p PID or a command after --")
+    if chosen["budget"] and (cpu or frequency or chosen["ops"] or chosen["tensors"] or chosen["holders"]):
+        raise click.UsageError("--budget is for allocations alone, without --ops, --tensors, --cpu or --holders")
+    if chosen["sample_bytes"] and chosen["tensors"]:
+        raise click.UsageError("--tensors needs every allocation, so it cannot go with --sample-bytes")
     require_root()
-    signals, console = _Signals(), _Console()
+    signals, console = Signals(), _Console()
     hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
     chosen["ops"] |= chosen["tensors"]
-    options = Options(memory=memory or chosen["ops"] or not hertz, cpu_hertz=hertz, **chosen)
+    options = Options(
+        memory=memory or chosen["ops"] or bool(chosen["sample_bytes"]) or not hertz, cpu_hertz=hertz, **chosen
+    )
     root = LiveProcess.named_by_user(pid) if pid else None
     recorder = Recorder(Output(path, sudo_caller()), options, console)
     if root:

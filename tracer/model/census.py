@@ -31,6 +31,7 @@ class Census:
     tensors: list[int] = field(default_factory=list)  # The addresses of its TensorImpls.
     scanned_bytes: int = 0
     seconds: float = 0.0
+    cost_ns: int = 0  # To the process, as a budget reckons it.
     # Why the answer may be partial.
     warnings: list[str] = field(default_factory=list)
 

@@ -36,10 +36,14 @@ class Gauge(enum.IntEnum):
     FILE = 1
     SWAP = 2
     HEAP_FREE = 3
-    PRIVATE = 4  # The only one that a forked worker has of these five.
+    PRIVATE = 4  # The only one of these five that a forked worker has.
     ALLOCATED = 5
     RESERVED = 6
     DRIVER = 7
+    MAPPED = 8  # Its whole address space, with pages that were never touched.
+
+
+DEVICE_GAUGES = (Gauge.ALLOCATED, Gauge.RESERVED, Gauge.DRIVER)
 
 
 class Evidence(enum.IntFlag):
@@ -85,7 +89,8 @@ MARK = _table("id:i8 owner:i8 name:u4 evidence:u1")
 LINK = _table("block:i8 successor:i8")
 # Under a budget, a stretch for which the probes were attached. `hit_ns` is what its `hits` cost the busiest
 # thread. `cost_ns` adds all else since the stretch before: attaching, detaching and reading memory.
-WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 hit_ns:i8 hits:i8 process:u4")
+# If it `closes` a window, the blocks that were live end with it, as unknown.
+WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 hit_ns:i8 hits:i8 process:u4 closes:u1")
 # A block that outlived its window, and whose address has been used since.
 REUSE = _table("id:i8")
 

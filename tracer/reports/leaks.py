@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
-from tracer.analysis.leaks import Kind, Leak, find_leaks, working_windows
+from tracer.analysis.leaks import Kind, Leak, find_leaks, working_windows, worst_first
 from tracer.analysis.objects import Fate, find_objects
 from tracer.analysis.totals import count_older_frees
 from tracer.analysis.verdict import find_verdict
 from tracer.analysis.view import View
+from tracer.analysis.windowed_leaks import find_windowed_leaks
 from tracer.model.devices import device_name
 from tracer.model.tables import OPEN
 from tracer.reports import text
 from tracer.reports.context import Context, Json, frame_json, site_json
 from tracer.reports.objects import objects_json, objects_lines
+from tracer.reports.processes import who_text
 from tracer.reports.verdict import verdict_json, verdict_lines
 from tracer.reports.why import advice, describe
 
@@ -35,13 +37,21 @@ def _holders(leak: Leak) -> list[Json]:
     return sorted(by_path.values(), key=lambda holder: -holder["bytes"])
 
 
+def _interval(leak: Leak) -> list[int] | None:
+    if leak.margin is None:
+        return None
+    return [round(leak.bytes_per_second * factor) for factor in (max(0, 1 - leak.margin), 1 + leak.margin)]
+
+
 class LeaksReport:
     def __init__(self, view: View, min_growth: int, limit: int, within: str | None = None) -> None:
         self._view = view
         self._min_growth = min_growth
         self._limit = limit
         self._sites = view.sites
-        self._leaks = find_leaks(view, min_growth, within)
+        windowed, kept = find_windowed_leaks(view, min_growth)
+        leaks = worst_first(find_leaks(view, min_growth) + windowed)
+        self._leaks = [leak for leak in leaks if not within or view.sites.is_within(leak.stack, within)]
         self._within = within
         self._older_frees = count_older_frees(view)
         by_process = working_windows(view)
@@ -50,7 +60,7 @@ class LeaksReport:
         start_ns, end_ns = min((w.start_ns for w in windows), default=0), max((w.end_ns for w in windows), default=OPEN)
         # A process that was there before us counts from the first reading, whenever it first allocates.
         was_running = any(process.gap_start_ns is None for process in view.processes.values())
-        self._verdict = find_verdict(view, view.start_ns if was_running else start_ns, min(end_ns, view.end_ns))
+        self._verdict = find_verdict(view, view.start_ns if was_running else start_ns, min(end_ns, view.end_ns), kept)
         self._context = Context(view)
 
     def excess(self, allowed: int) -> str | None:
@@ -72,6 +82,7 @@ class LeaksReport:
                 "live_bytes": leak.live_bytes,
                 "live_blocks": leak.live_blocks,
                 "bytes_per_second": round(leak.bytes_per_second),
+                "bytes_per_second_interval": _interval(leak),
                 "device": device_name(leak.device),
                 "pids": leak.pids,
                 "burst_bytes": leak.burst_bytes,
@@ -108,6 +119,7 @@ class LeaksReport:
             yield from ("", f"To see what holds them, {how} with --holders.")
         if (
             piling
+            and not self._view.is_estimate
             and not any(process.has_census for process in self._view.processes.values())
             and 2 * self._older_frees >= min(piling)
         ):
@@ -121,7 +133,8 @@ class LeaksReport:
         if frame and frame.source:
             yield f"       {frame.source}"
         blocks = f"{text.size(leak.live_bytes)} live in {text.counted(leak.live_blocks, 'block')}"
-        yield f"   +{text.size(leak.bytes_per_second)}/s, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
+        rate = f"+{text.size(leak.bytes_per_second)}/s" + ("" if leak.margin is None else f" ±{leak.margin:.0%}")
+        yield f"   {rate}, {'' if leak.margin is None else 'about '}{blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):
             yield f"   in {ops}"
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
@@ -134,4 +147,4 @@ class LeaksReport:
             if rank == 0 and (tip := advice(holder["path"], holder["kind"], holder["bytes"], holder["viewed_bytes"])):
                 yield f"       {tip}"
         if len(self._view.processes) > 1:
-            yield f"   in process {', '.join(map(str, leak.pids))}"
+            yield "   in " + who_text(each for each in self._view.processes.values() if each.pid in leak.pids)

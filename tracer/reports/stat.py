@@ -6,9 +6,8 @@ from tracer.analysis.totals import MEASURES, find_totals
 from tracer.analysis.view import View
 from tracer.model.devices import device_name
 from tracer.reports import text
-from tracer.reports.context import Context, Json
-
-_PROCESSES_SHOWN = 20
+from tracer.reports.context import Context, Json, margin
+from tracer.reports.processes import process_table
 
 
 class StatReport:
@@ -21,6 +20,7 @@ class StatReport:
         totals = self._totals
         return {
             **{measure: totals.overall(measure) for measure in MEASURES},
+            "allocated_bytes_interval": totals.interval,
             "older_frees": totals.older_frees,
             "ops": totals.ops if self._view.definitions.recording.ops else None,
             "samples": totals.samples if self._view.definitions.recording.cpu_hertz else None,
@@ -41,11 +41,13 @@ class StatReport:
         yield ""
         if total("census_blocks"):
             yield f"{total('census_blocks'):>15,}  from before the recording ({text.size(total('census_bytes'))})"
-        yield f"{total('allocations'):>15,}  allocations ({text.size(total('allocated_bytes'))}{rate})"
+        allocated = text.size(total("allocated_bytes")) + margin(total("allocated_bytes"), totals.interval)
+        yield f"{total('allocations'):>15,}  allocations ({allocated}{rate})"
         yield f"{total('frees'):>15,}  of those freed ({text.size(total('freed_bytes'))})"
         yield f"{total('live'):>15,}  live at the end ({text.size(total('live_bytes'))})"
         if total("unknown"):
-            yield f"{total('unknown'):>15,}  unknown, as their frees may have been lost"
+            missed = "fallen between windows" if view.has_gaps else "been lost"
+            yield f"{total('unknown'):>15,}  unknown, as their frees may have {missed}"
         yield f"{totals.older_frees:>15,}  frees of blocks older than the recording"
         if view.definitions.recording.ops:
             yield f"{totals.ops:>15,}  op calls"
@@ -62,8 +64,4 @@ class StatReport:
         ]
         yield from text.table(["Allocations", "Bytes", "Peak", "Live", "Device"], rows, 4)
         yield ""
-        processes = list(view.processes.values())
-        rows = [[str(p.pid), str(p.parent_pid), p.python or "-", p.command[:100]] for p in processes]
-        yield from text.table(["PID", "Parent", "Python", "Command"], rows[:_PROCESSES_SHOWN], 2)
-        if len(rows) > _PROCESSES_SHOWN:
-            yield f"  and {len(rows) - _PROCESSES_SHOWN:,} more; --json has them all"
+        yield from process_table(view.processes.values())

@@ -35,6 +35,7 @@ class Writer:
         definitions: Definitions,
         live: Callable[[], dict[str, Table]],
         max_size: int | None = None,
+        start_ns: int = 0,
     ) -> None:
         self._output = output
         self._definitions = definitions
@@ -43,7 +44,7 @@ class Writer:
         self._rows_until_checkpoint = CHECKPOINT_ROWS
         self._successor: _File | None = None
         try:
-            self._file = self._begin(definitions.recording.start_ns)
+            self._file = self._begin(start_ns or definitions.recording.start_ns)
             output.publish(self._file.draft, keep_old=True)
         except OSError as error:
             raise output.failure(error) from None

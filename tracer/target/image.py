@@ -21,6 +21,7 @@ _AUTOGRAD_VTABLES = ("_ZTVN5torch8autograd12AutogradMetaE", "_ZTVN5torch8autogra
 class ProbedFile:
     elf: ElfFile
     probes: Sequence[Probe]
+    marked_ops: Sequence[tuple[int, str]] = ()
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Inspector:
         except (BadElf, OSError) as error:
             raise Failure(
                 f"cannot probe {mapping.path} in process {process.pid}: {explain(error)}",
-                "It takes PyTorch 2.1 or later, and root with CAP_SYS_ADMIN.",
+                "It takes PyTorch 2.1 or later, and root or the capabilities in docs/always-on.md.",
             ) from None
         end = load_bias(c10, mapping) + max(load.address + load.memory_size for load in c10.loads)
         image = Image(ProbedFile(c10, probes), (mapping.start, end))
@@ -117,7 +118,7 @@ class Inspector:
             raise UnknownPython(f"this build of Python {python.version} has no safe probe site")
         image.python, image.code_free = python, ProbedFile(elf, [probe])
 
-    def op_files(self, process: LiveProcess) -> tuple[list[ProbedFile], list[str]] | None:
+    def op_files(self, process: LiveProcess, one_site: bool = False) -> tuple[list[ProbedFile], list[str]] | None:
         """The op probes and their shortcomings; None until the search for them is over."""
         mappings = process.mappings("/lib")
         library = lowest_mapping(mappings, "libtorch_cpu.so")
@@ -134,6 +135,11 @@ class Inspector:
         sites = self._searches[library.file].result()
         if sites is None:
             return None
+        if one_site:
+            missing = (
+                [] if sites.mark else ["this build of PyTorch has no single site for its ops, so none are recorded"]
+            )
+            return [ProbedFile(elf, [sites.mark] if sites.mark else [], sites.marked)], missing
         files = [ProbedFile(elf, sites.probes)]
         if runtime := lowest_mapping(mappings, "libstdc++", "libc++abi"):
             with contextlib.suppress(BadElf, OSError):

@@ -21,7 +21,7 @@ from tracer.target.op_arguments import Plan, Planner
 from tracer.target.op_names import MAX_OP_BYTES, OP_CALL, OpNamer
 from tracer.target.sites import Probe, entry_probe
 
-_SEARCH_VERSION = 14
+_SEARCH_VERSION = 15
 # torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
 _CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
 # The code that follows a call to one of these is no way on from it.
@@ -31,6 +31,7 @@ _NEVER_RETURN = (
 )
 _MAX_FUNCTIONS = 10_000
 _EVALUATE_NODE = rb"_ZN5torch8autograd6Engine17evaluate_functionE\w+"
+_EVERY_OP = rb"_ZN2at27getStepCallbacksUnlessEmptyE\w+"
 _NODE_PLAN = Plan(0, ((Passing.NODE, 2, 0),))
 # Probed like an op, so that what a node allocates and frees again is known to be temporary.
 NODE = "[autograd node]"
@@ -45,6 +46,9 @@ class OpProbe(Probe):
 class OpSites:
     probes: list[OpProbe] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # A site that every op passes, and each op by the distance from there to where that call returns.
+    mark: OpProbe | None = None
+    marked: list[tuple[int, str]] = field(default_factory=list)
 
 
 def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
@@ -71,11 +75,14 @@ def search(elf: ElfFile) -> str:
     if len(symbols) > _MAX_FUNCTIONS:
         raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
     namer, planner, sites, skipped, endless = OpNamer(elf), Planner(elf), OpSites(), 0, 0
-    fatal = Callees(elf, _NEVER_RETURN)
+    fatal, marking, common = Callees(elf, _NEVER_RETURN), Callees(elf, _EVERY_OP), elf.find_symbols(_EVERY_OP)
+    mark = entry_probe(elf, common[0].address, Site.OP_MARK, 0) if common else None
     for symbol in symbols.values():
         instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
         is_boxed, is_node = symbol in boxed, symbol in nodes
         name = None if is_boxed else NODE if is_node else namer.name(symbol, instructions)
+        for call in filter(marking.__contains__, instructions) if mark and name and not is_node else ():
+            sites.marked.append((elf.file_offset(call.address) + call.size - (mark.offset if mark else 0), name or ""))
         entry, plan = _entry(elf, symbol, name, _NODE_PLAN if is_node else planner.plan(symbol.name))
         if entry is None or not (name or is_boxed):
             skipped += 1
@@ -99,9 +106,11 @@ def search(elf: ElfFile) -> str:
         sites.warnings.append(f"{skipped} ops of this build have no safe probe site and are not recorded")
     if endless:
         sites.warnings.append(f"{endless} ops of this build have no safe exit, so their end times are unknown")
-    functions = [[symbol.address, symbol.size] for symbol in symbols.values()]
+    functions = [[symbol.address, symbol.size] for symbol in (*symbols.values(), *common)]
     probes = [dataclasses.astuple(probe) for probe in sites.probes]
-    return json.dumps([functions, _digest(elf, functions), probes, sites.warnings])
+    return json.dumps(
+        [functions, _digest(elf, functions), probes, sites.warnings, mark and dataclasses.astuple(mark), sites.marked]
+    )
 
 
 def _from_json(offset: int, site: int, *rest: Any) -> OpProbe:
@@ -114,9 +123,11 @@ def _from_json(offset: int, site: int, *rest: Any) -> OpProbe:
 def _trusted(elf: ElfFile, answer: bytes | None) -> OpSites | None:
     """A probe inside an instruction would corrupt the target, so a build ID alone is not believed."""
     with contextlib.suppress(ValueError, TypeError, BadElf):
-        functions, digest, probes, warnings = json.loads(answer or b"")
+        functions, digest, probes, warnings, mark, marked = json.loads(answer or b"")
         if _digest(elf, functions) == digest:
-            return OpSites([_from_json(*fields) for fields in probes], warnings)
+            return OpSites(
+                [_from_json(*fields) for fields in probes], warnings, mark and _from_json(*mark, None), marked
+            )
     return None
 
 

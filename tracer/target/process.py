@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -42,6 +43,7 @@ class LiveProcess:
         self._root: int | None = None
         self._working_folder = ""
         self.root_path = ""
+        self.reading_ns = 0  # The time spent on scanning its memory.
         with contextlib.ExitStack() as undo:
             self._pidfd = os.pidfd_open(pid)
             undo.callback(os.close, self._pidfd)
@@ -107,6 +109,11 @@ class LiveProcess:
     def command(self) -> str:
         return self.text("cmdline")[:4096].replace("\0", " ").strip() or self.text("comm").strip()
 
+    def variable(self, *names: str) -> str | None:
+        """The first of these in the environment that it started with."""
+        found = dict(entry.partition("=")[::2] for entry in self.text("environ").split("\0"))
+        return next((found[name] for name in names if name in found), None)
+
     @property
     def start_seconds(self) -> float:
         """When it started, in seconds after boot."""
@@ -162,7 +169,10 @@ class LiveProcess:
         with contextlib.suppress(OSError):
             if self._memory is None:
                 self.reopen_memory()
-            return os.preadv(self._memory or -1, [buffer], address)
+            began = time.thread_time_ns()
+            size = os.preadv(self._memory or -1, [buffer], address)
+            self.reading_ns += time.thread_time_ns() - began
+            return size
         return 0
 
     def reopen_memory(self) -> None:

@@ -144,8 +144,13 @@ def _fields(read: Read, address: int) -> tuple[int, ...]:
     return 0, 0
 
 
+def first_field(read: Read, address: int) -> int:
+    """A tensor's storage, or a storage's data."""
+    return _fields(read, address)[0]
+
+
 def data_of(read: Read, tensor: int) -> int:
-    return _fields(read, _fields(read, tensor)[0])[0]
+    return first_field(read, first_field(read, tensor))
 
 
 def gradient_of(read: Read, tensor: int) -> int:

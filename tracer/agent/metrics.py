@@ -1,0 +1,96 @@
+"""The agent's state as Prometheus metrics. Each job has a fixed number of series, whatever its code does."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from tracer.analysis.watch import Job, Level, Snapshot
+from tracer.model.devices import device_name
+from tracer.model.losses import LOSSES
+from tracer.reports import text
+
+_JOB_LABELS = ["pid", "role", "rank"]
+_LONGEST_LABEL = 200
+_ENDINGS = ("exit", "signal", "oom_kill", "exec", "unknown")
+
+
+@dataclass
+class State:
+    """Replaced whole, so that the server's threads never see half of a change."""
+
+    snapshot: Snapshot | None = None
+    start_ns: int = 0
+    processes: int = 0
+    losses: Counter[str] = field(default_factory=Counter)
+    endings: Counter[str] = field(default_factory=Counter)
+    out_of_memory: int = 0
+    trace_bytes: int = 0
+    trace_failures: int = 0
+
+
+def _labels(job: Job) -> list[str]:
+    return [str(job.pid), job.role, "" if job.rank is None else str(job.rank)]
+
+
+def _top_sites(snapshot: Snapshot, most: int) -> Iterator[tuple[list[str], Level]]:
+    """Those that grow come first, then the largest. The rest are one."""
+    by_job: dict[Job, dict[tuple[str, int], Level]] = defaultdict(lambda: defaultdict(Level))
+    for place, level in snapshot.levels.items():
+        if level.live_bytes:
+            site = text.clean(text.place(snapshot.sites.frame(place.stack)))[-_LONGEST_LABEL:]
+            by_job[place.job][site, place.device].add(level)
+    for job, levels in by_job.items():
+        others: dict[int, Level] = defaultdict(Level)
+        for rank, (site, device) in enumerate(
+            sorted(levels, key=lambda key: (-levels[key].growth, -levels[key].live_bytes))
+        ):
+            if rank < most:
+                yield [*_labels(job), device_name(device), site], levels[site, device]
+            else:
+                others[device].add(levels[site, device])
+        yield from (([*_labels(job), device_name(device), "[other]"], level) for device, level in others.items())
+
+
+def _of_jobs(snapshot: Snapshot, top_sites: int) -> Iterator[Metric]:
+    live = GaugeMetricFamily("tensorsnoop_live_bytes", "Bytes in live tensors.", labels=[*_JOB_LABELS, "device"])
+    totals: Counter[tuple[Job, int]] = Counter()
+    for place, level in snapshot.levels.items():
+        totals[place.job, place.device] += level.live_bytes
+    for (job, device), size in totals.items():
+        live.add_metric([*_labels(job), device_name(device)], size)
+    site_labels = [*_JOB_LABELS, "device", "site"]
+    sizes = GaugeMetricFamily("tensorsnoop_site_live_bytes", "Live bytes that a line allocated.", labels=site_labels)
+    growth = GaugeMetricFamily(
+        "tensorsnoop_site_growth_bytes_per_second", "Their sustained growth.", labels=site_labels
+    )
+    for labels, level in _top_sites(snapshot, top_sites):
+        sizes.add_metric(labels, level.live_bytes)
+        growth.add_metric(labels, level.growth)
+    yield from (live, sizes, growth)
+    for name, meaning, values in (
+        ("resident_bytes", "Resident memory; for forked workers, their private pages.", snapshot.resident),
+        ("overhead_ratio", "The estimated slow-down from tracing.", snapshot.overhead),
+        ("coverage_ratio", "The share of the work that the probes saw.", snapshot.coverage),
+    ):
+        family = GaugeMetricFamily(f"tensorsnoop_{name}", meaning, labels=_JOB_LABELS)
+        for job in values:
+            family.add_metric(_labels(job), values[job])
+        yield family
+
+
+def families(state: State, top_sites: int) -> Iterator[Metric]:
+    yield GaugeMetricFamily("tensorsnoop_processes", "Processes that are traced.", state.processes)
+    yield GaugeMetricFamily("tensorsnoop_trace_bytes", "The size of the traces on disk.", state.trace_bytes)
+    yield CounterMetricFamily("tensorsnoop_trace_failures", "Traces that could not be written.", state.trace_failures)
+    yield CounterMetricFamily("tensorsnoop_out_of_memory", "Allocations that were refused.", state.out_of_memory)
+    for name, meaning, label, kinds, counts in (
+        ("losses", "Events and stacks that are missing or cut.", "kind", LOSSES, state.losses),
+        ("process_ends", "Traced processes that ended.", "ending", _ENDINGS, state.endings),
+    ):
+        family = CounterMetricFamily(f"tensorsnoop_{name}", meaning, labels=[label])
+        for kind in kinds:
+            family.add_metric([kind], counts[kind])
+        yield family
+    yield from _of_jobs(state.snapshot, top_sites) if state.snapshot else ()

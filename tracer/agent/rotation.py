@@ -1,0 +1,112 @@
+"""Traces that each stand alone, the oldest of which go to keep the folder under its cap."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable
+
+from tracer.agent.settings import Settings
+from tracer.capture.collector import Collector
+from tracer.model.errors import Failure
+from tracer.model.tables import Chunk
+from tracer.store.output import Output
+from tracer.store.writer import Writer
+
+_NAME = re.compile(r"tensorsnoop-\d{8}T\d{6}\.\d{3}Z\.data")
+_FILES_AT_LEAST = 4
+_RETRY_SECONDS = 30
+
+
+def _new_name() -> str:
+    now = time.time()
+    return f"tensorsnoop-{time.strftime('%Y%m%dT%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03}Z.data"
+
+
+def prepare_folder(folder: str) -> None:
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        Output(os.path.join(folder, _new_name())).close()
+    except (OSError, Failure) as error:
+        cause = error.cause if isinstance(error, Failure) else f"cannot make {folder}: {error.strerror}"
+        raise Failure(cause, "Name another `folder` under [traces].") from None
+
+
+class Rotation:
+    """A disk that is full loses traces for a while, and stops nothing else."""
+
+    def __init__(self, settings: Settings, collector: Collector, say: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._collector = collector
+        self._say = say
+        self._open: tuple[Output, Writer] | None = None
+        self._next_at = 0.0
+        self._older = self._list()
+        self.failures = 0
+
+    def _list(self) -> dict[str, int]:
+        with contextlib.suppress(OSError), os.scandir(self._settings.folder) as entries:
+            ours = [each for each in entries if _NAME.fullmatch(each.name) and each.is_file(follow_symlinks=False)]
+            return dict(sorted((each.path, each.stat(follow_symlinks=False).st_size) for each in ours))
+        return {}
+
+    @property
+    def size(self) -> int:
+        return sum(self._older.values()) + (self._open[1].size if self._open else 0)
+
+    def _make_room(self) -> None:
+        """For the open file to grow to its full size."""
+        room = self._settings.max_size - max(
+            self._settings.max_size // _FILES_AT_LEAST, self._open[1].size if self._open else 0
+        )
+        while self._older and sum(self._older.values()) > room:
+            oldest = next(iter(self._older))
+            with contextlib.suppress(OSError):
+                os.unlink(oldest)
+            del self._older[oldest]
+
+    def _fail(self, failure: Failure) -> None:
+        self.failures += 1
+        self._say(f"warning: {failure.cause}; trying again in {_RETRY_SECONDS} s")
+        self.close(None)
+        self._next_at = time.monotonic() + _RETRY_SECONDS
+
+    def turn_over_if_due(self) -> None:
+        """Between chunks, as a file begins with what is live."""
+        is_full = self._open and self._open[1].size >= 0.8 * self._settings.max_size / _FILES_AT_LEAST
+        if not self._collector.definitions.processes:
+            self.close("exit")
+        elif is_full or time.monotonic() >= self._next_at:
+            self.close("rotation")
+            self._make_room()
+            self._next_at, collector = time.monotonic() + self._settings.rotate_seconds, self._collector
+            try:
+                with contextlib.ExitStack() as undo:
+                    output = undo.enter_context(
+                        contextlib.closing(Output(os.path.join(self._settings.folder, _new_name())))
+                    )
+                    self._open = (
+                        output,
+                        Writer(output, collector.definitions, collector.checkpoint, start_ns=collector.time_ns),
+                    )
+                    undo.pop_all()
+            except Failure as failure:
+                self._fail(failure)
+
+    def write(self, chunk: Chunk) -> None:
+        try:
+            if self._open:
+                self._open[1].write(chunk)
+                self._make_room()
+        except Failure as failure:
+            self._fail(failure)
+
+    def close(self, reason: str | None) -> None:
+        if self._open:
+            (output, writer), recording = self._open, self._collector.definitions.recording
+            recording.stopped_by = reason
+            with contextlib.suppress(Failure):
+                writer.write_notes()
+            writer.close()
+            output.close()
+            recording.stopped_by, self._open, self._older, self._next_at = None, None, self._list(), 0.0

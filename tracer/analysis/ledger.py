@@ -1,0 +1,143 @@
+"""What is live, kept up to date from chunks. Under a budget it adds what outlived each window and was not freed."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracer.analysis.footprint import Footprints
+from tracer.analysis.grouping import Key, group
+from tracer.model.live_set import LiveSet
+from tracer.model.tables import ALLOCATION, OPEN, Chunk, Integers, Mask, State, Table, estimated_bytes, join, where
+
+_MOST_SUSPECTS = 200_000
+_LEVELS_KEPT = 64
+_SLICES = 20
+
+
+@dataclass
+class Account:
+    """One process's windows."""
+
+    start_ns: int
+    attached_ns: int = 0
+    hit_ns: int = 0
+    cost_ns: int = 0
+    closed: int = 0
+
+    def scale(self, now_ns: int) -> float:
+        """From the work that was seen to all of it."""
+        seen_ns = max(self.attached_ns - self.hit_ns, self.attached_ns / 20, 1)
+        return max(1.0, (now_ns - self.start_ns - self.cost_ns) / seen_ns) if self.closed else 1.0
+
+
+@dataclass
+class Ledger:
+    now_ns: int = 0
+    accounts: dict[int, Account] = field(default_factory=dict)
+    footprints: Footprints = field(default_factory=Footprints)
+    # By process, stack and device: when a window closed, and the bytes that were live then.
+    closing_levels: dict[Key, deque[tuple[int, int]]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=_LEVELS_KEPT))
+    )
+    _live: LiveSet = field(default_factory=lambda: LiveSet(ALLOCATION, "id"))
+    _suspects: LiveSet = field(default_factory=lambda: LiveSet(ALLOCATION, "id"))
+    _longest_life_ns: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # By stack.
+
+    def add(self, chunk: Chunk) -> None:
+        self.now_ns, born, endings = chunk.end_ns, chunk["allocations"], chunk["endings"]
+        born = born if chunk.census is None else join([born, chunk.census], ALLOCATION)
+        found, earlier = self._live.remove(endings["id"])
+        earlier["end_ns"], earlier["state"] = endings["end_ns"][found], endings["state"][found]
+        self._live.add(where(born, born["end_ns"] == OPEN))
+        self.footprints.add(chunk["gauges"])
+        if not (self.accounts or len(chunk["windows"])):
+            return
+        self._make_room(born["stack"])
+        ended = join([earlier, where(born, born["end_ns"] != OPEN)], ALLOCATION)
+        ended = where(ended, ended["census"] == 0)
+        for start_ns, end_ns, cost_ns, hit_ns, _, process, closes in chunk["windows"].tolist():
+            account = self.accounts.setdefault(process, Account(start_ns))
+            account.attached_ns += end_ns - start_ns
+            account.hit_ns, account.cost_ns = account.hit_ns + hit_ns, account.cost_ns + cost_ns
+            if closes:
+                account.closed += 1
+                own = (ended["process"] == process) & (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN)
+                self._suspect(where(ended, own))
+        # A block whose address was used again lived at least to the end of its window.
+        for rows in (where(ended, ended["state"] == State.FREED), self._suspects.remove(chunk["reuses"]["id"])[1]):
+            self._make_room(rows["stack"])
+            np.maximum.at(self._longest_life_ns, rows["stack"], rows["end_ns"] - rows["alloc_ns"])
+
+    def _make_room(self, stacks: Integers) -> None:
+        if (missing := int(stacks.max(initial=0)) + 1 - len(self._longest_life_ns)) > 0:
+            self._longest_life_ns = np.pad(self._longest_life_ns, (0, missing))
+
+    def _suspect(self, rows: Table) -> None:
+        keys, codes = group([rows["process"], rows["stack"], rows["device"]])
+        for key, level in zip(keys, np.bincount(codes, estimated_bytes(rows)).tolist(), strict=True):
+            self.closing_levels[key].append((int(rows["end_ns"][0]), int(level)))
+        self._suspects.add(rows)
+        if len(self._suspects) > _MOST_SUSPECTS:
+            rows = self._suspects.rows()
+            # Each that is left stands for one more. Chance picks them, as a loop's blocks come in a pattern.
+            rows = where(rows, np.random.default_rng(len(rows)).random(len(rows)) < 0.5)
+            rows["weight"] *= 2
+            self._suspects = LiveSet(ALLOCATION, "id")
+            self._suspects.add(rows)
+
+    def forget(self, process: int) -> None:
+        rows = self._suspects.rows()
+        self._suspects.remove(rows["id"][rows["process"] == process])
+        self.accounts.pop(process, None)
+        self.footprints.forget(process)
+        for key in [key for key in self.closing_levels if key[0] == process]:
+            del self.closing_levels[key]
+
+    def _has_gaps(self, rows: Table) -> Mask:
+        return np.isin(rows["process"], [number for number, account in self.accounts.items() if account.closed])
+
+    def kept(self, site_of_stack: Integers) -> Table:
+        """Of processes with gaps: blocks that seem never to be freed, weighted to stand for all like them."""
+        live = self._live.rows()
+        live = where(live, self._has_gaps(live) & (live["census"] == 0)).copy()
+        live["end_ns"] = self.now_ns
+        rows = join([self._suspects.rows(), live], ALLOCATION)
+        self._make_room(rows["stack"])
+        rows = where(rows, rows["end_ns"] - rows["alloc_ns"] > self._longest_life_ns[rows["stack"]])
+        parts = []
+        for process, device in group([rows["process"], rows["device"]])[0]:
+            own = where(rows, (rows["process"] == process) & (rows["device"] == device))
+            parts.append(self._weighted(self._sustained(own, site_of_stack), process, device))
+        return join(parts, ALLOCATION)
+
+    def _sustained(self, rows: Table, site_of_stack: Integers) -> Table:
+        """The blocks of sites that kept some at several times, and lately too. Warm-up does neither."""
+        start_ns, sites = self.accounts[int(rows["process"][0])].start_ns, site_of_stack[rows["stack"]]
+        slices = np.clip((rows["alloc_ns"] - start_ns) / (self.now_ns - start_ns + 1) * _SLICES, 0, _SLICES - 1)
+        used = np.zeros((int(sites.max()) + 1, _SLICES), bool)
+        used[sites, slices.astype(np.int64)] = True
+        return where(rows, ((used.sum(axis=1) >= 2) & used[:, _SLICES // 2 :].any(axis=1))[sites]).copy()
+
+    def _weighted(self, rows: Table, process: int, device: int) -> Table:
+        if not len(rows):
+            return rows
+        account = self.accounts[process]
+        # Near a window's end, a block that is kept cannot be told from one that is about to be freed.
+        window_ns = account.attached_ns / account.closed + 1
+        clear = np.maximum(0.1, 1 - self._longest_life_ns[rows["stack"]] / window_ns)
+        weights = rows["weight"] * account.scale(self.now_ns) / clear
+        sizes = rows["bytes"] * weights
+        estimate, margin = float(sizes.sum()), 2 * float(np.sqrt((sizes**2).sum()))
+        growth = self.footprints.growth(process, device, self.now_ns - account.start_ns)
+        if growth is None:
+            return rows[:0]
+        # Where few were seen, the process's own growth is the better figure. It is always a ceiling.
+        total = min(growth.in_use if abs(growth.in_use - estimate) <= margin else estimate, growth.most)
+        rows["weight"] = weights * total / estimate
+        return rows if total > 0 else rows[:0]
+
+    def estimate(self, site_of_stack: Integers) -> Table:
+        """All that is live, as far as is known."""
+        live, kept = self._live.rows(), self.kept(site_of_stack)
+        return join([where(live, ~np.isin(live["id"], kept["id"])), kept], ALLOCATION)

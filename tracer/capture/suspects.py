@@ -1,0 +1,42 @@
+"""Blocks that outlived their window. One whose memory is used again was freed unseen, and is no leak."""
+
+import numpy as np
+
+from tracer.model import tables
+from tracer.model.tables import ALLOCATION, REUSE, Table, join, where
+
+_MOST = 100_000
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self._by_process: dict[int, Table] = {}
+
+    def add(self, process: int, rows: Table) -> None:
+        rows = join([self._by_process.get(process, rows[:0]), rows], ALLOCATION)
+        newest = tables.sorted_by(rows, "id")[-_MOST:] if len(rows) > _MOST else rows
+        self._by_process[process] = tables.sorted_by(newest, "address")
+
+    def forget(self, process: int) -> None:
+        self._by_process.pop(process, None)
+
+    def reuses(self, born: Table, older_frees: Table) -> Table:
+        found = []
+        for process in self._by_process.keys() & {
+            *np.unique(born["process"]).tolist(),
+            *np.unique(older_frees["process"]).tolist(),
+        }:
+            rows, (new, freed) = (
+                self._by_process[process],
+                (where(t, t["process"] == process) for t in (born, older_frees)),
+            )
+            starts = np.concatenate([new["address"], freed["address"]])
+            ends = np.concatenate([new["address"] + new["bytes"].astype(np.uint64), freed["address"] + 1])
+            # Suspects do not overlap, as the later of two would have cleared the earlier.
+            firsts = np.searchsorted(rows["address"] + rows["bytes"].astype(np.uint64), starts, "right")
+            lasts = np.maximum(firsts, np.searchsorted(rows["address"], ends))
+            covers = np.bincount(firsts, minlength=len(rows) + 1) - np.bincount(lasts, minlength=len(rows) + 1)
+            reused = np.cumsum(covers)[:-1] > 0
+            found.append(tables.project(rows[reused], REUSE))
+            self._by_process[process] = where(rows, ~reused)
+        return tables.sorted_by(join(found, REUSE), "id")
