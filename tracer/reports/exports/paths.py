@@ -1,0 +1,19 @@
+"""A stack as one list of frames, for formats that have no place for ops, cuts or missing stacks."""
+
+from tracer.analysis.view import View
+from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
+
+OP = "op"  # The origin of a frame that stands for an op or an autograd node.
+NO_FRAMES = Frame("[no frames]", None, None, Origin.UNKNOWN)
+_CUT = Frame("[cut]", None, None, Origin.UNKNOWN)
+
+
+def call_path(view: View, number: int, native: bool = True) -> list[Frame]:
+    """Innermost first, and never empty. Native frames show the ops in place; without them the ops are the leaves."""
+    stack, frames = view.definitions.stacks[number], view.sites.frames(number)
+    if not native and any(frame.origin not in NATIVE_ORIGINS for frame in frames):
+        frames = [frame for frame in frames if frame.origin not in NATIVE_ORIGINS]
+    if not any(frame.origin in NATIVE_ORIGINS for frame in frames):
+        names = [*reversed(stack.ops or ()), *filter(None, [stack.node])]
+        frames = [*(Frame(name, None, None, OP) for name in names), *frames]
+    return [*frames, *[_CUT] * stack.cut] or [NO_FRAMES]
