@@ -5,9 +5,11 @@ import json
 import os
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 TESTS = Path(__file__).parent
@@ -76,8 +78,8 @@ class Started:
 
 
 class Recording(Started):
-    def __init__(self, path, arguments, **options):
-        super().__init__([*COMMAND, "record", "-o", path, *arguments], **options)
+    def __init__(self, path, arguments, prefix=(), **options):
+        super().__init__([*prefix, *COMMAND, "record", "-o", path, *arguments], **options)
         self.trace = Reports(path)
 
     def attached(self):
@@ -132,6 +134,27 @@ class Reports:
 
     def of_size(self, size, *arguments):
         return [row for row in self.allocations(*arguments) if row["bytes"] == size]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(attempt):
+    """What `attempt` gives, once that is anything."""
+    deadline = time.monotonic() + TIMEOUT
+    while not (result := attempt()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return result
+
+
+def children_of(pid):
+    return [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
 
 
 def marked_line(path, mark="# CULPRIT"):

@@ -8,7 +8,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from harness import CASES, marked_line
+from conftest import TARGET_PYTHON
+from harness import CASES, Started, marked_line
 
 
 def record_case(live, name, seconds=3, *arguments):
@@ -53,7 +54,13 @@ LEAKS = {
 @pytest.mark.parametrize("name", LEAKS)
 def test_leaks_names_the_line_its_kind_and_its_holder(live, name):
     (kind, part, holder, most_per_second), path = LEAKS[name], CASES / f"{name}.py"
-    trace = record_case(live, name, 3, "--holders")
+    if name == "gc_only_cycle":
+        # A collection that came between the recording and the search would leave nothing to be held.
+        rarely = f"import gc, runpy; gc.set_threshold(10**6); runpy.run_path({str(path)!r}, run_name='__main__')"
+        target = live.ready(live.keep(Started([TARGET_PYTHON, "-c", rarely, 60])))
+        trace = live.record(target, "-d", 3, "--holders").finish()
+    else:
+        trace = record_case(live, name, 3, "--holders")
     report = trace.json("leaks")
     (site,) = report["sites"]
     line = marked_line(path, "return torch.from_numpy" if name == "cycle_from_numpy" else "# CULPRIT")

@@ -1,6 +1,11 @@
+import os
+import re
+import signal
 import time
+from collections import Counter
 
-from harness import Reports, code_of
+from conftest import TARGET_PYTHON
+from harness import TARGETS, Reports, Started, code_of, free_port, marked_line
 
 
 def sizes_by_pid(trace):
@@ -67,3 +72,51 @@ def test_only_the_target_has_breakpoints_and_only_while_it_is_recorded(live, bar
     assert code_of(bystander.pid, "libc10.so") == pristine
     assert recording.stop().allocations() == []
     assert code_of(target.pid, "libc10.so") == pristine
+
+
+def test_with_no_follow_a_child_is_left_with_no_breakpoint(live, bare):
+    target = bare()
+    pristine = code_of(target.pid, "libc10.so")
+    recording = live.record(target, "--no-follow")
+    child = target.ask("fork 3333")
+    os.kill(child, signal.SIGSTOP)
+    deadline = time.monotonic() + 30
+    while code_of(child, "libc10.so") != pristine:
+        assert time.monotonic() < deadline
+    assert code_of(target.pid, "libc10.so") != pristine
+    os.kill(child, signal.SIGCONT)
+    target.ask(f"wait_for {child}")
+    target.ask("allocate 401")
+    assert sizes_by_pid(recording.stop()) == {target.pid: {401}}
+
+
+def test_ranks_and_their_workers_are_named_and_the_odd_rank_stands_out(live, tmp_path):
+    torchrun = [TARGET_PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"START": str(tmp_path / "start"), "GLOO_SOCKET_IFNAME": "lo"}
+    job = live.ready(
+        live.keep(Started([*torchrun, f"--master-port={free_port()}", TARGETS / "ranks.py"], env=environment))
+    )
+    recording = live.record(job)
+    (tmp_path / "start").touch()
+    try:
+        job.out.until("DONE")
+        trace = recording.stop()
+    finally:
+        # The ranks are in process groups of their own, and torchrun ends them.
+        job.popen.terminate()
+        job.wait()
+    processes = trace.json("stat")["processes"]
+    expected = {("launcher", None): 1, ("rank", 0): 1, ("rank", 1): 1, ("worker", 0): 4, ("worker", 1): 4}
+    assert Counter((each["role"], each["rank"]) for each in processes) == expected
+    assert len(re.findall(r"4 x +\d+ +[01] +worker", trace.text("stat"))) == 2
+    rows = trace.json("report", "--sort", "role,rank")["rows"]
+    assert sorted((row["role"], row["rank"]) for row in rows) == [
+        ("rank", 0),
+        ("rank", 1),
+        ("worker", 0),
+        ("worker", 1),
+    ]
+    assert "rank 1 stands out: it has" in trace.text("report", "--sort", "rank")
+    (site,) = trace.json("leaks")["sites"]
+    assert site["line"] == marked_line(TARGETS / "ranks.py", "# KEPT")
+    assert f"in process {site['pids'][0]} (rank 1)" in trace.text("leaks")

@@ -1,13 +1,16 @@
 """Drives libc10's allocator through ctypes, which releases the GIL as ops do. Runs on any Python."""
 
 import asyncio
+import collections
 import ctypes
+import functools
 import gc
 import os
 import subprocess
 import sys
 import threading
 import time
+import zlib
 
 from protocol import serve
 
@@ -116,10 +119,96 @@ def hold_then_release(count, size):
         release(block)
 
 
+def make_older_tensor():
+    shim.make_tensor(ctypes.c_size_t(4096), 0, 0)
+
+
 def leak(seconds):
     for _ in range(seconds * 100):
         allocate(100_000)  # LEAK
         time.sleep(0.01)
+
+
+def four_sites(rounds):
+    """Gives the time between rounds."""
+    times = []
+    for _ in range(rounds):
+        times.append(time.monotonic_ns())
+        churn(100, 3000)
+        churn(4000, 400)
+        churn(50_000, 30)
+        churn(1_000_000, 2)
+    return [*times, time.monotonic_ns()]
+
+
+def busy_queue(seconds):
+    """Too busy for any budget. Each block of the queue is freed, but long after a window has closed."""
+    queue, end = collections.deque(), time.monotonic() + seconds
+    while time.monotonic() < end:
+        churn(64, 500)
+        queue.append((time.monotonic(), allocate(20_000)))
+        while queue[0][0] < time.monotonic() - 0.7:
+            release(queue.popleft()[1])
+
+
+def fail_while_busy(times):
+    for _ in range(times):
+        end = time.monotonic() + 0.1
+        while time.monotonic() < end:
+            churn(64, 500)
+        report_failure(1 << 30, 1, 0)
+
+
+def fill_memory(mebibytes):
+    for _ in range(mebibytes):
+        ctypes.memset(allocate(1 << 20), 1, 1 << 20)  # FILL
+        time.sleep(0.002)
+
+
+def side_by_side(threads, rounds):
+    """Each thread has a size of its own."""
+    start = threading.Barrier(threads)
+    workers = [threading.Thread(target=lambda n=n: (start.wait(), churn(7000 + n, rounds))) for n in range(threads)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return [worker.native_id for worker in workers]
+
+
+def checksum(rounds):
+    """Depends on what every block held, so a probe that disturbed a register would change it."""
+    total = 0
+    for size in range(1, rounds):
+        block = allocate(size)
+        ctypes.memset(block, size % 251, size)
+        total = zlib.crc32(ctypes.string_at(block, size), total)
+        release(block)
+    return total
+
+
+def fork_storm(count):
+    """Gives each child's PID and exit status. Some live a moment, and most do not."""
+    pids = []
+    for number in range(count):
+        if not (pid := os.fork()):
+            time.sleep(0.5 if number % 20 == 0 else 0)
+            os._exit(checksum(50) % 100)
+        pids.append(pid)
+    return [[pid, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])] for pid in pids]
+
+
+def fork_as(pid, size):
+    """In a PID namespace of its own, a child with the PID that is asked for."""
+    with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+        last.write(str(pid - 1))
+    wait_for(child := fork(size))
+    return child
+
+
+def recurse_through_native(depth):
+    sys.setrecursionlimit(100_000)
+    return functools.reduce(lambda _, __: recurse_through_native(depth - 1) if depth > 1 else witness(), [0, 0])
 
 
 def crowd(threads, rounds):

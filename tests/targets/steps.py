@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 
 import torch
 import workloads
@@ -48,6 +49,7 @@ def errors():
     return step
 
 
+leaked = []
 step = (globals().get(sys.argv[1]) or getattr(workloads, sys.argv[1]))()
 for _ in range(2):
     step()
@@ -56,6 +58,20 @@ for _ in range(2):
 def run(steps):
     for _ in range(steps):
         step()
+
+
+def run_for(seconds, leak_per_second=0):
+    """Leaks a little in every step. Gives the bytes that it leaked each second."""
+    began, size, kept = time.monotonic(), 0, 0
+    if leak_per_second:
+        run(300)
+        size = round(leak_per_second * (time.monotonic() - began) / 300)
+    while time.monotonic() < began + seconds:
+        step()
+        if size:
+            leaked.append(torch.ones(size, dtype=torch.uint8))  # SLOW LEAK
+            kept += size
+    return kept / seconds
 
 
 def run_for_gdb(steps):

@@ -59,7 +59,7 @@ class Tree:
         self._root = member if is_root else self._root
         self._rescan([member], first=True)
 
-    def __contains__(self, pid: int) -> bool:
+    def __contains__(self, pid: object) -> bool:
         return pid in self._members
 
     @property

@@ -26,7 +26,7 @@ from tracer.target.process import LiveProcess
 _GROWTH_SECONDS = 30
 
 
-def _reports(
+def watch_reports(
     session: Session, interval: float, note: Callable[[str], None], should_stop: Callable[[], bool]
 ) -> Iterator[TopReport]:
     """Until the process ends."""
@@ -124,7 +124,7 @@ def top(
                 f"neither process {pid} nor a child has loaded PyTorch", "Find the PID with `pgrep -af python`."
             )
         if not is_plain:
-            _show(lambda should_stop: _reports(session, interval, note, should_stop), notes, signals, by, order)
+            _show(lambda should_stop: watch_reports(session, interval, note, should_stop), notes, signals, by, order)
             return
-        for report in itertools.islice(_reports(session, interval, note, lambda: bool(signals.received)), count):
+        for report in itertools.islice(watch_reports(session, interval, note, lambda: bool(signals.received)), count):
             print_lines([json.dumps(report.json(by, order))] if as_json else report.lines(by, order, limit))

@@ -1,0 +1,157 @@
+"""The agent runs in a PID namespace with its targets, so that it can find no other process."""
+
+import json
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+from conftest import need_program
+from consumers import pprof_top
+from harness import COMMAND, TARGETS, TESTS, Reports, Started, eventually, free_port, marked_line
+from prometheus_client.parser import text_string_to_metric_families
+
+DEPLOY = TESTS.parent / "deploy"
+LEAK = f"bare.py:{marked_line(TARGETS / 'bare.py', '# LEAK')} in leak"
+MAX_SIZE = 256 << 10
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def fetch(url):
+    try:
+        with DIRECT.open(url, timeout=30) as response:
+            return response.read()
+    except urllib.error.URLError:
+        return b""
+
+
+def samples(agent, name):
+    families = text_string_to_metric_families(fetch(f"{agent.url}/metrics").decode())
+    return [sample for family in families for sample in family.samples if sample.name == f"tensorsnoop_{name}"]
+
+
+@pytest.fixture(scope="module")
+def agent(module_live, c10_shim):
+    folder = module_live.folder
+    (folder / "agent.toml").write_text(
+        f"""budget = "20%"
+        scan_every = "200ms"
+        [[targets]]
+        command = "bare.py .* wanted"
+        user = "root"
+        cgroup = "/"
+        [[targets]]
+        user = 12345
+        [traces]
+        folder = "{folder}/traces"
+        max_size = {MAX_SIZE}
+        rotate_every = "2s"
+        [metrics]
+        listen = 0
+        top_sites = 2
+        growth_over = "12s"
+        """
+    )
+    namespace = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    first = module_live.ready(module_live.keep(Started([*namespace, sys.executable, TARGETS / "in_namespace.py"])))
+
+    def start_target(word):
+        pid = first.ask(f"start {sys.executable} {TARGETS / 'bare.py'} {c10_shim} {word}")
+        assert first.ask(f"read {pid}") == "READY\n"
+        return pid
+
+    earlier, bystander = start_target("wanted"), start_target("other")
+    pid = first.ask(f"start {COMMAND[0]} agent -c {folder / 'agent.toml'}")
+    url = first.err.until("tensorsnoop: serving").partition("/metrics")[0]
+    first.err.until(f"tensorsnoop: following process {earlier}")
+    first.ask(f"tell {earlier} leak 100")
+    first.ask(f"tell {bystander} leak 100")
+    return SimpleNamespace(first=first, pid=pid, url=url, leaker=earlier, start=start_target, traces=folder / "traces")
+
+
+def test_prometheus_scrapes_the_growth_of_the_leaking_line(agent, module_live):
+    need_program("prometheus")
+    assert agent.url.startswith("http://127.0.0.1:")
+    folder, address = module_live.folder, f"127.0.0.1:{free_port()}"
+    scrape = {"job_name": "agent", "static_configs": [{"targets": [agent.url.removeprefix("http://")]}]}
+    settings = {
+        "global": {"scrape_interval": "1s"},
+        "rule_files": [str(DEPLOY / "alerts.yaml")],
+        "scrape_configs": [scrape],
+    }
+    settings["global"]["evaluation_interval"] = "1s"
+    (folder / "prometheus.yml").write_text(json.dumps(settings))
+    flags = [
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/data",
+        f"--web.listen-address={address}",
+    ]
+    prometheus = module_live.keep(Started(["prometheus", *flags]))
+
+    def query(expression):
+        answer = fetch(f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}")
+        return json.loads(answer)["data"]["result"] if answer else []
+
+    (alert,) = eventually(lambda: query('ALERTS{alertname="TensorLeak"}'))
+    assert (alert["metric"]["pid"], alert["metric"]["role"]) == (str(agent.leaker), "main")
+    assert alert["metric"]["site"].endswith(LEAK)
+    (growth,) = query("tensorsnoop_site_growth_bytes_per_second > 0")
+    assert 1e6 < float(growth["value"][1]) < 11e6
+    assert float(query("tensorsnoop_overhead_ratio")[0]["value"][1]) < 0.2
+    assert len(query("tensorsnoop_live_bytes")) == len(query("process_cpu_seconds_total")) == 1
+    prometheus.kill()
+
+
+def test_promtool_accepts_the_rules_and_the_metrics(agent):
+    need_program("promtool")
+    subprocess.run(["promtool", "check", "rules", DEPLOY / "alerts.yaml"], check=True)
+    eventually(lambda: samples(agent, "live_bytes"))
+    subprocess.run(["promtool", "check", "metrics"], input=fetch(f"{agent.url}/metrics"), check=True)
+
+
+def test_pprof_reads_the_heap_endpoint(agent, tmp_path):
+    eventually(lambda: samples(agent, "live_bytes"))
+    (tmp_path / "heap").write_bytes(fetch(f"{agent.url}/debug/pprof/heap"))
+    print("OUT", pprof_top(tmp_path / "heap", "inuse_space"))
+    assert "leak" in str(pprof_top(tmp_path / "heap", "inuse_space"))
+
+
+def test_processes_come_and_go_and_their_labels_stay_few(agent):
+    later = agent.start("wanted")
+    agent.first.err.until(f"tensorsnoop: following process {later}")
+    eventually(lambda: samples(agent, "processes")[0].value == 2)
+    for request in ("hold 1 1000", "allocate 2000", "make_older_tensor", "fill_memory 1"):
+        agent.first.ask(f"tell {later} {request}")
+        agent.first.ask(f"read {later}")
+
+    def sites():
+        own = [sample for sample in samples(agent, "site_live_bytes") if sample.labels["pid"] == str(later)]
+        return sum(sample.value for sample in own) > 1 << 20 and [sample.value for sample in own]
+
+    assert eventually(sites) == [1 << 20, 4096, 3000]
+    agent.first.ask(f"end {later} 9")
+    eventually(lambda: str(later) not in {sample.labels["pid"] for sample in samples(agent, "live_bytes")})
+    assert {each.labels["ending"]: each.value for each in samples(agent, "process_ends_total")}["signal"] == 1
+
+
+def test_rotated_traces_stand_alone_and_stay_under_the_cap(agent):
+    (agent.traces / "notes.txt").write_bytes(b"x" * MAX_SIZE)
+    oldest = min(agent.traces.glob("*.data"))
+    busy = agent.start("wanted")
+    agent.first.err.until(f"tensorsnoop: following process {busy}")
+    while oldest.exists():
+        agent.first.ask(f"tell {busy} four_sites 1")
+        agent.first.ask(f"read {busy}")
+        time.sleep(0.05)
+    assert agent.first.ask(f"end {agent.pid} 15") == 0
+    paths = sorted(agent.traces.glob("*.data"))
+    assert sum(path.stat().st_size for path in paths) <= MAX_SIZE
+    assert (agent.traces / "notes.txt").exists()
+    report = Reports(paths[-2]).json("peak", "--pid", agent.leaker)
+    assert report["complete"]
+    assert report["sites"][0]["name"] == "leak"
+    assert report["bytes"] > 50e6

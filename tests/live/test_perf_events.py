@@ -1,0 +1,58 @@
+"""The path for kernels without a sound uprobe_multi, forced on this one."""
+
+import os
+from collections import Counter
+
+import pytest
+from harness import code_of, python_frames, run
+
+
+@pytest.fixture(autouse=True)
+def without_multi_links(monkeypatch):
+    monkeypatch.setenv("TENSORSNOOP_UPROBES", "perf-event")
+
+
+def links_of(pid):
+    kinds = []
+    for name in os.listdir(f"/proc/{pid}/fdinfo"):
+        with open(f"/proc/{pid}/fdinfo/{name}") as info:
+            kinds += [line.split()[1] for line in info if line.startswith("link_type:")]
+    return Counter(kinds)
+
+
+def test_blocks_and_op_counts_equal_the_profilers_from_a_dozen_sites(live):
+    target = live.start("steps.py", "mlp")
+    pristine = code_of(target.pid, "libc10.so")
+    recording = live.record(target, "--ops")
+    links = links_of(recording.pid)
+    profiled = target.ask("profile 2")
+    trace = recording.stop()
+    assert "uprobe_multi" not in links
+    assert 0 < links["perf"] <= 12
+    assert code_of(target.pid, "libc10.so") == pristine
+
+    rows, ops = trace.allocations(), trace.events("op")
+    assert [[row["address"], row["bytes"]] for row in rows] == [each for each in profiled["memory"] if each[1] > 0]
+    assert ["aten::linear", "aten::addmm"] in [row["ops"] for row in rows]
+    assert Counter(op["name"] for op in ops) == Counter(name for name in profiled["ops"] if name.count("::") == 1)
+    assert {op["end_ns"] for op in ops} == {None}
+    assert "ops have no end times" in trace.text("report")
+
+
+def test_threads_and_children_are_covered_and_bystanders_are_not(live, bare):
+    target, bystander = bare(), bare()
+    recording = live.record(target)
+    tids = target.ask("side_by_side 4 10")
+    bystander.ask("allocate 801")
+    child = target.ask("fork 802")
+    target.ask(f"wait_for {child}")
+    rows = recording.stop().allocations()
+    expected = {(target.pid, tid, 7000 + number) for number, tid in enumerate(tids)} | {(child, child, 802)}
+    assert {(row["pid"], row["tid"], row["bytes"]) for row in rows} == expected
+    assert all(python_frames(row) for row in rows)
+
+
+def test_doctor_says_what_is_missing(live):
+    result = run("doctor")
+    assert result.returncode == 0
+    assert "no end times" in result.stdout

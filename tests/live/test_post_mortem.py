@@ -1,0 +1,66 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from harness import TARGETS, marked_line
+
+LINE = marked_line(TARGETS / "bare.py", "# FILL")
+
+
+def test_a_killed_target_leaves_a_trace_that_leads_with_the_culprit(live, bare):
+    target = bare()
+    recording = live.record(target)
+    target.ask("hold 3 1000")
+    target.ask("fill_memory 20")
+    os.kill(target.pid, signal.SIGKILL)
+    trace = recording.finish()
+    (death,) = trace.json("stat")["post_mortems"]
+    assert (death["cause"], death["status"], death["estimate"]) == ("signal", 9, False)
+    assert (death["sites"][0]["line"], [site["bytes"] for site in death["sites"]]) == (LINE, [20 << 20, 3000])
+    for command in ("leaks", "peak", "report", "stat"):
+        _, ending, culprit, *_ = trace.text(command).splitlines()
+        assert "was killed by SIGKILL, with 20.0 MiB live" in ending
+        assert f"bare.py:{LINE} in fill_memory" in culprit
+
+
+def test_a_refusal_gives_what_was_live_on_that_device_at_that_moment(live, bare):
+    target = bare()
+    recording = live.record(target)
+    for request in ("hold 1 500", "report 4096 2048 1 0", f"report_failure {1 << 30} 1 0", "report 4096 -2048 1 0"):
+        target.ask(request)
+    (refusal,) = recording.stop().json("leaks")["post_mortems"]
+    assert (refusal["cause"], refusal["bytes"], refusal["sites"][0]["device"]) == ("out_of_memory", 2048, "cuda:0")
+
+
+@pytest.fixture
+def small_cgroup():
+    """Below our own, in either version of the hierarchy."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    place, limit = (
+        (f"memory{own['memory']}", "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
+    )
+    folder = Path("/sys/fs/cgroup", place, f"tensorsnoop-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+        (folder / limit).write_text(str(150 << 20))
+    except OSError as error:
+        if folder.exists():
+            folder.rmdir()
+        # Not `unavailable`: a host may rightly keep its memory controller to itself.
+        pytest.skip(f"this machine allows no memory cgroup: {error}")
+    yield folder
+    folder.rmdir()
+
+
+@pytest.mark.parametrize("options", [[], ["--budget", "5%", "--sample-bytes", "512k"]])
+def test_the_oom_killer_is_named_with_the_line_that_filled_the_cgroup(small_cgroup, live, bare, options):
+    target = bare()
+    (small_cgroup / "cgroup.procs").write_text(str(target.pid))
+    recording = live.record(target, *options)
+    target.tell("fill_memory 2000")
+    trace = recording.finish()
+    (death,) = trace.json("leaks")["post_mortems"]
+    assert (death["cause"], death["sites"][0]["line"], death["estimate"]) == ("oom_kill", LINE, bool(options))
+    assert death["bytes"] == pytest.approx(150 << 20, rel=0.25)
+    assert "OOM killer" in trace.text("leaks").splitlines()[1]
