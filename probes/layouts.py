@@ -218,7 +218,9 @@ PROCESS = _struct(
     ("python", PYTHON),
 )
 # A process's account under a budget. It may spend until `credit_from_ns + spent_ns * scale` passes the clock.
-METER = _struct(*((name, "u8") for name in ("trap_ns", "scale", "credit_from_ns", "spent_ns", "hits", "closed_ns")))
+METER = _struct(
+    *((name, "u8") for name in ("trap_ns", "scale", "credit_from_ns", "spent_ns", "hits", "closed_ns", "seen_hits"))
+)
 MAX_CREDIT_NS = 5_000_000_000
 
 # `position` has the instruction in its low POSITION_BITS, and the frame's ownership bytes above them.

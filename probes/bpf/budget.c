@@ -22,6 +22,7 @@ INLINE bool charge_hit(struct process *process, u32 number, u64 now)
         meter->credit_from_ns += credit - MAX_CREDIT_NS;
     if (credit >= 0)
         return true;
+    meter->seen_hits = meter->hits;
     meter->closed_ns = now;
     struct lifecycle_record record = {.kind = DETAIL_WINDOW_END, .time = now, .value = number};
     details.ringbuf_output(&record, sizeof(record), BPF_RB_FORCE_WAKEUP);

@@ -5,51 +5,41 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.model.definitions import Process
-from tracer.model.tables import Table, where
+from tracer.model.tables import Integers, Stretch, Table, where
 
 
 @dataclass(frozen=True)
 class Coverage:
-    windows: Table
     start_ns: int
     end_ns: int
-
-    @property
-    def attached_ns(self) -> int:
-        return int((self.windows["end_ns"] - self.windows["start_ns"]).sum())
-
-    @property
-    def cost_ns(self) -> int:
-        return int(self.windows["cost_ns"].sum())
+    has_gaps: bool
+    cost_ns: int
+    hits: int
+    work_ns: int
+    # For each window: when it opened, and the work that it saw.
+    opened_ns: Integers
+    seen_ns: Integers
 
     @property
     def overhead(self) -> float:
         return self.cost_ns / max(1, self.end_ns - self.start_ns - self.cost_ns)
 
     @property
-    def has_gaps(self) -> bool:
-        return self.attached_ns < 0.999 * (self.end_ns - self.start_ns)
-
-    @property
     def share(self) -> float:
-        """Of the work, and not of the time: a process does less while it pays for the probes."""
-        if not self.has_gaps:
-            return 1.0
-        seen = max(self.attached_ns - int(self.windows["hit_ns"].sum()), self.attached_ns / 20, 1)
-        return min(1.0, seen / max(1, self.end_ns - self.start_ns - self.cost_ns))
+        return min(1.0, (int(self.seen_ns.sum()) + 1) / (self.work_ns + 1)) if self.has_gaps else 1.0
 
 
-def coverage_of(windows: Table, number: int, process: Process, start_ns: int, end_ns: int) -> Coverage:
-    """Stretches that the range cuts count in part, and those that touch are one window."""
-    start_ns, end_ns = max(start_ns, process.attached_ns), min(end_ns, process.end_ns or end_ns)
-    own = where(windows, (windows["process"] == number) & (windows["end_ns"] >= start_ns)).copy()
+def coverage_of(stretches: Table, number: int, process: Process, start_ns: int, end_ns: int) -> Coverage:
+    """Stretches that the range cuts count in part."""
+    start_ns = max(start_ns, process.attached_ns)
+    end_ns = max(start_ns, min(end_ns, process.end_ns or end_ns))
+    own = where(stretches, (stretches["process"] == number) & (stretches["end_ns"] >= start_ns))
     own = where(own, own["start_ns"] <= end_ns)
-    whole = own["end_ns"] - own["start_ns"]
-    own["start_ns"], own["end_ns"] = np.maximum(own["start_ns"], start_ns), np.minimum(own["end_ns"], end_ns)
-    starts = np.flatnonzero(own["start_ns"] != np.roll(own["end_ns"], 1)) if len(own) > 1 else np.arange(len(own))
-    merged, part = own.take(starts), (own["end_ns"] - own["start_ns"] + 1) / (whole + 1)
-    if len(starts):
-        merged["end_ns"] = np.maximum.reduceat(own["end_ns"], starts)
-        for column in ("cost_ns", "hit_ns", "hits"):
-            merged[column] = np.add.reduceat(own[column] * part, starts)
-    return Coverage(merged, start_ns, max(start_ns, end_ns))
+    inside = np.minimum(own["end_ns"], end_ns) - np.maximum(own["start_ns"], start_ns)
+    part = (inside + 1) / np.maximum(own["end_ns"] - own["start_ns"] + 1, 1)
+    follows_open = np.concatenate(([False], own["stretch"][:-1] == Stretch.OPEN))[: len(own)]
+    opens = np.flatnonzero((own["stretch"] != Stretch.RESTING) & ~follows_open)
+    seen_ns = np.add.reduceat(own["seen_ns"] * part, opens).astype(np.int64)
+    cost_ns, hits, work_ns = (int((own[column] * part).sum()) for column in ("cost_ns", "hits", "work_ns"))
+    has_gaps = bool((own["stretch"] != Stretch.OPEN).any())
+    return Coverage(start_ns, end_ns, has_gaps, cost_ns, hits, work_ns, own["start_ns"][opens], seen_ns)

@@ -34,9 +34,7 @@ class Variances:
         windows = np.zeros(len(rows), np.int64)
         for number, coverage in self._view.coverage.items():
             own = rows["process"] == number
-            windows[own] = np.maximum(
-                np.searchsorted(coverage.windows["start_ns"], rows["alloc_ns"][own], "right") - 1, 0
-            )
+            windows[own] = np.maximum(np.searchsorted(coverage.opened_ns, rows["alloc_ns"][own], "right") - 1, 0)
         sums = np.zeros((len(keys), 1 + _GROUPS))
         np.add.at(sums[:, 0], codes, weighted**2 * (1 - 1 / rows["weight"]))
         np.add.at(sums, (codes, 1 + windows % _GROUPS), weighted)
@@ -47,10 +45,10 @@ class Variances:
         coverage, sampling = self._view.coverage.get(process), _Z**2 * float(sums[0])
         if coverage is None or not coverage.has_gaps:
             return sampling
-        windows, count = coverage.windows, min(_GROUPS, len(coverage.windows))
+        count = min(_GROUPS, len(coverage.seen_ns))
         if count < 2:
             return float(sums[1:].sum()) ** 2
-        seen = np.bincount(np.arange(len(windows)) % _GROUPS, windows["end_ns"] - windows["start_ns"] + 1, _GROUPS)
+        seen = np.bincount(np.arange(len(coverage.seen_ns)) % _GROUPS, np.maximum(coverage.seen_ns, 1), _GROUPS)
         residuals = sums[1:] - sums[1:].sum() * seen / seen.sum()
         between = _T[count] ** 2 * float((residuals**2).sum()) * count / (count - 1)
         return max(sampling, between * (1 - coverage.share) + sampling * coverage.share)

@@ -8,7 +8,19 @@ import numpy as np
 from tracer.analysis.footprint import Footprints
 from tracer.analysis.grouping import Key, group
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import ALLOCATION, OPEN, Chunk, Integers, Mask, State, Table, estimated_bytes, join, where
+from tracer.model.tables import (
+    ALLOCATION,
+    OPEN,
+    Chunk,
+    Integers,
+    Mask,
+    State,
+    Stretch,
+    Table,
+    estimated_bytes,
+    join,
+    where,
+)
 
 _MOST_SUSPECTS = 200_000
 _LEVELS_KEPT = 64
@@ -21,14 +33,15 @@ class Account:
 
     start_ns: int
     attached_ns: int = 0
-    hit_ns: int = 0
     cost_ns: int = 0
+    work_ns: int = 0
+    seen_ns: int = 0
     closed: int = 0
 
-    def scale(self, now_ns: int) -> float:
+    @property
+    def scale(self) -> float:
         """From the work that was seen to all of it."""
-        seen_ns = max(self.attached_ns - self.hit_ns, self.attached_ns / 20, 1)
-        return max(1.0, (now_ns - self.start_ns - self.cost_ns) / seen_ns) if self.closed else 1.0
+        return max(1.0, (self.work_ns + 1) / (max(0, self.seen_ns) + 1)) if self.closed else 1.0
 
 
 @dataclass
@@ -56,11 +69,13 @@ class Ledger:
         self._make_room(born["stack"])
         ended = join([earlier, where(born, born["end_ns"] != OPEN)], ALLOCATION)
         ended = where(ended, ended["census"] == 0)
-        for start_ns, end_ns, cost_ns, hit_ns, _, process, closes in chunk["windows"].tolist():
+        for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, process, stretch in chunk["windows"].tolist():
             account = self.accounts.setdefault(process, Account(start_ns))
-            account.attached_ns += end_ns - start_ns
-            account.hit_ns, account.cost_ns = account.hit_ns + hit_ns, account.cost_ns + cost_ns
-            if closes:
+            account.attached_ns += 0 if stretch == Stretch.RESTING else end_ns - start_ns
+            account.cost_ns += cost_ns
+            account.work_ns += work_ns
+            account.seen_ns += seen_ns
+            if stretch == Stretch.CLOSING:
                 account.closed += 1
                 own = (ended["process"] == process) & (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN)
                 self._suspect(where(ended, own))
@@ -126,7 +141,7 @@ class Ledger:
         # Near a window's end, a block that is kept cannot be told from one that is about to be freed.
         window_ns = account.attached_ns / account.closed + 1
         clear = np.maximum(0.1, 1 - self._longest_life_ns[rows["stack"]] / window_ns)
-        weights = rows["weight"] * account.scale(self.now_ns) / clear
+        weights = rows["weight"] * account.scale / clear
         sizes = rows["bytes"] * weights
         estimate, margin = float(sizes.sum()), 2 * float(np.sqrt((sizes**2).sum()))
         growth = self.footprints.growth(process, device, self.now_ns - account.start_ns)

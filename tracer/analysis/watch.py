@@ -80,7 +80,7 @@ class Watch:
 
     def _flow(self, key: Key, sums: dict[str, int]) -> tuple[Place, Level]:
         (number, stack, device), account = key, self._ledger.accounts.get(key[0])
-        scale = account.scale(self._ledger.now_ns) if account else 1
+        scale = account.scale if account else 1
         level = Level(allocated_bytes=round(sums["bytes"] * scale), allocations=round(sums["count"] * scale))
         return Place(Job.of(self._definitions.processes[number]), stack, device), level
 
@@ -119,7 +119,7 @@ class Watch:
             if account := ledger.accounts.get(number):
                 overhead = account.cost_ns / max(1, ledger.now_ns - account.start_ns - account.cost_ns)
                 snapshot.overhead[job] = max(snapshot.overhead.get(job, 0), overhead)
-                snapshot.coverage[job] = min(snapshot.coverage.get(job, 1), 1 / account.scale(ledger.now_ns))
+                snapshot.coverage[job] = min(snapshot.coverage.get(job, 1), 1 / account.scale)
         self._add_rates(snapshot)
         return snapshot
 

@@ -52,7 +52,7 @@ class Attachment:
         self._options = options
         self._programs = programs
         self._chains = chains
-        self._pid = pid
+        self.pid = pid
         # A budget removes the first between windows, and the second only if it proves dear. The rest stay.
         self._frequent: list[int] = []
         self._code_free: list[int] = []
@@ -81,7 +81,7 @@ class Attachment:
         ]
         offsets = [probe.offset for probe in probes]
         self._linked[id(file.elf), offsets[0]] = file
-        return self._programs.link(self._programs.uprobe(program), file.elf, self._pid, offsets, cookies)
+        return self._programs.link(self._programs.uprobe(program), file.elf, self.pid, offsets, cookies)
 
     def link_allocator(self) -> None:
         if not self._options.memory:

@@ -6,6 +6,7 @@ import struct
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from probes.layouts import METER
 from tracer.capture.attachment import Attachment
 from tracer.capture.kernel import Map
 from tracer.model import tables
-from tracer.model.tables import WINDOW, Table, join, where
+from tracer.model.tables import WINDOW, Stretch, Table, join, where
 
 # Of the budget. The rest is a margin for what is not measured.
 PROBES_SHARE, READING_SHARE = 0.7, 0.2
@@ -22,6 +23,24 @@ READING_COST = 0.2
 _FIRST_CREDIT_NS = 1_000_000_000
 _MEAN_REST_NS = 2_500_000_000
 _SINGLE_STEP_COST = 5
+_SCHEDULER_CLOCK = 2  # As clock_getcpuclockid makes the clock of a process.
+
+
+class _Reading(NamedTuple):
+    """A meter, and the processor time of its process at the same moment."""
+
+    trap_ns: int
+    scale: int
+    credit_from_ns: int
+    spent_ns: int
+    hits: int
+    closed_ns: int
+    seen_hits: int
+    cpu_ns: int
+
+    @property
+    def paid_up_ns(self) -> int:
+        return self.credit_from_ns + self.spent_ns * self.scale
 
 
 class Governor:
@@ -32,73 +51,85 @@ class Governor:
         self._attachment = attachment
         self._key = struct.pack("I", attachment.number)
         self._forget_code = forget
-        self._trap_ns = trap_ns * (1 if all(p.emulated for p in attachment.image.c10.probes) else _SINGLE_STEP_COST)
-        self._scale = round(1 / (budget * PROBES_SHARE))
         self._closing: list[Future[int]] | None = None  # None while the probes are attached.
+        self._at_close: _Reading | None = None  # Until its row has been made.
         self._is_deaf = False  # To the freeing of code.
-        self._rest_ns = self._other_ns = self._resting_spent_ns = 0
-        self._told = np.zeros((), METER)
-        self._stretch_ns: int | None = None  # Where the next row begins; None once the close has been told.
+        self._rest_ns = self._other_ns = 0
+        self._spent_at_rest_ns: int | None = None
+        self._rows: list[tuple[int, ...]] = []
+        self._row_ns = time.monotonic_ns()
         self.opens_ns: int | None = None
-        self._open(time.monotonic_ns() - _FIRST_CREDIT_NS)
+        trap_ns *= 1 if all(probe.emulated for probe in attachment.image.c10.probes) else _SINGLE_STEP_COST
+        self._told = _Reading(trap_ns, round(1 / (budget * PROBES_SHARE)), 0, 0, 0, 0, 0, 0)
+        self._open(self._row_ns - _FIRST_CREDIT_NS)
 
-    def _read(self) -> Table:
-        return np.frombuffer(self._meters.get(self._key) or bytes(METER.itemsize), METER).reshape(()).copy()
+    def _cpu_ns(self) -> int:
+        with contextlib.suppress(OSError):
+            return max(self._told.cpu_ns, time.clock_gettime_ns(~self._attachment.pid << 3 | _SCHEDULER_CLOCK))
+        return self._told.cpu_ns
+
+    def _read(self) -> _Reading:
+        meter = np.frombuffer(self._meters.get(self._key) or bytes(METER.itemsize), METER)[0]
+        return _Reading._make((*meter.item(), self._cpu_ns()))
 
     def _open(self, credit_from_ns: int) -> None:
-        self._told = np.array((self._trap_ns, self._scale, credit_from_ns, 0, 0, 0), METER)
-        self._closing, self.opens_ns, self._stretch_ns = None, None, time.monotonic_ns()
-        self._meters.set(self._key, self._told.tobytes())
+        self._told = _Reading(self._told.trap_ns, self._told.scale, credit_from_ns, 0, 0, 0, 0, self._cpu_ns())
+        self._closing = self.opens_ns = self._spent_at_rest_ns = None
+        self._meters.set(self._key, np.array(self._told[:-1], METER).tobytes())
 
     def charge(self, nanoseconds: int) -> None:
         """For what is paced on a share of its own."""
         self._other_ns += nanoseconds
 
-    def pause(self) -> None:
-        if self._closing is None and self._read()["closed_ns"]:
-            self._closing = self._attachment.unlink_frequent(self._is_deaf)
-            self._rest_ns, self._resting_spent_ns = round(_MEAN_REST_NS * random.uniform(0.5, 1.5)), -1
+    def _add_row(self, now: _Reading, end_ns: int, stretch: Stretch) -> None:
+        told, end_ns = self._told, max(self._row_ns, end_ns)
+        spent_ns, hits = now.spent_ns - told.spent_ns, now.hits - told.hits
+        # Work and not time, as a server that idles with its window open has not been seen at work for that long.
+        work_ns = max(now.cpu_ns - told.cpu_ns - spent_ns, (now.cpu_ns - told.cpu_ns) // 20)
+        # The reading came some hits after the close.
+        seen = {Stretch.OPEN: 1.0, Stretch.CLOSING: max(0, now.seen_hits - told.hits) / max(1, hits)}.get(stretch, 0.0)
+        costs = (spent_ns + self._other_ns, work_ns, round(work_ns * seen), hits)
+        self._rows.append((self._row_ns, end_ns, *costs, self._attachment.number, stretch))
+        self._told, self._other_ns, self._row_ns = now, 0, end_ns
 
-    def _paid_up_ns(self, meter: Table) -> int:
-        return int(meter["credit_from_ns"]) + int(meter["spent_ns"]) * self._scale
+    def pause(self) -> None:
+        if self._closing is None and (now := self._read()).closed_ns:
+            self._closing, self._at_close = self._attachment.unlink_frequent(self._is_deaf), now
+            self._rest_ns = round(_MEAN_REST_NS * random.uniform(0.5, 1.5))
 
     def resume_if_due(self) -> bool:
-        """Only once the close has been recorded, so that no batch of events spans a gap."""
-        if self._closing is None or self._stretch_ns is not None or not all(each.done() for each in self._closing):
+        if self._closing is None or self._at_close or not all(each.done() for each in self._closing):
             return False
-        meter, now = self._read(), time.monotonic_ns()
-        self._resting_spent_ns = int(meter["spent_ns"]) if self._resting_spent_ns < 0 else self._resting_spent_ns
-        if not self._is_deaf and (int(meter["spent_ns"]) - self._resting_spent_ns) * self._scale > _MEAN_REST_NS / 4:
+        now = self._read()
+        self._spent_at_rest_ns = now.spent_ns if self._spent_at_rest_ns is None else self._spent_at_rest_ns
+        if not self._is_deaf and (now.spent_ns - self._spent_at_rest_ns) * now.scale > _MEAN_REST_NS / 4:
             self._is_deaf = True
             self._closing += self._attachment.unlink_frequent(code_free_too=True)
-        self.opens_ns = self._paid_up_ns(meter) + self._rest_ns
-        if now < self.opens_ns:
+        self.opens_ns = now.paid_up_ns + self._rest_ns
+        if time.monotonic_ns() < self.opens_ns:
             return False
         began = time.thread_time_ns()
         self._attachment.link_frequent()
         if self._is_deaf:
             self._forget_code()
             self._attachment.enable()
-        links_ns, meter = time.thread_time_ns() - began + sum(each.result() for each in self._closing), self._read()
-        self._other_ns += links_ns + int(meter["spent_ns"]) - int(self._told["spent_ns"])
-        self._open(self._paid_up_ns(meter) + links_ns * self._scale)
+        links_ns, now = time.thread_time_ns() - began + sum(each.result() for each in self._closing), self._read()
+        self.charge(links_ns)
+        self._add_row(now, time.monotonic_ns(), Stretch.RESTING)
+        self._open(now.paid_up_ns + links_ns * now.scale)
         return True
 
-    def stretch(self, now_ns: int) -> Table:
-        """The row for the time since the last one, if the window was open."""
-        self.pause()
-        meter = self._read()
-        if self._stretch_ns is None or self._stretch_ns > now_ns:
-            return tables.empty(WINDOW)
-        closes = 0 < int(meter["closed_ns"]) <= now_ns
-        spent_ns, hits = (int(meter[name]) - int(self._told[name]) for name in ("spent_ns", "hits"))
-        end_ns = max(self._stretch_ns, int(meter["closed_ns"])) if closes else now_ns
-        # What was spent after the close slowed the process, but not the work that was seen.
-        allowed_ns = (end_ns - int(meter["credit_from_ns"])) // self._scale - int(self._told["spent_ns"])
-        hit_ns = max(0, min(spent_ns, allowed_ns)) if closes else spent_ns
-        row = (self._stretch_ns, end_ns, spent_ns + self._other_ns, hit_ns, hits, self._attachment.number, closes)
-        self._told, self._other_ns, self._stretch_ns = meter, 0, None if closes else end_ns
-        return np.array([row], WINDOW)
+    def take_rows(self, now_ns: int) -> Table:
+        now = self._read()
+        if now.closed_ns:
+            self.pause()
+        if self._at_close:
+            self._add_row(self._at_close, self._at_close.closed_ns, Stretch.CLOSING)
+            self._at_close = None
+        else:
+            self._add_row(now, now_ns, Stretch.OPEN if self._closing is None else Stretch.RESTING)
+        rows, self._rows = self._rows, []
+        return np.array(rows, WINDOW)
 
     def close(self) -> None:
         self._meters.delete(self._key)
@@ -117,20 +148,21 @@ class Budget:
 
     def release(self, number: int, time_ns: int) -> None:
         if governor := self.governors.pop(number, None):
-            self._waiting = join([self._waiting, governor.stretch(time_ns)], WINDOW)
+            self._waiting = join([self._waiting, governor.take_rows(time_ns)], WINDOW)
             governor.close()
 
     def resume(self) -> list[int]:
         """Gives the processes whose windows have just opened."""
-        opened = []
+        # A close is recorded first, so that no batch of events spans a gap.
+        opened, unrecorded = [], self._waiting["process"].tolist()
         for number, governor in self.governors.items():
             # The process has gone, and the notice of that is on its way.
             with contextlib.suppress(ProcessLookupError):
-                opened += [number] * governor.resume_if_due()
+                opened += [number] * (number not in unrecorded and governor.resume_if_due())
         return opened
 
     def read_meters(self, now_ns: int) -> None:
-        self._waiting = join([self._waiting, *(each.stretch(now_ns) for each in self.governors.values())], WINDOW)
+        self._waiting = join([self._waiting, *(each.take_rows(now_ns) for each in self.governors.values())], WINDOW)
 
     def take(self, horizon_ns: int) -> Table:
         due = self._waiting["end_ns"] <= horizon_ns

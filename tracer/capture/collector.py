@@ -29,6 +29,7 @@ from tracer.model.tables import (
     SAMPLE,
     Chunk,
     Integers,
+    Stretch,
     Table,
     where,
 )
@@ -216,7 +217,7 @@ class Collector:
         if self.budget:
             windows = chunk.tables["windows"] = self.budget.take(horizon)
             windows["end_ns"] = np.maximum(windows["end_ns"], chunk.start_ns + 1)
-            for at in np.flatnonzero(windows["closes"]).tolist():
+            for at in np.flatnonzero(windows["stretch"] == Stretch.CLOSING).tolist():
                 number = int(windows["process"][at])
                 # Another thread may have been in the middle of a hit.
                 time_ns = max(int(windows["end_ns"][at]), self.definitions.processes[number].last_allocation_ns or 0)

@@ -160,10 +160,11 @@ class Tree:
                     member.attachment.clean_child(pid)
 
     def _forked(self, parent: _Member | None, parent_pid: int, pid: int, time_ns: int, borrows_memory: bool) -> None:
-        if (known := self._members.get(pid)) and known.process.alive:
+        known = self._members.get(pid)
+        if known and known.process.alive and known.attachment:
             return
         if known:
-            # The PID has been used again, and the notice of its last holder's exit was lost.
+            # A rescan found it ahead of this notice, or the PID's last holder left without one.
             self._remove(known, time_ns, "unknown", None)
         image = parent.attachment.image if parent and parent.attachment and not borrows_memory else None
         try:

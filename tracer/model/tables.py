@@ -58,6 +58,12 @@ class Evidence(enum.IntFlag):
     OPTIMIZER_STATE = enum.auto()
 
 
+class Stretch(enum.IntEnum):
+    OPEN = 0
+    CLOSING = 1  # The blocks that were live end with it, as unknown.
+    RESTING = 2
+
+
 class Outcome(enum.IntEnum):
     RETURNED = 0
     RAISED = 1
@@ -87,10 +93,9 @@ GAUGE = _table("read_ns:i8 value:i8 process:u4 device:u2 gauge:u1")
 MARK = _table("id:i8 owner:i8 name:u4 evidence:u1")
 # Two blocks that one tensor viewed in turn.
 LINK = _table("block:i8 successor:i8")
-# Under a budget, a stretch for which the probes were attached. `hit_ns` is what its `hits` cost the busiest
-# thread. `cost_ns` adds all else since the stretch before: attaching, detaching and reading memory.
-# If it `closes` a window, the blocks that were live end with it, as unknown.
-WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 hit_ns:i8 hits:i8 process:u4 closes:u1")
+# Under a budget, each stretch of a process's time. `cost_ns` is what tracing cost it. `work_ns` is the rest of its
+# processor time, and `seen_ns` the part of that which the probes saw.
+WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 work_ns:i8 seen_ns:i8 hits:i8 process:u4 stretch:u1")
 # A block that outlived its window, and whose address has been used since.
 REUSE = _table("id:i8")
 

@@ -52,7 +52,9 @@ def site_text(sites: Sites, stack: int) -> str:
 
 def margin(estimate: int, interval: Interval | None) -> str:
     """To follow a size. It is the wider side of the interval."""
-    return f" ±{(interval[1] - estimate) / estimate:4.0%}" if interval and estimate else ""
+    if not interval or not estimate:
+        return ""
+    return f" ±{(interval[1] - estimate) / estimate:.0%}" if interval[1] < 10 * estimate else " ±?"
 
 
 class Context:
@@ -122,7 +124,7 @@ class Context:
     def _budget_json(self) -> Json | None:
         processes = [
             {"pid": self._view.processes[number].pid, "coverage": each.share, "overhead": each.overhead}
-            | {"windows": len(each.windows), "hits": int(each.windows["hits"].sum()), "cost_ns": each.cost_ns}
+            | {"windows": len(each.opened_ns), "hits": each.hits, "cost_ns": each.cost_ns}
             for number, each in self._view.coverage.items()
         ]
         if not processes:

@@ -134,7 +134,8 @@ class LeaksReport:
             yield f"       {frame.source}"
         blocks = f"{text.size(leak.live_bytes)} live in {text.counted(leak.live_blocks, 'block')}"
         rate = f"+{text.size(leak.bytes_per_second)}/s" + ("" if leak.margin is None else f" ±{leak.margin:.0%}")
-        yield f"   {rate}, {'' if leak.margin is None else 'about '}{blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
+        blocks = blocks if leak.margin is None else f"about {blocks}"
+        yield f"   {rate}, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):
             yield f"   in {ops}"
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)

@@ -21,7 +21,7 @@ def _odd_rank(rows: Sequence[Usage]) -> Iterator[str]:
     for measure, words in (("live_bytes", "has {} live"), ("bytes", "allocated {}")) if len(ranks) > 1 else ():
         odd = max(ranks, key=lambda row: row.sums[measure])
         usual = statistics.median(row.sums[measure] for row in ranks if row is not odd)
-        if odd.sums[measure] > 1.25 * usual + (1 << 20):
+        if odd.sums[measure] > 1.1 * usual + (1 << 20):
             what = words.format(text.size(odd.sums[measure]))
             yield f"# rank {odd.key['rank']} stands out: it {what}, and the others' median is {text.size(usual)}"
 
@@ -70,7 +70,7 @@ class UsageReport:
         cells = [
             [
                 text.share(row.sums["bytes"], self._bytes),
-                text.size(row.sums["bytes"]) + margin(row.sums["bytes"], row.interval),
+                text.size(row.sums["bytes"]) + margin(row.sums["bytes"], row.interval).ljust(6 * bool(row.interval)),
                 f"{row.count:,}",
                 text.size(row.sums["live_bytes"]),
                 text.duration(row.mean_lifetime_ns),
