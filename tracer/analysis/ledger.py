@@ -25,6 +25,9 @@ from tracer.model.tables import (
 _MOST_SUSPECTS = 200_000
 _LEVELS_KEPT = 64
 _SLICES = 20
+# For each stack: its longest life within a window; and of its blocks that were freed unseen, the longest time
+# to the end of their window and their number.
+_LONGEST_LIFE, _LONGEST_UNSEEN, _REUSED = range(3)
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Ledger:
     )
     _live: LiveSet = field(default_factory=lambda: LiveSet(ALLOCATION, "id"))
     _suspects: LiveSet = field(default_factory=lambda: LiveSet(ALLOCATION, "id"))
-    _longest_life_ns: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # By stack.
+    _stacks: Integers = field(default_factory=lambda: np.zeros((3, 0), np.int64))
 
     def add(self, chunk: Chunk) -> None:
         self.now_ns, born, endings = chunk.end_ns, chunk["allocations"], chunk["endings"]
@@ -66,8 +69,8 @@ class Ledger:
         self.footprints.add(chunk["gauges"])
         if not (self.accounts or len(chunk["windows"])):
             return
-        self._make_room(born["stack"])
         ended = join([earlier, where(born, born["end_ns"] != OPEN)], ALLOCATION)
+        self._make_room(ended["stack"])
         ended = where(ended, ended["census"] == 0)
         for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, process, stretch in chunk["windows"].tolist():
             account = self.accounts.setdefault(process, Account(start_ns))
@@ -79,14 +82,14 @@ class Ledger:
                 account.closed += 1
                 own = (ended["process"] == process) & (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN)
                 self._suspect(where(ended, own))
-        # A block whose address was used again lived at least to the end of its window.
-        for rows in (where(ended, ended["state"] == State.FREED), self._suspects.remove(chunk["reuses"]["id"])[1]):
-            self._make_room(rows["stack"])
-            np.maximum.at(self._longest_life_ns, rows["stack"], rows["end_ns"] - rows["alloc_ns"])
+        freed, (_, reused) = where(ended, ended["state"] == State.FREED), self._suspects.remove(chunk["reuses"]["id"])
+        np.maximum.at(self._stacks[_LONGEST_LIFE], freed["stack"], freed["end_ns"] - freed["alloc_ns"])
+        np.maximum.at(self._stacks[_LONGEST_UNSEEN], reused["stack"], reused["end_ns"] - reused["alloc_ns"])
+        np.add.at(self._stacks[_REUSED], reused["stack"], 1)
 
     def _make_room(self, stacks: Integers) -> None:
-        if (missing := int(stacks.max(initial=0)) + 1 - len(self._longest_life_ns)) > 0:
-            self._longest_life_ns = np.pad(self._longest_life_ns, (0, missing))
+        if (missing := int(stacks.max(initial=0)) + 1 - self._stacks.shape[1]) > 0:
+            self._stacks = np.pad(self._stacks, ((0, 0), (0, missing)))
 
     def _suspect(self, rows: Table) -> None:
         keys, codes = group([rows["process"], rows["stack"], rows["device"]])
@@ -119,11 +122,14 @@ class Ledger:
         live["end_ns"] = self.now_ns
         rows = join([self._suspects.rows(), live], ALLOCATION)
         self._make_room(rows["stack"])
-        rows = where(rows, rows["end_ns"] - rows["alloc_ns"] > self._longest_life_ns[rows["stack"]])
+        # Where many were freed unseen, the rest will be too. A few prove nothing of the others.
+        churns = 4 * self._stacks[_REUSED] > np.bincount(rows["stack"], minlength=self._stacks.shape[1])
+        lives = np.maximum(self._stacks[_LONGEST_LIFE], self._stacks[_LONGEST_UNSEEN] * churns)
+        rows = where(rows, rows["end_ns"] - rows["alloc_ns"] > lives[rows["stack"]])
         parts = []
         for process, device in group([rows["process"], rows["device"]])[0]:
             own = where(rows, (rows["process"] == process) & (rows["device"] == device))
-            parts.append(self._weighted(self._sustained(own, site_of_stack), process, device))
+            parts.append(self._weighted(self._sustained(own, site_of_stack), lives, process, device))
         return join(parts, ALLOCATION)
 
     def _sustained(self, rows: Table, site_of_stack: Integers) -> Table:
@@ -134,13 +140,13 @@ class Ledger:
         used[sites, slices.astype(np.int64)] = True
         return where(rows, ((used.sum(axis=1) >= 2) & used[:, _SLICES // 2 :].any(axis=1))[sites]).copy()
 
-    def _weighted(self, rows: Table, process: int, device: int) -> Table:
+    def _weighted(self, rows: Table, lives: Integers, process: int, device: int) -> Table:
         if not len(rows):
             return rows
         account = self.accounts[process]
         # Near a window's end, a block that is kept cannot be told from one that is about to be freed.
         window_ns = account.attached_ns / account.closed + 1
-        clear = np.maximum(0.1, 1 - self._longest_life_ns[rows["stack"]] / window_ns)
+        clear = np.maximum(0.1, 1 - lives[rows["stack"]] / window_ns)
         weights = rows["weight"] * account.scale / clear
         sizes = rows["bytes"] * weights
         estimate, margin = float(sizes.sum()), 2 * float(np.sqrt((sizes**2).sum()))

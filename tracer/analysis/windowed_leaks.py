@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracer.analysis.grouping import group
-from tracer.analysis.leaks import Kind, Leak
+from tracer.analysis.leaks import Kind, Leak, working_windows
 from tracer.analysis.ledger import Ledger
 from tracer.analysis.view import View
-from tracer.model.tables import ALLOCATION, OPEN, Chunk, State, Table, empty, estimated_bytes, where
+from tracer.model.tables import ALLOCATION, OPEN, REUSE, Chunk, State, Table, empty, estimated_bytes, where
 
 _TABLES = frozenset({"allocations", "endings", "windows", "reuses", "gauges"})
 _LEAST_LEVELS = 5
@@ -17,6 +17,8 @@ _LEAST_LEVELS = 5
 
 def ledger_until(view: View, time_ns: int) -> Ledger:
     """Blocks that were live when their process ended stay in it."""
+    # A program frees everything on its way out, after its last allocation.
+    last_ns = min(time_ns, max((process.last_allocation_ns or 0 for process in view.processes.values()), default=0))
     ledger = Ledger()
     for chunk in view.chunks(_TABLES):
         if chunk.start_ns > time_ns:
@@ -33,6 +35,7 @@ def ledger_until(view: View, time_ns: int) -> Ledger:
             "endings": endings,
             "windows": windows,
             "gauges": view.within(chunk["gauges"], "read_ns"),
+            "reuses": chunk["reuses"] if chunk.end_ns <= last_ns else empty(REUSE),
         }
         ledger.add(Chunk(chunk.start_ns, min(chunk.end_ns, time_ns), chunk.tables | parts))
     return ledger
@@ -66,7 +69,8 @@ def find_windowed_leaks(view: View, min_growth: int) -> tuple[list[Leak], Table]
     """With the blocks that stand for all that was kept."""
     if not view.has_gaps:
         return [], empty(ALLOCATION)
-    ledger = ledger_until(view, view.end_ns)
+    ends = [window.end_ns for window in working_windows(view).values()]
+    ledger = ledger_until(view, max(ends, default=view.end_ns))
     kept = ledger.kept(view.sites.of_stack)
     found: dict[tuple[int, int], list[Leak]] = defaultdict(list)
     for site, leak in (*_growing_buffers(view, ledger), *_piles(view, ledger, kept)):
