@@ -14,6 +14,9 @@ from hypothesis import settings
 # Another Python, with another PyTorch, can be put under the live tests.
 TARGET_PYTHON = os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable)
 
+# scripts/matrix runs these, with what they need.
+collect_ignore = ["matrix"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

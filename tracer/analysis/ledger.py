@@ -1,12 +1,15 @@
 """What is live, kept up to date from chunks. Under a budget it adds what outlived each window and was not freed."""
 
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracer.analysis.footprint import Footprints
 from tracer.analysis.grouping import Key, group
+from tracer.model.devices import CPU
 from tracer.model.live_set import LiveSet
 from tracer.model.tables import (
     ALLOCATION,
@@ -25,9 +28,17 @@ from tracer.model.tables import (
 _MOST_SUSPECTS = 200_000
 _LEVELS_KEPT = 64
 _SLICES = 20
+_SLOWING_MARGIN = 0.35
+# About what a TensorImpl, a StorageImpl, a Python object and their alignment take.
+_BYTES_PER_TENSOR = 600
 # For each stack: its longest life within a window; and of its blocks that were freed unseen, the longest time
 # to the end of their window and their number.
 _LONGEST_LIFE, _LONGEST_UNSEEN, _REUSED = range(3)
+
+
+def margin_of(sizes: NDArray[np.floating] | Integers) -> float:
+    """Of a sum of weighted blocks, as a fraction: from how few they are, and from how much the probes slowed them."""
+    return math.hypot(2 * math.sqrt((sizes.astype(float) ** 2).sum()) / max(1, float(sizes.sum())), _SLOWING_MARGIN)
 
 
 @dataclass
@@ -149,12 +160,15 @@ class Ledger:
         clear = np.maximum(0.1, 1 - lives[rows["stack"]] / window_ns)
         weights = rows["weight"] * account.scale / clear
         sizes = rows["bytes"] * weights
-        estimate, margin = float(sizes.sum()), 2 * float(np.sqrt((sizes**2).sum()))
-        growth = self.footprints.growth(process, device, self.now_ns - account.start_ns)
+        estimate, growth = float(sizes.sum()), self.footprints.growth(process, device, self.now_ns - account.start_ns)
         if growth is None:
             return rows[:0]
-        # Where few were seen, the process's own growth is the better figure. It is always a ceiling.
-        total = min(growth.in_use if abs(growth.in_use - estimate) <= margin else estimate, growth.most)
+        # The process's own growth is the better figure where it is near. It is always a ceiling.
+        own_share = estimate / (estimate + _BYTES_PER_TENSOR * float(weights.sum())) if device == CPU else 1
+        near = [
+            each * own_share for each in growth if abs(each * own_share - estimate) <= 2 * margin_of(sizes) * estimate
+        ]
+        total = min([*near, estimate][0], growth.most)
         rows["weight"] = weights * total / estimate
         return rows if total > 0 else rows[:0]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracer.analysis.grouping import group
 from tracer.analysis.leaks import Kind, Leak, working_windows
-from tracer.analysis.ledger import Ledger
+from tracer.analysis.ledger import Ledger, margin_of
 from tracer.analysis.view import View
 from tracer.model.tables import ALLOCATION, OPEN, REUSE, Chunk, State, Table, empty, estimated_bytes, where
 
@@ -50,7 +50,7 @@ def _piles(view: View, ledger: Ledger, kept: Table) -> Iterator[tuple[int, Leak]
         leak.bytes_per_second = 1e9 * leak.live_bytes / max(1, ledger.now_ns - coverage.start_ns)
         leak.pids = [view.processes[number].pid]
         leak.bytes_by_stack = Counter(dict(enumerate(np.bincount(rows["stack"], sizes).astype(int).tolist())))
-        leak.margin = 2 * float(np.sqrt((sizes.astype(float) ** 2).sum())) / max(1, leak.live_bytes)
+        leak.margin = margin_of(sizes)
         yield site, leak
 
 

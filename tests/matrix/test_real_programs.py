@@ -1,0 +1,100 @@
+"""Real models, other allocators and other ways of linking, each used as its user would."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from building import tool
+from conftest import TARGET_PYTHON
+from harness import CASES, Started, marked_line, output_of
+
+HERE = Path(__file__).parent
+
+
+def shown(trace, *command):
+    print(text := trace.text(*command))
+    return text
+
+
+def test_a_transformers_model_that_generates_text(live):
+    target = live.start(HERE / "generate.py")
+    trace = live.record(target, "--tensors", "--holders", "-d", 8).finish()
+    shown(trace, "leaks")
+    site = trace.json("leaks")["sites"][0]
+    assert "/transformers/" in site["file"]
+    assert site["caller"]["line"] == marked_line(HERE / "generate.py", "# GENERATE")
+    assert site["holders"][0]["path"].startswith("__main__.answers[*]")
+    assert "transformer.wte.weight" in shown(trace, "peak", "--sort", "name", "-n", 5)
+    assert "transformer.h.0.mlp" in shown(trace, "report", "--sort", "module,category", "-n", 60)
+    shown(trace, "steps", "-n", 5)
+    assert trace.json("steps")["loops"]
+
+
+def test_a_compiled_training_step(live):
+    trace = live.record(live.start(HERE / "compiled.py"), "--tensors", "--holders", "-d", 4).finish()
+    shown(trace, "leaks")
+    (site,) = trace.json("leaks")["sites"]
+    assert site["caller"]["file"] == str(HERE / "compiled.py")
+    assert site["holders"][0]["path"] == "__main__.kept[*]"
+    shown(trace, "report", "--sort", "category,phase")
+    rows = trace.json("report", "--sort", "category")["rows"]
+    assert {"gradient", "parameter", "optimizer_state", "activation"} <= {row["category"] for row in rows}
+    shown(trace, "steps", "-n", 5)
+    assert {step["growth_bytes"] for step in trace.json("steps")["loops"][0]["steps"]} == {64 * 512 * 4}
+
+
+@pytest.mark.parametrize("library", ["libjemalloc.so", "libtcmalloc.so"])
+def test_another_malloc(live, library):
+    preload = str(Path(TARGET_PYTHON).parent.parent / "allocators/lib" / library)
+    path = CASES / "loss_keeps_graph.py"
+    target = live.start(path, 100, env=os.environ | {"LD_PRELOAD": preload})
+    assert library in Path(f"/proc/{target.pid}/maps").read_text()
+    trace = live.record(target, "--holders", "-d", 3).finish()
+    assert "does not use glibc's malloc" in shown(trace, "leaks")
+    (site,) = trace.json("leaks")["sites"]
+    assert site["line"] == marked_line(path)
+    assert site["holders"][0]["path"].startswith("__main__.total -> grad_fn")
+
+
+def test_a_cpp_program_with_no_python(live, torch_folder, tmp_path):
+    link = [f"-L{torch_folder}/lib", f"-Wl,-rpath,{torch_folder}/lib", "-ltorch_cpu", "-lc10"]
+    tool(
+        "g++",
+        "-std=c++20",
+        "-O1",
+        "-g",
+        f"-I{torch_folder}/include",
+        HERE / "server.cpp",
+        "-o",
+        tmp_path / "server",
+        *link,
+    )
+    target = live.ready(live.keep(Started([tmp_path / "server"])))
+    trace = live.record(target, "--tensors", "-d", 3).finish()
+    shown(trace, "leaks")
+    report = trace.json("leaks")
+    (site,) = report["sites"]
+    assert (site["name"], site["line"], site["ops"][0]) == (
+        "handle",
+        marked_line(HERE / "server.cpp", "// KEPT"),
+        "aten::relu",
+    )
+    assert report["objects"][0]["name"] == "handle"
+    assert len(json.loads(output_of("census", "-p", target.pid, "--json"))["storages"]) > site["live_blocks"]
+
+
+def test_a_stripped_libtorch(live, torch_folder, tmp_path):
+    shutil.copytree(torch_folder, tmp_path / "torch", copy_function=os.symlink)
+    for name in ("libc10.so", "libtorch_cpu.so", "libtorch_python.so", "libtorch.so", "libtorch_global_deps.so"):
+        (tmp_path / "torch/lib" / name).unlink()
+        tool("strip", "--strip-all", torch_folder / "lib" / name, "-o", tmp_path / "torch/lib" / name)
+    path = CASES / "loss_keeps_graph.py"
+    target = live.start(path, 100, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert f"{tmp_path}/torch/lib/libtorch_cpu.so" in Path(f"/proc/{target.pid}/maps").read_text()
+    trace = live.record(target, "--tensors", "--holders", "-d", 3).finish()
+    assert "libtorch_cpu is stripped" in shown(trace, "leaks")
+    (site,) = trace.json("leaks")["sites"]
+    assert (site["line"], site["ops"][0][:6]) == (marked_line(path), "aten::")
+    assert site["holders"][0]["path"].startswith("__main__.total -> grad_fn")
