@@ -7,14 +7,12 @@ from tracer.capture import kernel
 from tracer.target.image import Inspector
 from tracer.target.process import LiveProcess
 
-RETURN_ZERO = bytes.fromhex("b700000000000000" + "9500000000000000")
-
 
 @contextlib.contextmanager
 def bare_probes(pid):
     with contextlib.closing(Inspector()) as inspector, contextlib.closing(LiveProcess(pid)) as process:
         c10 = inspector.image(process).c10
-        program = kernel.load_program("floor", kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI, RETURN_ZERO)
+        program = kernel.load_program("floor", kernel.UPROBE_PROGRAM, kernel.UPROBE_MULTI, kernel.EMPTY_PROGRAM)
         offsets = [probe.offset for probe in c10.probes]
         link = kernel.link_uprobes(program, f"/proc/self/fd/{c10.elf.file.fileno()}", pid, offsets, offsets)
     try:

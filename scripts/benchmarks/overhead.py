@@ -11,8 +11,9 @@ from pathlib import Path
 from benchmarks.floor import bare_probes
 from harness import Recording, Started
 
-OURS = {"record": [], "record --no-native": ["--no-native"], "record --ops": ["--ops"], "record --cpu": ["--cpu"]}
-OTHERS = ["floor", "profiler", "profiler-stacks", "memray", "memray-native", "py-spy"]
+_MODES = ("", "--no-native", "--sample-bytes 512k", "--ops", "--tensors", "--cpu")
+OURS = {f"record {mode}".strip(): mode.split() for mode in _MODES}
+OTHERS = ["floor", "profiler", "profiler-stacks", "profiler-shapes", "memray", "memray-native", "py-spy"]
 TOOLS = [*OURS, *OTHERS]
 WORKLOADS = {"mlp": 500, "convnet": 1000, "transformer": 1500}  # Milliseconds for each side of a pair.
 
@@ -38,8 +39,13 @@ def traced(tool, target, milliseconds, folder, facts):
         steps = target.ask("measure 700")["steps"]
         result = target.ask(f"measure {milliseconds}")
         facts["rss"] = max(facts.get("rss", 0), peak_rss(recording.pid))
-        totals = recording.stop().json("stat")
+        began = time.monotonic()
+        trace = recording.stop()
+        # As for the profilers, though the target does not wait for it.
+        result["seconds"] += time.monotonic() - began
+        totals = trace.json("stat")
         events = totals["allocations"] + totals["frees"] + 2 * (totals["ops"] or 0) + (totals["samples"] or 0)
+        events += 2 * (totals["tensors"] or 0)
         facts["hits"] = events / (steps + result["steps"])
         facts["lost"] = facts.get("lost", 0) + totals["lost_events"] + totals["losses"]["stacks"]
         return result
@@ -83,10 +89,10 @@ def run(folder, workloads, tools, pairs):
                     with_stop[tool].append(2 * mean_step(during) / (mean_step(before) + mean_step(after)))
         step = statistics.median(value for values in plain.values() for value in values)
         print(f"\n{workload}: {step * 1e3:.2f} ms a step untraced, {pairs} pairs")
-        print(" " * 22 + " median     quartiles  mean, with stop   hits  by hits  lost     RSS")
+        print(" " * 30 + " median     quartiles  mean, with stop   hits  by hits  lost     RSS")
         for tool in tools:
             low, median, high = statistics.quantiles(ratios[tool], method="inclusive")
-            line = f"  {tool:<20}{median:7.3f}{low:8.2f} {high:5.2f}{statistics.median(with_stop[tool]):17.2f}"
+            line = f"  {tool:<28}{median:7.3f}{low:8.2f} {high:5.2f}{statistics.median(with_stop[tool]):17.2f}"
             if known := facts[tool]:
                 if workload == "mlp" and tool != "record --cpu":
                     hit_seconds[tool] = (median - 1) * statistics.median(plain[tool]) / known["hits"]
@@ -100,8 +106,8 @@ def run(folder, workloads, tools, pairs):
 def attach_times(folder):
     target = start("mlp")
     try:
-        print("\nseconds from starting `record` to `attached`, and from Ctrl-C to its exit")
-        for tool in ("record", "record --ops"):
+        print("\nseconds from starting `record` to `attached`, from Ctrl-C to its exit, and on to the end of `leaks`")
+        for tool in ("record", "record --ops", "record --tensors"):
             environment = os.environ | {"TENSORSNOOP_CACHE_DIR": str(folder / f"cache-{tool}")}
             for state in ("first time", "later", "later"):
                 began = time.monotonic()
@@ -109,7 +115,10 @@ def attach_times(folder):
                 attached = time.monotonic() - began
                 target.ask("measure 1000")
                 began = time.monotonic()
-                recording.stop()
-                print(f"  {tool:<14}{state:<12}{attached:6.2f}{time.monotonic() - began:6.2f}", flush=True)
+                trace, stopped = recording.stop(), time.monotonic() - began
+                trace.text("leaks")
+                print(
+                    f"  {tool:<18}{state:<12}{attached:6.2f}{stopped:6.2f}{time.monotonic() - began:6.2f}", flush=True
+                )
     finally:
         target.kill()

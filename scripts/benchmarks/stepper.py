@@ -22,6 +22,7 @@ def profiler(name, folder):
         "none": contextlib.nullcontext,
         "profiler": lambda: torch.profiler.profile(profile_memory=True),
         "profiler-stacks": lambda: torch.profiler.profile(profile_memory=True, with_stack=True),
+        "profiler-shapes": lambda: torch.profiler.profile(profile_memory=True, with_stack=True, record_shapes=True),
         "memray": lambda: memray.Tracker(f"{folder}/memray"),
         "memray-native": lambda: memray.Tracker(f"{folder}/memray", native_traces=True),
     }[name]()

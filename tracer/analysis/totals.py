@@ -33,6 +33,7 @@ class Totals:
     older_frees: int = 0
     ops: int = 0
     samples: int = 0
+    tensors: int = 0
     interval: Interval | None = None  # Of the allocated bytes, where they are an estimate.
 
     def overall(self, measure: str) -> int:
@@ -80,6 +81,7 @@ def find_totals(view: View) -> Totals:
         sum(len(ops) for ops in view.rows("ops", "end_ns")) if view.definitions.recording.ops else 0,
         sum(map(len, view.rows("samples", "time_ns"))) if view.definitions.recording.cpu_hertz else 0,
     )
+    totals.tensors = sum(map(len, view.rows("tensors", "alloc_ns"))) if view.definitions.recording.tensors else 0
     totals.interval = variances.overall(totals.overall("allocated_bytes")) if view.is_estimate else None
     return totals
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import statistics
 import time
 
 from probes.layouts import Site
@@ -23,13 +24,13 @@ _ASSUMED_NS = 6000
 
 
 def _call_ns(name: str) -> float:
-    function, text, fastest = libc[name], ctypes.c_char_p(b"0"), float("inf")
+    function, text, rounds = libc[name], ctypes.c_char_p(b"0"), []
     for _ in range(_ROUNDS):
-        began = time.perf_counter_ns()
+        began = time.thread_time_ns()
         for _ in range(_CALLS):
             function(text, None, 0)
-        fastest = min(fastest, time.perf_counter_ns() - began)
-    return fastest / _CALLS
+        rounds.append(time.thread_time_ns() - began)
+    return statistics.median(rounds) / _CALLS
 
 
 def trap_ns(programs: Programs) -> int:

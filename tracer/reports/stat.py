@@ -23,6 +23,7 @@ class StatReport:
             "allocated_bytes_interval": totals.interval,
             "older_frees": totals.older_frees,
             "ops": totals.ops if self._view.definitions.recording.ops else None,
+            "tensors": totals.tensors if self._view.definitions.recording.tensors else None,
             "samples": totals.samples if self._view.definitions.recording.cpu_hertz else None,
             "devices": [
                 {"device": device_name(device), **sums, "peak_bytes": totals.levels[device].peak_bytes}
@@ -51,6 +52,8 @@ class StatReport:
         yield f"{totals.older_frees:>15,}  frees of blocks older than the recording"
         if view.definitions.recording.ops:
             yield f"{totals.ops:>15,}  op calls"
+        if view.definitions.recording.tensors:
+            yield f"{totals.tensors:>15,}  tensor objects made"
         if view.definitions.recording.cpu_hertz:
             yield f"{totals.samples:>15,}  clock samples"
         yield ""

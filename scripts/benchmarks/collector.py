@@ -1,0 +1,69 @@
+"""The probes' own run time by the kernel's statistics, and the collector's speed on one core."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.overhead import start
+from harness import Recording
+
+from tracer.capture import kernel
+from tracer.capture.options import Options
+from tracer.capture.session import Session
+from tracer.store.output import Output
+from tracer.store.writer import Writer
+from tracer.target.process import LiveProcess
+
+_ENABLE_STATISTICS = 32
+
+
+def probe_times(folder, target):
+    print("\nnanoseconds in the allocator's program for each hit on mlp, with the statistics' own 40 or so")
+    statistics = kernel.bpf(_ENABLE_STATISTICS, "I", 0)
+
+    def totals(pid):
+        texts = (path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir() if path.exists())
+        fields = [dict(line.split(":", 1) for line in text.splitlines()) for text in texts if "run_cnt" in text]
+        return [sum(int(each[name]) for each in fields) for name in ("run_time_ns", "run_cnt")]
+
+    for options in ([], ["--no-native"], ["--sample-bytes", "512k"]):
+        recording = Recording(folder / "trace", ["-p", target.pid, "--no-census", *options]).attached()
+        target.ask("measure 1500")
+        before = totals(recording.pid)
+        target.ask("measure 1500")
+        nanoseconds, hits = (after - earlier for earlier, after in zip(before, totals(recording.pid), strict=True))
+        recording.stop()
+        print(f"  record {' '.join(options):<20}{nanoseconds / hits:6.0f}", flush=True)
+    os.close(statistics)
+
+
+def collector_speed(folder, target):
+    print("\nthe collector alone, on a ring that mlp has filled")
+    for name in ("record", "ops", "tensors"):
+        options = Options(ring_bytes=256 << 20, census=False, ops=name != "record", tensors=name == "tensors")
+        with Session(options, lambda message: print(message, file=sys.stderr)) as session:
+            session.tree.follow(LiveProcess(target.pid), is_root=True)
+            while not session.tree.attached or session.tree.awaits_ops:
+                session.tree.update()
+            writer = Writer(Output(str(folder / "trace")), session.definitions, session.collector.checkpoint)
+            # The first round learns the stacks.
+            for milliseconds in (200, 2500):
+                target.ask(f"measure {milliseconds}")
+                events, size, began = session.collector.ring.pending, writer.size, time.thread_time()
+                for chunk in session.chunks(last=True):
+                    writer.write(chunk)
+            rate = events / (time.thread_time() - began) / 1e6
+            print(
+                f"  {name:<10}{rate:5.1f} million events a second, {(writer.size - size) / events:.1f} bytes each",
+                flush=True,
+            )
+
+
+def run(folder):
+    target = start("mlp")
+    try:
+        probe_times(folder, target)
+        collector_speed(folder, target)
+    finally:
+        target.kill()
