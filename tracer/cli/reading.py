@@ -13,7 +13,7 @@ from tracer.cli.output import DEFAULT_TRACE, json_option
 from tracer.cli.quantities import Moment, MomentType
 from tracer.model.devices import TYPE_NAMES
 from tracer.model.errors import Failure
-from tracer.store.reader import Trace
+from tracer.store.opening import open_traces
 
 
 def _devices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -39,7 +39,16 @@ def require_memory(view: View) -> None:
 def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the input and filter options, and calls the command with the View that they make."""
 
-    @click.option("-i", "--input", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace.")
+    @click.option(
+        "-i",
+        "--input",
+        "paths",
+        multiple=True,
+        default=[DEFAULT_TRACE],
+        type=click.Path(readable=False),
+        metavar="FILE",
+        help=f"A trace, a folder of them or a quoted pattern; repeat it for more.  [default: {DEFAULT_TRACE}]",
+    )
     @click.option(
         "--since",
         type=MomentType(),
@@ -61,7 +70,7 @@ def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
     @json_option
     @functools.wraps(command)
     def with_view(
-        path: str,
+        paths: tuple[str, ...],
         since: Moment | None,
         until: Moment | None,
         devices: tuple[str, ...],
@@ -71,7 +80,7 @@ def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
         debug_folders: tuple[str, ...],
         **options: Any,
     ) -> None:
-        with Trace(path) as trace:
+        with open_traces(paths) as trace:
             since_ns, until_ns = (m.resolve(trace.start_ns, trace.end_ns) if m else None for m in (since, until))
             if since_ns and until_ns and since_ns > until_ns:
                 raise click.UsageError("--since is later than --until")

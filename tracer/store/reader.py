@@ -1,17 +1,20 @@
 """Opens a trace, whole or not, and gives its chunks one at a time."""
 
+import errno
+import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
 
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
-from tracer.model.tables import ALLOCATION, ENDING, OPEN, Chunk, Source, State, Table, join, project, sorted_by, where
+from tracer.model.tables import ALLOCATION, ENDING, OPEN, Chunk, Source, State, Table, empty, join, project, where
 from tracer.store import blocks, columns, notes
 from tracer.store.blocks import Block, Damaged, Kind
+from tracer.store.lifetimes import BLOCKS, distinct_ids
 
 _MAX_BYTES = 1 << 56
 _MAX_WEIGHT = 1 << 40
@@ -21,9 +24,7 @@ class Trace:
     """Sees the file as it was when it was opened. Reading ends at the first damage, which `damage` names."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.definitions = Definitions()
-        self.damage: str | None = None
+        self._begin(path, [path], Definitions())
         self._checkpoints: list[Block] = []
         self._censuses: list[Block] = []
         self._descriptor = _open(path)
@@ -32,6 +33,15 @@ class Trace:
         except BaseException:
             self.close()
             raise
+
+    def _begin(self, path: str, paths: list[str], definitions: Definitions) -> None:
+        """All that a trace which is made of others shares with a file."""
+        self.path = path  # As reports name it.
+        self.paths = paths
+        self.definitions = definitions
+        self.damage: str | None = None
+        # Is told the time that reading has reached.
+        self.progress: Callable[[int], None] = lambda _: None
 
     def _index(self) -> None:
         self.size = self._whole_size = os.fstat(self._descriptor).st_size
@@ -62,6 +72,8 @@ class Trace:
             )
         self.start_ns = self._checkpoints[0].start_ns
         self._processes = np.array(sorted(self.definitions.processes), np.uint32)
+        for process in self.definitions.processes.values():
+            process.host = process.host or self.definitions.recording.host
 
     def __enter__(self) -> Self:
         return self
@@ -72,33 +84,56 @@ class Trace:
     def close(self) -> None:
         os.close(self._descriptor)
 
+    @property
+    def parts(self) -> Sequence["Trace"]:
+        """One for each recording, with this trace's clock and numbers."""
+        return [self]
+
     def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:
         """From the last checkpoint before `since_ns`. The first chunk has the blocks that were live there."""
-        earlier = [block for block in self._checkpoints if block.start_ns < since_ns]
-        block = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
-        try:
-            first, found = self._read(checkpoint, tables), self._found_later(checkpoint)
-            endings = project(where(found, found["end_ns"] != OPEN), ENDING)
-            found["end_ns"], found["state"] = OPEN, State.LIVE
-            if len(found) and (tables is None or "allocations" in tables):
-                first.tables["allocations"] = sorted_by(join([first["allocations"], found], ALLOCATION), "id")
-            yield first
-            for block in blocks.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size):
-                if block.kind == Kind.CHUNK:
-                    chunk = self._read(block, tables)
-                    if (due := endings["end_ns"] <= chunk.end_ns).any():
-                        chunk.tables["endings"] = join([chunk["endings"], endings[due]], ENDING)
-                        endings = endings[~due]
-                    yield chunk
-        except Damaged as damage:
-            self.damage = f"{damage} at byte {block.offset:,}"
-            self.end_ns = min(self.end_ns, block.start_ns)
+        chunks = self.stored_chunks(since_ns, tables)
+        if (first := next(chunks, None)) is None:
+            return
+        found = self.found_later(first.end_ns) if tables is None or tables & {*BLOCKS} else empty(ALLOCATION)
+        endings = project(where(found, found["end_ns"] != OPEN), ENDING)
+        found["end_ns"], found["state"] = OPEN, State.LIVE
+        if len(found) and (tables is None or "allocations" in tables):
+            first.tables["allocations"] = distinct_ids(join([first["allocations"], found], ALLOCATION))
+        yield first
+        for chunk in chunks:
+            if (due := endings["end_ns"] <= chunk.end_ns).any():
+                chunk.tables["endings"] = join([chunk["endings"], endings[due]], ENDING)
+                endings = endings[~due]
+            yield chunk
 
-    def _found_later(self, checkpoint: Block) -> Table:
-        """Blocks that were live at a checkpoint, and that a census found only after it was written."""
-        later = [self._read(block, None)["allocations"] for block in self._censuses if block.offset > checkpoint.offset]
-        rows = join(later, ALLOCATION)
-        return where(rows, rows["end_ns"] > checkpoint.end_ns)
+    def stored_chunks(self, since_ns: int, tables: frozenset[str] | None, after_ns: int = -1) -> Iterator[Chunk]:
+        """As `chunks`, but without what a census found later, and without those that end by `after_ns`."""
+        earlier = [block for block in self._checkpoints if block.start_ns < min(since_ns, self.end_ns + 1)]
+        block = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
+        rest = blocks.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
+        try:
+            for block in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
+                if block.end_ns > after_ns:
+                    self.progress(block.end_ns)
+                    yield self._read(block, tables)
+        except Damaged as damage:
+            self._note(damage, block)
+
+    def found_later(self, time_ns: int) -> Table:
+        """Blocks that were live at a time, and that a census found only after it."""
+        found = []
+        for block in self._censuses:
+            try:
+                found += [self._read(block, None)["allocations"]] if block.end_ns > time_ns else []
+            except Damaged as damage:
+                self._note(damage, block)
+                break
+        rows = join(found, ALLOCATION)
+        return where(rows, rows["end_ns"] > time_ns)
+
+    def _note(self, damage: Damaged, block: Block) -> None:
+        self.damage = f"{damage} at byte {block.offset:,}"
+        self.end_ns = min(self.end_ns, block.start_ns)
 
     def _read(self, block: Block, wanted: frozenset[str] | None) -> Chunk:
         tables = columns.decode(blocks.unpack(self._descriptor, block), wanted)
@@ -143,8 +178,12 @@ def _open(path: str) -> int:
             "Make one with `sudo tensorsnoop record -p PID`, or name one with -i.",
         ) from None
     except OSError as error:
+        advice = {
+            errno.EACCES: "A trace is private to the user who recorded it.",
+            errno.EMFILE: "Name fewer traces, or raise `ulimit -n`.",
+        }
         raise Failure(
-            f"cannot read {path}: {error.strerror}", "A trace is private to the user who recorded it."
+            f"cannot read {path}: {error.strerror}", advice.get(error.errno or 0, "Name a trace with -i.")
         ) from None
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
