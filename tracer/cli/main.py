@@ -3,11 +3,14 @@
 import importlib
 import io
 import os
+import select
 import sys
+from typing import Any
 
 import click
 
 from tracer.cli.output import say
+from tracer.cli.pager import no_pager_option
 from tracer.model.errors import Failure
 
 COMMANDS = (
@@ -15,6 +18,24 @@ COMMANDS = (
     *("leaks", "peak", "report", "steps", "stat", "script", "diff", "query", "export"),
     *("tls", "doctor"),
 )
+_NEVER_PAGED = ("record", "top", "agent", "export", "doctor")
+_COMPLETION = """\b
+For completion, add one of these to the shell's start-up file:
+  eval "$(_TENSORSNOOP_COMPLETE=bash_source tensorsnoop)"
+  eval "$(_TENSORSNOOP_COMPLETE=zsh_source tensorsnoop)"
+  _TENSORSNOOP_COMPLETE=fish_source tensorsnoop | source
+"""
+
+
+def _discard_output() -> None:
+    """Output that could not be written would fail again as Python exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _has_lost_its_reader() -> bool:
+    poll = select.poll()
+    poll.register(1, 0)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
 class _Commands(click.Group):
@@ -27,10 +48,29 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = getattr(importlib.import_module(f"tracer.cli.{cmd_name}"), cmd_name)
+        if cmd_name not in _NEVER_PAGED and no_pager_option not in command.params:
+            command.params.append(no_pager_option)
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        """`| head` is no error. Any other broken pipe is one, which click would keep quiet about."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError as error:
+            if not _has_lost_its_reader():
+                raise Failure("a pipe was closed early", "Set TENSORSNOOP_DEBUG=1 to see which.") from error
+            ctx.exit()
+        finally:
+            if _has_lost_its_reader():
+                _discard_output()
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+@click.group(
+    cls=_Commands,
+    params=[no_pager_option],
+    epilog=_COMPLETION,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="tensorsnoop", prog_name="tensorsnoop")
 def tensorsnoop() -> None:
     """Find which line of a running PyTorch program allocates each tensor, and what leaks.
@@ -52,6 +92,5 @@ def main() -> None:
         if os.environ.get("TENSORSNOOP_DEBUG"):
             raise
         say(f"error: {error}")
-        # Output that could not be written would fail again as Python exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _discard_output()
         sys.exit(1)

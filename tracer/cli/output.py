@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import click
 
+from tracer.cli import pager, progress
+from tracer.cli.colour import coloured, wants_colour
 from tracer.reports.text import clean
 
 DEFAULT_TRACE = "tensorsnoop.data"
@@ -27,14 +30,24 @@ class Report(Protocol):
 
 
 def say(message: str) -> None:
+    line = f"tensorsnoop: {clean(message)}"
     # A recording must outlive its terminal.
     with contextlib.suppress(OSError):
-        print(f"tensorsnoop: {clean(message)}", file=sys.stderr, flush=True)
+        progress.make_way()
+        print(coloured(line) if wants_colour(sys.stderr) else line, file=sys.stderr, flush=True)
+
+
+def _finished(lines: Iterable[str]) -> Iterator[str]:
+    # What goes into a pipe may come out on the terminal, where a bar would be drawn over it.
+    is_unseen, has_colour = os.path.isfile("/dev/stdout"), wants_colour(sys.stdout)
+    for number, line in enumerate(map(clean, lines)):
+        if number == 0 and not is_unseen:
+            progress.make_way(for_good=True)
+        yield f"{coloured(line) if has_colour else line}\n"
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    sys.stdout.writelines(f"{clean(line)}\n" for line in lines)
-    sys.stdout.flush()
+    pager.write(_finished(lines))
 
 
 def print_report(report: Report, as_json: bool) -> None:

@@ -1,19 +1,24 @@
 """What the commands that read a trace have in common."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+import resource
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import click
 
 from tracer.analysis.view import Selection, View
+from tracer.cli import progress
 from tracer.cli.debug_info import add_debug_info, debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, json_option
 from tracer.cli.quantities import Moment, MomentType
 from tracer.model.devices import TYPE_NAMES
 from tracer.model.errors import Failure
 from tracer.store.opening import open_traces
+from tracer.store.reader import Trace
 
 
 def _devices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -36,6 +41,56 @@ def require_memory(view: View) -> None:
         raise Failure(f"{view.trace.path} has clock samples only", "Record again without --cpu, or add --memory.")
 
 
+@dataclass(frozen=True)
+class Filters:
+    since: Moment | None
+    until: Moment | None
+    devices: tuple[str, ...]
+    pids: tuple[int, ...]
+    tids: tuple[int, ...]
+
+    def selection(self, trace: Trace) -> Selection:
+        since_ns, until_ns = (m.resolve(trace.start_ns, trace.end_ns) if m else None for m in (self.since, self.until))
+        if since_ns and until_ns and since_ns > until_ns:
+            raise click.UsageError("--since is later than --until")
+        return Selection(since_ns, until_ns, self.devices, self.pids, self.tids)
+
+
+def takes_filters(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the filter options, and passes them as `filters`."""
+
+    @click.option(
+        "--since", type=MomentType(), help="From this time after the start (2.5, 90s) or before the end (-1m)."
+    )
+    @click.option("--until", type=MomentType(), help="Up to this time. @N is a time as --json prints it.")
+    @click.option(
+        "--device",
+        "devices",
+        multiple=True,
+        callback=_devices,
+        shell_complete=lambda _, __, typed: [name for name in TYPE_NAMES if name.startswith(typed)],
+        metavar="DEVICE",
+        help="Only cpu, cuda, cuda:0...",
+    )
+    @click.option("--pid", "pids", multiple=True, callback=_ids, metavar="PIDS", help="Only these processes.")
+    @click.option("--tid", "tids", multiple=True, callback=_ids, metavar="TIDS", help="Only these threads.")
+    @functools.wraps(command)
+    def with_filters(**options: Any) -> None:
+        filters = Filters(*(options.pop(field.name) for field in fields(Filters)))
+        command(filters=filters, **options)
+
+    return with_filters
+
+
+def open_input(paths: Sequence[str], bar: progress.Bar, label: str = "reading") -> Trace:
+    # Every file stays open, so that an agent cannot remove it meanwhile, and a folder may hold thousands.
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    trace = open_traces(paths, lambda fraction: bar.update("opening", fraction))
+    progress.follow(trace, bar, label)
+    return trace
+
+
 def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the input and filter options, and calls the command with the View that they make."""
 
@@ -45,47 +100,23 @@ def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
         "paths",
         multiple=True,
         default=[DEFAULT_TRACE],
+        show_default=True,
         type=click.Path(readable=False),
         metavar="FILE",
-        help=f"A trace, a folder of them or a quoted pattern; repeat it for more.  [default: {DEFAULT_TRACE}]",
+        help="A trace, a folder of them or a quoted pattern. Repeat it for more.",
     )
-    @click.option(
-        "--since",
-        type=MomentType(),
-        help="From this time after the start (2.5, 90s) or before the end (-1m).",
-    )
-    @click.option("--until", type=MomentType(), help="Up to this time. @N is a time as --json prints it.")
-    @click.option(
-        "--device",
-        "devices",
-        multiple=True,
-        callback=_devices,
-        metavar="DEVICE",
-        help="Only cpu, cuda, cuda:0...",
-    )
-    @click.option("--pid", "pids", multiple=True, callback=_ids, metavar="PIDS", help="Only these processes.")
-    @click.option("--tid", "tids", multiple=True, callback=_ids, metavar="TIDS", help="Only these threads.")
+    @takes_filters
     @click.option("--native", "plumbing", is_flag=True, help="Show the interpreter's and dispatcher's frames too.")
     @debug_dir_option
     @json_option
     @functools.wraps(command)
     def with_view(
-        paths: tuple[str, ...],
-        since: Moment | None,
-        until: Moment | None,
-        devices: tuple[str, ...],
-        pids: tuple[int, ...],
-        tids: tuple[int, ...],
-        plumbing: bool,
-        debug_folders: tuple[str, ...],
-        **options: Any,
+        paths: tuple[str, ...], filters: Filters, plumbing: bool, debug_folders: tuple[str, ...], **options: Any
     ) -> None:
-        with open_traces(paths) as trace:
-            since_ns, until_ns = (m.resolve(trace.start_ns, trace.end_ns) if m else None for m in (since, until))
-            if since_ns and until_ns and since_ns > until_ns:
-                raise click.UsageError("--since is later than --until")
+        with progress.bar() as bar, open_input(paths, bar) as trace:
+            selection = filters.selection(trace)
             if debug_folders:
                 add_debug_info(trace.definitions, debug_folders)
-            command(View(trace, Selection(since_ns, until_ns, devices, pids, tids), plumbing), **options)
+            command(View(trace, selection, plumbing), **options)
 
     return with_view

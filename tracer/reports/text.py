@@ -61,14 +61,24 @@ def chain(stack: Stack) -> str:
     return " > ".join(filter(None, (stack.node, *(stack.ops or ()))))
 
 
+def _width(cell: str) -> int:
+    if cell.isascii():
+        return len(cell)
+    # Importing it is not worth the time until a name needs it.
+    from rich.cells import cell_len
+
+    return cell_len(cell)
+
+
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
     """The first `numbers` columns are set to the right. The titles come first, as a comment."""
     cells = [list(titles), *([clean(cell) for cell in row] for row in rows)]
-    widths = [max(len(row[column]) for row in cells) for column in range(len(titles))]
+    widths = [max(_width(row[column]) for row in cells) for column in range(len(titles))]
 
     def line(row: list[str]) -> Iterator[str]:
         for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            yield cell.rjust(width) if column < numbers else cell.ljust(width)
+            padding = " " * (width - _width(cell))
+            yield padding + cell if column < numbers else cell + padding
 
     return [("  " if index else "# ") + "  ".join(line(row)).rstrip() for index, row in enumerate(cells)]
 

@@ -3,7 +3,7 @@
 import contextlib
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tracer.model.errors import Failure
 from tracer.store.merged import Merged
@@ -33,10 +33,11 @@ def _expand(name: str) -> Iterator[str]:
         yield from files
 
 
-def _open_each(names: list[str], left_out: list[Failure]) -> Iterator[Trace]:
+def _open_each(names: list[str], left_out: list[Failure], progress: Callable[[float], None]) -> Iterator[Trace]:
     """One bad file in a folder, or one that an agent has just removed, does not hide the others."""
     paths = {os.path.realpath(path): path for name in names for path in _expand(name)}
-    for path in paths.values():
+    for number, path in enumerate(paths.values()):
+        progress(number / len(paths))
         try:
             yield Trace(path)
         except Failure as failure:
@@ -45,13 +46,13 @@ def _open_each(names: list[str], left_out: list[Failure]) -> Iterator[Trace]:
             left_out.append(failure)
 
 
-def open_traces(paths: Path | Iterable[Path]) -> Trace:
+def open_traces(paths: Path | Iterable[Path], progress: Callable[[float], None] = lambda _: None) -> Trace:
     """Files, folders of *.data files and glob patterns, as one trace in which no file's events count twice."""
     names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     recordings: dict[tuple[str, int], Rotation] = {}
     files, left_out = [], list[Failure]()
     with contextlib.ExitStack() as opened:
-        for file in _open_each(names, left_out):
+        for file in _open_each(names, left_out, progress):
             files.append(opened.enter_context(file))
             key = file.definitions.recording.host, file.definitions.recording.start_ns
             if key in recordings:
