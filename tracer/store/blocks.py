@@ -1,5 +1,6 @@
 """The framing of a trace: a header, then checksummed and compressed blocks. See docs/format.md."""
 
+import contextlib
 import enum
 import os
 import struct
@@ -61,15 +62,38 @@ def scan(descriptor: int, offset: int, size: int) -> Iterator[Block]:
         yield block
 
 
-def unpack(descriptor: int, block: Block) -> bytes:
-    if max(block.size, block.raw_size) > MAX_RAW_BYTES:
-        raise Damaged("a block is impossibly large")
-    payload = os.pread(descriptor, block.size, block.offset)
-    if zlib.crc32(payload) != block.checksum:
-        raise Damaged("a block fails its checksum")
+class Payload:
+    """Decompresses only as far as it is read: a pass over one small table need not pay for the large ones."""
+
+    def __init__(self, descriptor: int, block: Block) -> None:
+        if max(block.size, block.raw_size) > MAX_RAW_BYTES:
+            raise Damaged("a block is impossibly large")
+        payload = os.pread(descriptor, block.size, block.offset)
+        if zlib.crc32(payload) != block.checksum:
+            raise Damaged("a block fails its checksum")
+        with _decompressing():
+            if zstandard.frame_content_size(payload) != block.raw_size:
+                raise Damaged("a block is not the size that it claims")
+        self.size = block.raw_size
+        self._stream = zstandard.ZstdDecompressor().stream_reader(payload)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Offsets must not go back."""
+        with _decompressing():
+            if self._stream.tell() <= offset <= offset + count <= self.size:
+                self._stream.seek(offset)
+                if len(raw := self._stream.read(count)) == count:
+                    return raw
+        raise Damaged("a block is shorter than its contents")
+
+
+@contextlib.contextmanager
+def _decompressing() -> Iterator[None]:
     try:
-        if zstandard.frame_content_size(payload) != block.raw_size:
-            raise Damaged("a block is not the size that it claims")
-        return zstandard.decompress(payload)
+        yield
     except zstandard.ZstdError as error:
         raise Damaged(f"a block does not decompress ({error})") from None
+
+
+def unpack(descriptor: int, block: Block) -> bytes:
+    return Payload(descriptor, block).read(0, block.raw_size)

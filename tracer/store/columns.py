@@ -3,11 +3,13 @@
 import json
 import struct
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracer.model.tables import LAYOUTS, OPEN, Table
-from tracer.store.blocks import MAX_RAW_BYTES, Damaged
+from tracer.store.blocks import MAX_RAW_BYTES, Damaged, Payload
 
 _LENGTH = struct.Struct("<I")
 _STEPS = "steps"
@@ -30,9 +32,9 @@ _CODINGS = {
 
 
 def encode(tables: Mapping[str, Table]) -> bytes:
-    """A column that has only its default is left out."""
+    """A column that has only its default is left out. Small tables come first, where they are cheap to reach."""
     index, parts = [], []
-    for name, table in tables.items():
+    for name, table in sorted(tables.items(), key=lambda item: item[1].nbytes):
         columns = []
         for column in table.dtype.names or ():
             values, coding = table[column], _CODINGS.get((name, column))
@@ -50,30 +52,41 @@ def encode(tables: Mapping[str, Table]) -> bytes:
     return b"".join([_LENGTH.pack(len(text)), text, *parts])
 
 
-def decode(raw: bytes, wanted: frozenset[str] | None = None) -> dict[str, Table]:
+def _numbers(raw: bytes, rows: int, kind: np.dtype[Any]) -> NDArray[Any]:
+    """From bytes grouped by position. Most of the high ones are all zero."""
+    planes = np.frombuffer(raw, np.uint8).reshape(kind.itemsize, rows)
+    values = np.zeros((rows, kind.itemsize), np.uint8)
+    for position in np.flatnonzero(planes.max(axis=1)).tolist():
+        values[:, position] = planes[position]
+    return values.view(kind).reshape(rows)
+
+
+def decode(payload: Payload, wanted: frozenset[str] | None = None) -> dict[str, Table]:
     """Tables and columns that this version does not know are skipped."""
     try:
-        at = _LENGTH.size + _LENGTH.unpack_from(raw)[0]
-        tables = {}
-        for name, rows, columns in json.loads(raw[_LENGTH.size : at]):
-            if not 0 < rows <= min(len(raw), MAX_RAW_BYTES // 32):
+        (length,) = _LENGTH.unpack(payload.read(0, _LENGTH.size))
+        at, tables = _LENGTH.size + length, {}
+        for name, rows, columns in json.loads(payload.read(_LENGTH.size, length)):
+            if not 0 < rows <= min(payload.size, MAX_RAW_BYTES // 32):
                 raise ValueError("impossible number of rows")
-            table = None
+            table, decoded = None, dict[str, NDArray[Any]]()
             if name in LAYOUTS and (wanted is None or name in wanted):
                 table = tables[name] = np.zeros(rows, LAYOUTS[name])
                 for column in _DEFAULTS.keys() & set(table.dtype.names or ()):
                     table[column] = _DEFAULTS[column]
             for column, width, coding in columns:
-                planes = np.frombuffer(raw, np.uint8, rows * width, at).reshape(width, rows)
-                at += rows * width
+                start, at = at, at + rows * width
+                if not start < at <= payload.size:
+                    raise ValueError("a column does not fit")
                 if table is None or column not in (table.dtype.names or ()):
                     continue
-                values = np.stack(list(planes[:8]), axis=1).view(table.dtype[column]).reshape(rows)
+                values = _numbers(payload.read(start, at - start), rows, table.dtype[column])
                 if coding == _STEPS:
                     values = np.cumsum(values)
                 elif coding:
-                    values = np.where(values == OPEN, OPEN, values + table[coding])
-                table[column] = values
+                    origins = decoded[coding] if coding in decoded else table[coding]
+                    values = np.where(values == OPEN, OPEN, values + origins)
+                table[column] = decoded[column] = values
         return tables
     except (ValueError, TypeError, IndexError, OverflowError, RecursionError, struct.error) as error:
         raise Damaged(f"a table is malformed ({error})") from None

@@ -136,7 +136,7 @@ class Trace:
         self.end_ns = min(self.end_ns, block.start_ns)
 
     def _read(self, block: Block, wanted: frozenset[str] | None) -> Chunk:
-        tables = columns.decode(blocks.unpack(self._descriptor, block), wanted)
+        tables = columns.decode(blocks.Payload(self._descriptor, block), wanted)
         for table in tables.values():
             self._validate(table, block)
         return Chunk(block.start_ns, block.end_ns, tables)
@@ -159,7 +159,8 @@ class Trace:
             "end_ns": (earliest, OPEN if "alloc_ns" in names else block.end_ns),
         }
         for name in set(names) & set(bounds):
-            if not bounds[name][0] <= table[name].min() <= table[name].max() <= bounds[name][1]:
+            values = np.ascontiguousarray(table[name])
+            if not bounds[name][0] <= values.min() <= values.max() <= bounds[name][1]:
                 raise Damaged(f"a block has an impossible {name}")
         if "id" in names and not (np.diff(table["id"]) > 0).all():
             raise Damaged("a block's IDs are out of order")
