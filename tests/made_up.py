@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from tracer.cli.main import tensorsnoop
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
+from tracer.model.errors import Failure
 from tracer.model.tables import ALLOCATION, ENDING, LAYOUTS, OPEN, Chunk, State, project
 from tracer.store.output import Output
 from tracer.store.writer import Writer
@@ -122,12 +123,15 @@ class Job:
 
 def call(*arguments):
     """The command, without the cost of a process."""
-    return CliRunner().invoke(tensorsnoop, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(tensorsnoop, list(map(str, arguments)))
+    if not isinstance(result.exception, SystemExit | Failure | None):
+        raise result.exception
+    return result
 
 
 def printed(*arguments):
     result = call(*arguments)
-    assert result.exit_code == 0, result.stderr
+    assert result.exit_code == 0, result.stderr or result.exception
     return result.stdout
 
 

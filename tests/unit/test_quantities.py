@@ -1,7 +1,7 @@
 import click
 import pytest
 
-from tracer.cli.quantities import MomentType, Seconds, Size
+from tracer.cli.quantities import MomentType, Seconds, Size, SpanType
 
 
 @pytest.mark.parametrize(
@@ -17,12 +17,30 @@ def test_times(typed, seconds):
     assert Seconds().convert(typed, None, None) == seconds
 
 
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("1m30s", 90), ("1h 30m", 5400), ("2 minutes", 120), ("1d2h3m4.5s", 93784.5), ("1M30S", 90)]
+)
+def test_times_in_several_units(typed, seconds):
+    assert Seconds().convert(typed, None, None) == seconds
+
+
+@pytest.mark.parametrize("typed", ["1m30", "30s1m", "1m1m", "1m,30s", "m", "0", "1.2.3s", "5%"])
+def test_ambiguous_times_are_refused(typed):
+    with pytest.raises(click.BadParameter):
+        Seconds().convert(typed, None, None)
+
+
+@pytest.mark.parametrize(("typed", "ends"), [("1ns..-1ns", [101, 199]), ("..@150", [None, 150]), ("0..", [100, None])])
+def test_ranges(typed, ends):
+    assert [end and end.resolve(100, 200) for end in SpanType().convert(typed, None, None)] == ends
+
+
 @pytest.mark.parametrize(("typed", "moment"), [("2ns", 102), ("-30ns", 170), ("@150", 150)])
 def test_moments(typed, moment):
     assert MomentType().convert(typed, None, None).resolve(100, 200) == moment
 
 
-@pytest.mark.parametrize("kind", [Size(), Seconds(), MomentType()])
+@pytest.mark.parametrize("kind", [Size(), Seconds(), MomentType(), SpanType()])
 @pytest.mark.parametrize("typed", ["", "nan", "inf", "1,5", "1e9", "5 parsecs", "9" * 400])
 def test_anything_else_is_wrong_usage(kind, typed):
     with pytest.raises(click.BadParameter):
