@@ -46,6 +46,13 @@ def _open_each(names: list[str], left_out: list[Failure], progress: Callable[[fl
             left_out.append(failure)
 
 
+def _missing(rotation: Rotation) -> Iterator[str]:
+    if gaps := list(rotation.gaps()):
+        seconds = sum(file.start_ns - start_ns for start_ns, file in gaps) / 1e9
+        places = f"before {gaps[0][1].path}" + (f" and {len(gaps) - 1:,} more" if gaps[1:] else "")
+        yield f"{seconds:,.2f} s are in no file ({places}): totals are too low, and blocks that went then are unknown"
+
+
 def open_traces(paths: Path | Iterable[Path], progress: Callable[[float], None] = lambda _: None) -> Trace:
     """Files, folders of *.data files and glob patterns, as one trace in which no file's events count twice."""
     names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
@@ -62,11 +69,7 @@ def open_traces(paths: Path | Iterable[Path], progress: Callable[[float], None] 
         if not files:
             raise left_out[0] if left_out else Failure("no trace was named", "Name a file, a folder or a pattern.")
         for rotation in recordings.values():
-            rotation.definitions.recording.warnings += [
-                f"the {(file.start_ns - start_ns) / 1e9:,.1f} s before {file.path} are in no file;"
-                " blocks that went then count as unknown"
-                for start_ns, file in rotation.gaps()
-            ]
+            rotation.definitions.recording.warnings += _missing(rotation)
         first, *others = recordings.values()
         trace = Merged([first, *others]) if others else first if len(files) > 1 else files[0]
         if len(files) > 1:
