@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracer.analysis.grouping import group
 from tracer.analysis.peak import find_peak, live_at
@@ -68,7 +69,7 @@ def in_steps(view: View) -> list[Stretch]:
     return stretches
 
 
-def _add(rates: Rates, rows: Table, **amounts: np.typing.NDArray[np.number]) -> None:
+def _add(rates: Rates, rows: Table, **amounts: NDArray[np.number]) -> None:
     stacks, codes = group([rows["stack"]])
     for measure, values in amounts.items():
         for (stack,), total in zip(stacks, np.bincount(codes, values).tolist(), strict=True):
@@ -95,7 +96,7 @@ def find_rates(view: View, stretches: list[Stretch], with_op_times: bool) -> Rat
         for stack, amounts in sums.by_stack.items():
             for measure, amount in amounts.items():
                 rates.by_stack[stack][measure] += amount / stretch.units
-        for name, times in find_op_times(stretch.view) if with_op_times else ():
+        for name, _, times in find_op_times(stretch.view) if with_op_times else ():
             rates.op_ns[name] += times["self_ns"] / stretch.units
             rates.op_calls[name] += times["calls"] / stretch.units
         rates.unit_ns += (stretch.view.end_ns - stretch.view.start_ns) / stretch.units / len(stretches)
