@@ -27,9 +27,9 @@ def group(columns: Sequence[NDArray[np.integer]]) -> tuple[list[Key], Integers]:
     if not len(codes):
         return [], codes
     for column in columns:
-        values = column.astype(np.int64)
+        values = np.ascontiguousarray(column)
         if (values != values[0]).any():
-            ranks, distinct = _ranks(values)
+            ranks, distinct = _ranks(values.astype(np.int64, copy=False))
             codes, count = _ranks(codes * distinct + ranks) if count > 1 else (ranks, distinct)
     examples = np.empty(count, np.int64)
     examples[codes] = np.arange(len(codes))

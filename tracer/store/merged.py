@@ -27,25 +27,28 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class _Part(Trace):
-    """One recording, with the common clock and numbers."""
+    """One recording and its own processes, with the common clock and numbers."""
 
     def __init__(self, alignment: Alignment, numbering: Numbering, common: Definitions) -> None:
         self.own, self.boot, self._shift_ns = alignment
-        self._begin(self.own.path, self.own.paths, common)
         self._numbers = numbering.add(self.own.definitions, self._shift_ns, self.boot)
         self.processes = {number: common.processes[number] for number in self._numbers.processes.values()}
+        recording = self.own.definitions.recording
+        recording = dataclasses.replace(recording, start_ns=recording.start_ns + self._shift_ns)
+        self._begin(
+            self.own.path, self.own.paths, dataclasses.replace(common, recording=recording, processes=self.processes)
+        )
+        self.size, self.version = self.own.size, self.own.version
         self.start_ns, self.end_ns = self.own.start_ns + self._shift_ns, self.own.end_ns + self._shift_ns
 
     def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:
-        kept = self.definitions.recording.cpu_hertz / max(1, self.own.definitions.recording.cpu_hertz)
         for chunk in self.own.chunks(since_ns - self._shift_ns, tables):
-            if kept < 1 and len(samples := chunk["samples"]):
-                # By a hash of its time, so that every pass keeps the same ones.
-                lots = samples["time_ns"].astype(np.uint64) * _GOLDEN_RATIO
-                chunk.tables["samples"] = where(samples, lots < kept * 2.0**64)
             for rows in chunk.tables.values():
                 self._numbers.apply(rows)
             yield Chunk(chunk.start_ns + self._shift_ns, chunk.end_ns + self._shift_ns, chunk.tables)
+
+    def close(self) -> None:
+        self.own.close()
 
 
 class Merged(Trace):
@@ -60,7 +63,7 @@ class Merged(Trace):
         self.start_ns = min(part.start_ns for part in self._parts)
         self.end_ns = max(part.end_ns for part in self._parts)
         self.size, self.version = sum(trace.size for trace in traces), max(trace.version for trace in traces)
-        common.recording = _combined([part.own.definitions.recording for part in self._parts])
+        common.recording = _combined([part.definitions.recording for part in self._parts])
         common.recording.warnings += self._caveats()
         for part in self._parts:
             self._confine(part)
@@ -72,7 +75,7 @@ class Merged(Trace):
 
     def close(self) -> None:
         for part in self._parts:
-            part.own.close()
+            part.close()
 
     def _look_for_damage(self) -> None:
         self.damage = "; ".join(filter(None, (part.own.damage for part in self._parts))) or None
@@ -91,7 +94,7 @@ class Merged(Trace):
 
     def _caveats(self) -> Iterator[str]:
         parts = self._parts
-        if len(hosts := {part.own.definitions.recording.host for part in parts}) > 1:
+        if len(hosts := {part.definitions.recording.host for part in parts}) > 1:
             yield f"{len(hosts)} hosts are aligned by their wall clocks, and devices of the same name are added up"
         first_end_ns = min(part.end_ns for part in parts)
         if any(part.start_ns > first_end_ns and any(p.has_census for p in part.processes.values()) for part in parts):
@@ -120,14 +123,19 @@ class Merged(Trace):
         return min((other.start_ns for other in self._parts if other.start_ns > part.end_ns), default=None)
 
     def _stream(self, part: _Part, since_ns: int, tables: frozenset[str] | None) -> Iterator[Chunk]:
+        kept = self.definitions.recording.cpu_hertz / max(1, part.definitions.recording.cpu_hertz)
         for index, chunk in enumerate(part.chunks(since_ns, tables)):
+            if kept < 1 and len(samples := chunk["samples"]):
+                # By a hash of its time, so that every pass keeps the same ones.
+                lots = samples["time_ns"].astype(np.uint64) * _GOLDEN_RATIO
+                chunk.tables["samples"] = where(samples, lots < kept * 2.0**64)
             # As within one recording, what a census found was there before everything else.
             for name, _ in (BLOCKS, OBJECTS) if index == 0 else ():
                 rows = chunk[name]
                 rows["alloc_ns"][rows["census"] != 0] = self.start_ns - 1
             yield chunk
         last = Chunk(part.end_ns, part.end_ns)
-        if self.definitions.recording.budget and not part.own.definitions.recording.budget:
+        if self.definitions.recording.budget and not part.definitions.recording.budget:
             last.tables["windows"] = self._whole_windows(part)
         if (replaced_ns := self._replaced_ns(part)) and (tables is None or tables & LIFETIME_TABLES):
             if part not in self._survivors:

@@ -86,7 +86,7 @@ class Trace:
 
     @property
     def parts(self) -> Sequence["Trace"]:
-        """One for each recording, with this trace's clock and numbers."""
+        """One for each recording, with its own options and processes, and this trace's clock and numbers."""
         return [self]
 
     def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:
