@@ -105,14 +105,18 @@ def test_samples_count_for_what_they_stand_for(write):
     assert "the figures of B are estimates from samples" in diff["notes"]
 
 
-def test_only_the_rank_with_a_budget_is_scaled_up(tmp_path, write):
+def test_only_the_rank_with_a_budget_is_scaled_up_and_its_peak_is_unknown(tmp_path, write):
     (tmp_path / "ranks").mkdir()
     budgeted = training(host="b", options={"budget": 0.01})
     budgeted.blocks = [block for block in budgeted.blocks if block.born < 50]
     budgeted.tables["windows"] = rows("windows", start_ns=[budgeted.at(0)], end_ns=[budgeted.at(50)], process=[1])
     for job in (training(), budgeted):
         job.write(tmp_path / "ranks" / f"{job.host}.data")
-    assert compared(*write(training()), tmp_path / "ranks")["totals"]["count"] == {"a": 300, "b": 600, "change": 300}
+    paths = [*write(training()), tmp_path / "ranks"]
+    totals = compared(*paths)["totals"]
+    assert totals["count"] == {"a": 300, "b": 600, "change": 300}
+    assert totals["growth_bytes"] is totals["peak_bytes"] is None
+    assert [call("diff", *paths, "-t", limit).exit_code for limit in ("50%", "peak=50%")] == [3, 1]
 
 
 def test_op_time_is_compared_where_both_have_it(write):

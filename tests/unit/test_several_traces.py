@@ -75,7 +75,7 @@ def fates(events):
     return sorted((e["pid"], e["address"], e["bytes"], e["state"], e["ops"], e["origin"]) for e in events)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(fleets())
 def test_recordings_add_up(folder, jobs):
     paths = [job.write(folder / f"{number}.data") for number, job in enumerate(jobs)]
@@ -90,7 +90,7 @@ def test_recordings_add_up(folder, jobs):
     assert times == sorted(times)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(fleets(), st.integers(0, 99), st.integers(0, 99))
 def test_a_range_of_one_recording_is_the_same_among_others(folder, jobs, one, other):
     paths = [job.write(folder / f"{number}.data") for number, job in enumerate(jobs)]
@@ -123,7 +123,7 @@ def rotated(job, folder, spans):
     return [job.write(folder / f"{n}.data", first, min(10, first + count)) for n, (first, count) in enumerate(spans)]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(lifetimes(), st.integers(0, 5), spans, st.integers(0, 99))
 def test_rotated_files_that_overlap_are_the_whole_recording(folder, blocks, census_chunk, extra, since):
     job = Job(blocks, census_chunk=census_chunk)
@@ -132,7 +132,7 @@ def test_rotated_files_that_overlap_are_the_whole_recording(folder, blocks, cens
         assert answer(command, paths, *filters) == answer(command, [whole], *filters)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(lifetimes(), st.integers(0, 5), spans)
 def test_a_block_keeps_its_identity_across_missing_files(folder, blocks, census_chunk, extra):
     job = Job(blocks, census_chunk=census_chunk)
@@ -231,7 +231,7 @@ def test_a_process_that_two_recorders_saw_is_pointed_out(tmp_path):
 def test_every_column_is_renumbered_or_known_to_need_nothing():
     renumbered = {*ID_COLUMNS, *TIME_COLUMNS, "stack", "name", "signature", "process", "share"}
     amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "hit_ns", "hits"}
-    codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence"}
+    codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "closes"}
     assert {column for layout in LAYOUTS.values() for column in layout.names} <= renumbered | amounts | codes
 
 

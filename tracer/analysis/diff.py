@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tracer.analysis.matching import match_sites
-from tracer.analysis.rates import MEASURES, Rates, find_rates, in_seconds, in_steps
+from tracer.analysis.rates import Rates, find_rates, in_seconds, in_steps, measures_of
 from tracer.analysis.view import View
 
 # Those that a threshold applies to unless it names one.
@@ -28,8 +28,8 @@ class Row:
     """One op at one site."""
 
     op: str | None
+    amounts: dict[str, Pair]
     stacks: list[int | None] = field(default_factory=lambda: [None, None])  # The largest in A and in B.
-    amounts: dict[str, Pair] = field(default_factory=lambda: {measure: Pair() for measure in MEASURES})
 
     @property
     def has_changed(self) -> bool:
@@ -54,7 +54,7 @@ class Threshold:
 class Diff:
     sides: tuple[Rates, Rates]
     stepless: list[str]  # "A", "B", both or neither. With any, the unit is a second.
-    totals: dict[str, Pair]
+    totals: dict[str, Pair]  # Of the measures that both have.
     rows: list[Row]  # By the size of their change.
     ops: list[OpChange] | None
 
@@ -71,7 +71,7 @@ def _names_ops(view: View) -> bool:
     return any(stack.ops for stack in view.definitions.stacks)
 
 
-def _rows(a: Rates, b: Rates) -> Iterable[Row]:
+def _rows(a: Rates, b: Rates, measures: list[str]) -> Iterable[Row]:
     matched, with_ops = match_sites(a.view.sites.all, b.view.sites.all), _names_ops(a.view) and _names_ops(b.view)
     rows: dict[tuple[int, str | None], Row] = {}
     for side, rates in enumerate((a, b)):
@@ -79,12 +79,12 @@ def _rows(a: Rates, b: Rates) -> Iterable[Row]:
         for stack, amounts in sorted(rates.by_stack.items(), key=lambda item: (item[1]["allocated"], item[1]["peak"])):
             site, ops = int(rates.view.sites.of_stack[stack]), rates.view.definitions.stacks[stack].ops
             key = (site if side else matched.get(site, -1 - site), ops[0] if ops and with_ops else None)
-            rows.setdefault(key, Row(key[1])).stacks[side] = stack
+            rows.setdefault(key, Row(key[1], {measure: Pair() for measure in measures})).stacks[side] = stack
             for measure, amount in amounts.items():
                 sums[key][measure] += amount
         for key, amounts in sums.items():
-            for measure, amount in amounts.items():
-                setattr(rows[key].amounts[measure], "ab"[side], amount)
+            for measure, pair in rows[key].amounts.items():
+                setattr(pair, "ab"[side], amounts[measure])
     return rows.values()
 
 
@@ -100,28 +100,26 @@ def _total(pairs: list[Pair]) -> Pair:
     return Pair(sum(pair.a for pair in pairs), sum(pair.b for pair in pairs))
 
 
-def has_op_times(view: View) -> bool:
-    return view.definitions.recording.ops and not view.has_gaps
+def common_measures(a: View, b: View) -> list[str]:
+    return [measure for measure in measures_of(a) if measure in measures_of(b)]
 
 
 def find_diff(a: View, b: View, per_second: bool = False) -> Diff:
-    steps = [[] if per_second else in_steps(view) for view in (a, b)]
-    stepless, timed = (
-        [name for name, found in zip("AB", steps, strict=True) if not found],
-        all(map(has_op_times, (a, b))),
-    )
+    steps, measures = [[] if per_second else in_steps(view) for view in (a, b)], common_measures(a, b)
+    stepless = [name for name, found in zip("AB", steps, strict=True) if not found]
     old, new = (
-        find_rates(view, in_seconds(view) if stepless else found, timed)
+        find_rates(view, in_seconds(view) if stepless else found, measures)
         for view, found in zip((a, b), steps, strict=True)
     )
-    rows, ops = list(_rows(old, new)), _op_changes(old, new) if timed else None
-    totals = {measure: _total([row.amounts[measure] for row in rows]) for measure in MEASURES}
+    by_site = [measure for measure in measures if measure != "time"]
+    rows, ops = list(_rows(old, new, by_site)), _op_changes(old, new) if "time" in measures else None
+    totals = {measure: _total([row.amounts[measure] for row in rows]) for measure in by_site}
     totals |= {} if ops is None else {"time": _total([op.self_ns for op in ops])}
+    # Each change counts as a share of its total, since a peak is a level and the others are rates.
+    wholes = {name: totals["peak" if name == "peak" else "allocated"] for name in SIZES if name in totals}
 
     def size(row: Row) -> tuple[float, float]:
-        """Each change counts as a share of its total, since a peak is a level and the others are rates."""
-        flow, level = (max(totals[name].a, totals[name].b, 1) for name in ("allocated", "peak"))
-        shares = (abs(row.amounts[name].change) / (level if name == "peak" else flow) for name in SIZES)
+        shares = (abs(row.amounts[name].change) / max(whole.a, whole.b, 1) for name, whole in wholes.items())
         return sum(shares), abs(row.amounts["count"].change)
 
     return Diff((old, new), stepless, totals, sorted(rows, key=size, reverse=True), ops)

@@ -15,8 +15,9 @@ def _ranks(values: Integers) -> tuple[Integers, int]:
     """Each value's rank among the distinct ones, and their number. Sorts only if the values are sparse."""
     values = values - values.min()
     if values.max() >= max(_DENSE, len(values)):
-        distinct = np.unique(values)
-        return np.searchsorted(distinct, values), len(distinct)
+        # Asked for the values alone, NumPy 2.4 hashes them, which is many times slower where most differ.
+        distinct, ranks = np.unique(values, return_inverse=True)
+        return ranks, len(distinct)
     rank_of = np.cumsum(np.bincount(values) > 0) - 1
     return rank_of[values], int(rank_of[-1]) + 1
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from tracer.analysis.usage import find_op_times
 from tracer.analysis.view import Replay, View
 from tracer.model.tables import State, Table, estimated_bytes, where
 
-MEASURES = ("allocated", "count", "growth", "peak")
+MEASURES = ("allocated", "count", "growth", "peak", "time")
 
 
 class Stretch(NamedTuple):
@@ -37,6 +38,13 @@ class Rates:
     op_calls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     unit_ns: float = 0.0
     peak_device: int | None = None
+
+
+def measures_of(view: View) -> tuple[str, ...]:
+    """Windows show what is allocated, but not what is live between them."""
+    if view.has_gaps:
+        return "allocated", "count"
+    return tuple(measure for measure in MEASURES if measure != "time" or view.definitions.recording.ops)
 
 
 def _recordings(view: View) -> list[View]:
@@ -87,7 +95,7 @@ def _add_flows(rates: Rates, stretch: Stretch) -> None:
         _add(rates, gone, growth=-view.flow_weights(gone) * gone["bytes"])
 
 
-def find_rates(view: View, stretches: list[Stretch], with_op_times: bool) -> Rates:
+def find_rates(view: View, stretches: list[Stretch], measures: Sequence[str]) -> Rates:
     rates = Rates(view, max((stretch.units for stretch in stretches), default=0))
     for stretch in stretches:
         # Whole sums are divided, so that equal steps give exactly equal figures.
@@ -96,11 +104,11 @@ def find_rates(view: View, stretches: list[Stretch], with_op_times: bool) -> Rat
         for stack, amounts in sums.by_stack.items():
             for measure, amount in amounts.items():
                 rates.by_stack[stack][measure] += amount / stretch.units
-        for name, _, times in find_op_times(stretch.view) if with_op_times else ():
+        for name, _, times in find_op_times(stretch.view) if "time" in measures else ():
             rates.op_ns[name] += times["self_ns"] / stretch.units
             rates.op_calls[name] += times["calls"] / stretch.units
         rates.unit_ns += (stretch.view.end_ns - stretch.view.start_ns) / stretch.units / len(stretches)
-    if (peak := find_peak(view)).time_ns is not None:
+    if "peak" in measures and (peak := find_peak(view)).time_ns is not None:
         live = live_at(view, peak.time_ns)
         live = distinct_blocks(where(live, live["device"] == peak.device))
         _add(rates, live, peak=estimated_bytes(live))

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tracer.analysis.diff import SIZES, Threshold, find_diff, has_op_times
+from tracer.analysis.diff import SIZES, Threshold, common_measures, find_diff
 from tracer.analysis.view import View
 from tracer.cli import progress
 from tracer.cli.output import json_option, limit_option, print_report, say
@@ -30,6 +30,14 @@ class _Thresholds(click.ParamType[list[Threshold]]):
         if amount is None:
             self.fail(f"{value!r} is not a threshold; write it like 10%, 64MiB, growth=4k or time=2ms", param, ctx)
         return [Threshold(each, amount, fraction is not None) for each in ([measure] if measure else SIZES)]
+
+
+def _checkable(thresholds: list[Threshold], measures: list[str]) -> list[Threshold]:
+    if known := [threshold for threshold in thresholds if threshold.measure in measures]:
+        return known
+    measure = thresholds[0].measure
+    how = "with --ops and without --budget" if measure == "time" else "without --budget"
+    raise Failure(f"the threshold needs {measure} in both A and B", f"Record both {how}.")
 
 
 def _view(name: str, trace: Trace, filters: Filters, span: Span | None) -> View:
@@ -88,13 +96,11 @@ def diff(
     """
     if b is None and not (range_a or range_b):
         raise click.UsageError("give a second trace, or ranges of the first with -a and -b")
-    limits = [threshold for each in thresholds for threshold in each]
     with progress.bar() as bar, contextlib.ExitStack() as opened:
         first = opened.enter_context(open_input([a], bar, "reading A" if b else "reading"))
         second = opened.enter_context(open_input([b], bar, "reading B")) if b else first
         views = _view("A", first, filters, range_a), _view("B", second, filters, range_b)
-        if any(each.measure == "time" for each in limits) and not all(map(has_op_times, views)):
-            raise Failure("a threshold on time needs op times in both A and B", "Record both with --ops.")
+        limits = [each for given in thresholds for each in _checkable(given, common_measures(*views))]
         report = DiffReport(find_diff(*views, per_second), limits, limit, per_second)
         # The verdict stands even if nobody reads the report to its end.
         with contextlib.suppress(BrokenPipeError):

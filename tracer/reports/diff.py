@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tracer.analysis.diff import Diff, Pair, Row, Threshold, has_op_times
-from tracer.analysis.rates import MEASURES
+from tracer.analysis.diff import Diff, Pair, Row, Threshold
+from tracer.analysis.rates import measures_of
 from tracer.model.devices import device_name
 from tracer.reports import text
 from tracer.reports.context import Context, Json, site_json, site_text
 
 _KEYS = {"allocated": "allocated_bytes", "count": "count", "growth": "growth_bytes", "peak": "peak_bytes"}
 _KEYS |= {"time": "op_ns"}
+_COLUMNS = {"allocated": "Allocated", "count": "Count", "growth": "Growth", "peak": "At peak"}
 _TITLES = {"allocated": "allocated", "count": "allocations", "growth": "live growth", "peak": "peak", "time": "op time"}
 
 
@@ -35,7 +36,8 @@ def _pair_json(pair: Pair, whole: bool = True) -> Json:
 
 
 def _amounts_json(amounts: dict[str, Pair]) -> Json:
-    return {_KEYS[measure]: _pair_json(pair, measure != "count") for measure, pair in amounts.items()}
+    known = {_KEYS[measure]: _pair_json(pair, measure != "count") for measure, pair in amounts.items()}
+    return dict.fromkeys(_KEYS[measure] for measure in _COLUMNS) | known
 
 
 class DiffReport:
@@ -55,8 +57,11 @@ class DiffReport:
             yield f"no steps were found in {' or '.join(diff.stepless)}, so the figures are per second"
         if estimated := [name for name, view in zip("AB", views, strict=True) if view.is_estimate]:
             yield f"the figures of {' and '.join(estimated)} are estimates from samples"
-        if diff.ops is None and any(map(has_op_times, views)):
-            yield f"only {'A' if has_op_times(views[0]) else 'B'} has the time of every op, so time is not compared"
+        timed = [name for name, view in zip("AB", views, strict=True) if "time" in measures_of(view)]
+        if len(timed) == 1:
+            yield f"only {timed[0]} has the time of every op, so time is not compared"
+        if "peak" not in diff.totals:
+            yield "a budget's windows do not show what is live, so growth and peak are not compared; see `leaks`"
         if len(devices := {side.peak_device for side in diff.sides if side.peak_device is not None}) > 1:
             yield f"the peaks are on {' and '.join(map(device_name, sorted(devices)))}; choose one with --device"
         if len({len(view.trace.parts) for view in views}) > 1:
@@ -97,7 +102,7 @@ class DiffReport:
         ]
         return {
             "per": self._unit,
-            "totals": {"op_ns": None} | _amounts_json(diff.totals),
+            "totals": dict.fromkeys(_KEYS.values()) | _amounts_json(diff.totals),
             "sites": list(map(self._row_json, diff.rows)),
             "ops": None if diff.ops is None else ops,
             "thresholds": thresholds,
@@ -143,7 +148,7 @@ class DiffReport:
         was = self._views[0].sites.frame(row.stacks[0]) if row.stacks[0] else None
         moved = f" (was line {was.line})" if was and frame and was.line != frame.line else ""
         return [
-            *(_change(row.amounts[measure], measure) for measure in MEASURES),
+            *(_change(pair, measure) for measure, pair in row.amounts.items()),
             "" if status == "changed" else status,
             row.op or "",
             site_text(sites, stack) + moved,
@@ -155,8 +160,8 @@ class DiffReport:
         if not changed:
             yield "No line's allocations changed."
             return
-        titles = ["Allocated", "Count", "Growth", "At peak", "", "Op", "Site", "Source"]
-        yield from text.table(titles, list(map(self._site_cells, changed[: self._limit])), 4)
+        numbers, rows = [_COLUMNS[name] for name in changed[0].amounts], map(self._site_cells, changed[: self._limit])
+        yield from text.table([*numbers, "", "Op", "Site", "Source"], list(rows), len(numbers))
         yield from text.more(len(changed) - self._limit)
 
     def _op_lines(self) -> Iterator[str]:

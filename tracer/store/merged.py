@@ -99,12 +99,16 @@ class Merged(Trace):
         first_end_ns = min(part.end_ns for part in parts)
         if any(part.start_ns > first_end_ns and any(p.has_census for p in part.processes.values()) for part in parts):
             yield "one recording began after another ended; its census counts from the start, so a peak may be too high"
+        if twice := list(self._recorded_twice()):
+            yield f"{twice[0]}, which counts twice" + (f"; so do {len(twice) - 1:,} more" if twice[1:] else "")
+
+    def _recorded_twice(self) -> Iterator[str]:
         watched: dict[object, tuple[_Part, int]] = {}
-        for part in sorted(parts, key=lambda each: each.start_ns):
+        for part in sorted(self._parts, key=lambda each: each.start_ns):
             for process in part.processes.values():
                 key = (part.boot, process.pid, process.parent_pid, process.command)
                 if (earlier := watched.get(key)) and earlier[0] is not part and earlier[1] > process.attached_ns:
-                    yield f"{earlier[0].path} and {part.path} both recorded process {process.pid}, which counts twice"
+                    yield f"{earlier[0].path} and {part.path} both recorded process {process.pid}"
                 watched[key] = part, min(part.end_ns, process.end_ns or part.end_ns)
 
     def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:

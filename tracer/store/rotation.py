@@ -100,7 +100,7 @@ class Rotation(Trace):
                 known = [live[name], *([self.found_later(start_ns)["id"]] if name == "allocations" else [])]
                 tables[name] = born = where(rows, ~np.isin(rows["id"], np.concatenate(known)))
                 born["alloc_ns"] = np.maximum(born["alloc_ns"], start_ns + 1)
-                tables[endings] = ended(np.setdiff1d(live[name], rows["id"]), start_ns + 1, State.UNKNOWN)
+                tables[endings] = ended(live[name][~np.isin(live[name], rows["id"])], start_ns + 1, State.UNKNOWN)
             self._bridges[start_ns] = Chunk(start_ns, after.start_ns, tables)
         return self._bridges[start_ns]
 
