@@ -14,8 +14,9 @@ _STYLES = {
 _RESET = click.style("")
 
 
-def is_capable_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+def is_capable_terminal(stream: TextIO | None) -> bool:
+    """A standard stream that was closed is None."""
+    return stream is not None and stream.isatty() and os.environ.get("TERM", "dumb") != "dumb"
 
 
 def wants_colour(stream: TextIO) -> bool:

@@ -113,6 +113,8 @@ class Trace:
         rest = blocks.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
         try:
             for block in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
+                if block.end_ns > self.end_ns:
+                    return
                 if block.end_ns > after_ns:
                     self.progress(block.end_ns)
                     yield self._read(block, tables)
