@@ -1,6 +1,7 @@
 """Whole recordings, described block by block and written by the real writer, in one file or in rotated ones."""
 
 import dataclasses
+import itertools
 import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -97,13 +98,12 @@ class Job:
             seen["end_ns"][unended], seen["state"][unended] = OPEN, State.LIVE
             return seen
 
-        # The writer begins its first file at the recording's start.
-        output, self.definitions.recording.start_ns = Output(str(path)), now
-        writer = Writer(
-            output, self.definitions, lambda: {"allocations": as_seen((known_ns <= now) & (table["end_ns"] > now))}
-        )
-        self.definitions.recording.start_ns = self.start_ns
-        for before, now in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        def live():
+            return {"allocations": as_seen((known_ns <= now) & (table["end_ns"] > now))}
+
+        output = Output(str(path))
+        writer = Writer(output, self.definitions, live, start_ns=now)
+        for before, now in itertools.pairwise(edges):
             is_new, ends = (
                 (known_ns > before) & (known_ns <= now),
                 (table["end_ns"] > before) & (table["end_ns"] <= now),
