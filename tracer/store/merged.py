@@ -42,6 +42,11 @@ class _Part(Trace):
         self.start_ns, self.end_ns = self.own.start_ns + self._shift_ns, self.own.end_ns + self._shift_ns
 
     def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:
+        for chunk in self.renumbered(since_ns, tables):
+            self.progress(chunk.end_ns)
+            yield chunk
+
+    def renumbered(self, since_ns: int, tables: frozenset[str] | None) -> Iterator[Chunk]:
         for chunk in self.own.chunks(since_ns - self._shift_ns, tables):
             for rows in chunk.tables.values():
                 self._numbers.apply(rows)
@@ -67,6 +72,7 @@ class Merged(Trace):
         common.recording.warnings += self._caveats()
         for part in self._parts:
             self._confine(part)
+            part.progress = lambda time_ns: self.progress(time_ns)
         self._look_for_damage()
 
     @property
@@ -128,7 +134,7 @@ class Merged(Trace):
 
     def _stream(self, part: _Part, since_ns: int, tables: frozenset[str] | None) -> Iterator[Chunk]:
         kept = self.definitions.recording.cpu_hertz / max(1, part.definitions.recording.cpu_hertz)
-        for index, chunk in enumerate(part.chunks(since_ns, tables)):
+        for index, chunk in enumerate(part.renumbered(since_ns, tables)):
             if kept < 1 and len(samples := chunk["samples"]):
                 # By a hash of its time, so that every pass keeps the same ones.
                 lots = samples["time_ns"].astype(np.uint64) * _GOLDEN_RATIO
@@ -143,7 +149,7 @@ class Merged(Trace):
             last.tables["windows"] = self._whole_windows(part)
         if (replaced_ns := self._replaced_ns(part)) and (tables is None or tables & LIFETIME_TABLES):
             if part not in self._survivors:
-                self._survivors[part] = survivors(part.chunks(part.end_ns + 1, LIFETIME_TABLES))
+                self._survivors[part] = survivors(part.renumbered(part.end_ns + 1, LIFETIME_TABLES))
             for name, endings in (BLOCKS, OBJECTS):
                 last.tables[endings] = ended(self._survivors[part][name], replaced_ns, State.LIVE)
         yield last
