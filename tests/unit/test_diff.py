@@ -4,7 +4,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import MS, Block, Job, call, frame, printed, rows
+from jobs import MS, Block, Job, call, frame, printed, rows
 
 from tracer.analysis.matching import match_sites
 from tracer.model.definitions import Frame, Origin

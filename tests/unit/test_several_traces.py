@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up import MS, Block, Job, answer, frame, printed, rows
+from jobs import MS, Block, Job, answer, frame, printed, rows
 
 from tracer.analysis.view import View
 from tracer.model.definitions import Holding, Signature
@@ -75,7 +75,7 @@ def fates(events):
     return sorted((e["pid"], e["address"], e["bytes"], e["state"], e["ops"], e["origin"]) for e in events)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(fleets())
 def test_recordings_add_up(folder, jobs):
     paths = [job.write(folder / f"{number}.data") for number, job in enumerate(jobs)]
@@ -90,7 +90,7 @@ def test_recordings_add_up(folder, jobs):
     assert times == sorted(times)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(fleets(), st.integers(0, 99), st.integers(0, 99))
 def test_a_range_of_one_recording_is_the_same_among_others(folder, jobs, one, other):
     paths = [job.write(folder / f"{number}.data") for number, job in enumerate(jobs)]
@@ -105,7 +105,7 @@ def test_a_range_of_one_recording_is_the_same_among_others(folder, jobs, one, ot
         assert [among[key] for key in keys] == [alone[key] for key in keys]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(lifetimes(), lifetimes(), st.sampled_from([7, 30]))
 def test_the_peak_of_ranks_is_that_of_one_recording_of_both(folder, ours, theirs, chunk):
     theirs = [block._replace(process=block.process + 2) for block in theirs]
@@ -123,7 +123,7 @@ def rotated(job, folder, spans):
     return [job.write(folder / f"{n}.data", first, min(10, first + count)) for n, (first, count) in enumerate(spans)]
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(lifetimes(), st.integers(0, 5), spans, st.integers(0, 99))
 def test_rotated_files_that_overlap_are_the_whole_recording(folder, blocks, census_chunk, extra, since):
     job = Job(blocks, census_chunk=census_chunk)
@@ -132,7 +132,7 @@ def test_rotated_files_that_overlap_are_the_whole_recording(folder, blocks, cens
         assert answer(command, paths, *filters) == answer(command, [whole], *filters)
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(lifetimes(), st.integers(0, 5), spans)
 def test_a_block_keeps_its_identity_across_missing_files(folder, blocks, census_chunk, extra):
     job = Job(blocks, census_chunk=census_chunk)

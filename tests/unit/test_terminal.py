@@ -15,7 +15,7 @@ import click
 import pytest
 from click.shell_completion import get_completion_class
 from harness import COMMAND, TIMEOUT
-from made_up import Block, Job, printed
+from jobs import Block, Job, printed
 
 from tracer.cli.main import COMMANDS, tensorsnoop
 

@@ -1,9 +1,10 @@
 """Whatever a trace calls things, each report has the same shape, and JSON gives the name back."""
 
+import functools
 import json
 
 import pytest
-from made_up import Block, Job, frame, printed, rows
+from jobs import Block, Job, frame, printed, rows
 
 from tracer.model.definitions import Holding, Stack
 from tracer.reports import text
@@ -57,6 +58,7 @@ def traces(tmp_path_factory):
     return named | {None: Job().write(folder / "empty")}
 
 
+@functools.cache
 def report(command, path, empty, *arguments):
     inputs = [empty, path] if command == "diff" else ["-i", path]
     return printed(command, *inputs, *REPORTS[command], *arguments).replace(path, "trace")
