@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from tracer.cli.main import tensorsnoop
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
 from tracer.model.errors import Failure
-from tracer.model.tables import ALLOCATION, ENDING, LAYOUTS, OPEN, Chunk, State, project
+from tracer.model.tables import ALLOCATION, ENDING, LAYOUTS, OPEN, Chunk, State, Stretch, project
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 
@@ -72,6 +72,14 @@ class Job:
 
     def at(self, milliseconds):
         return self.start_ns + round(milliseconds * MS)
+
+    def with_window(self, length):
+        """As under a budget that let the probes see only the first milliseconds."""
+        self.definitions.recording.budget = 0.01
+        times = {"start_ns": [self.at(0), self.at(length)], "end_ns": [self.at(length), self.at(self.length)]}
+        work = {"work_ns": [length * MS, (self.length - length) * MS], "seen_ns": [length * MS, 0]}
+        self.tables["windows"] = rows("windows", **times, **work, process=1, stretch=[Stretch.CLOSING, Stretch.RESTING])
+        return self
 
     def _allocations(self):
         blocks = sorted(self.blocks, key=lambda block: -1 if block.born is None else block.born)

@@ -107,9 +107,8 @@ def test_samples_count_for_what_they_stand_for(write):
 
 def test_only_the_rank_with_a_budget_is_scaled_up_and_its_peak_is_unknown(tmp_path, write):
     (tmp_path / "ranks").mkdir()
-    budgeted = training(host="b", options={"budget": 0.01})
+    budgeted = training(host="b").with_window(50)
     budgeted.blocks = [block for block in budgeted.blocks if block.born < 50]
-    budgeted.tables["windows"] = rows("windows", start_ns=[budgeted.at(0)], end_ns=[budgeted.at(50)], process=[1])
     for job in (training(), budgeted):
         job.write(tmp_path / "ranks" / f"{job.host}.data")
     paths = [*write(training()), tmp_path / "ranks"]

@@ -230,8 +230,8 @@ def test_a_process_that_two_recorders_saw_is_pointed_out(tmp_path):
 
 def test_every_column_is_renumbered_or_known_to_need_nothing():
     renumbered = {*ID_COLUMNS, *TIME_COLUMNS, "stack", "name", "signature", "process", "share"}
-    amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "hit_ns", "hits"}
-    codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "closes"}
+    amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "work_ns", "seen_ns", "hits"}
+    codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "stretch"}
     assert {column for layout in LAYOUTS.values() for column in layout.names} <= renumbered | amounts | codes
 
 
@@ -265,8 +265,7 @@ def test_names_signatures_holders_and_links_follow_their_blocks(tmp_path):
 
 
 def test_each_recording_keeps_its_own_weights(tmp_path):
-    exact, budgeted = Job([Block(5, 6, 8)]), Job([Block(5, 6, 8, weight=3)], host="b", options={"budget": 0.01})
-    budgeted.tables["windows"] = rows("windows", start_ns=[budgeted.at(0)], end_ns=[budgeted.at(10)], process=[1])
+    exact, budgeted = Job([Block(5, 6, 8)]), Job([Block(5, 6, 8, weight=3)], host="b").with_window(10)
     with open_traces([exact.write(tmp_path / "a"), budgeted.write(tmp_path / "b")]) as trace:
         view = View(trace)
         assert view.flow_weights(next(view.rows("allocations", "alloc_ns"))) == pytest.approx([1, 30])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tracer.model.definitions import Definitions, Recording
-from tracer.model.tables import WINDOW, Chunk, Integers, State, Table, where
+from tracer.model.tables import Chunk, Integers, State, where
 from tracer.store.clocks import Alignment, align
 from tracer.store.interleaving import interleave
 from tracer.store.lifetimes import BLOCKS, LIFETIME_TABLES, OBJECTS, ended, survivors
@@ -145,23 +145,12 @@ class Merged(Trace):
                 rows["alloc_ns"][rows["census"] != 0] = self.start_ns - 1
             yield chunk
         last = Chunk(part.end_ns, part.end_ns)
-        if self.definitions.recording.budget and not part.definitions.recording.budget:
-            last.tables["windows"] = self._whole_windows(part)
         if (replaced_ns := self._replaced_ns(part)) and (tables is None or tables & LIFETIME_TABLES):
             if part not in self._survivors:
                 self._survivors[part] = survivors(part.renumbered(part.end_ns + 1, LIFETIME_TABLES))
             for name, endings in (BLOCKS, OBJECTS):
                 last.tables[endings] = ended(self._survivors[part][name], replaced_ns, State.LIVE)
         yield last
-
-    def _whole_windows(self, part: _Part) -> Table:
-        """Beside a recording with a budget, one without has to say that its probes were always attached."""
-        windows = np.zeros(len(part.processes), WINDOW)
-        windows["process"] = list(part.processes)
-        spans = [(each.attached_ns, each.end_ns or self.end_ns) for each in part.processes.values()]
-        for column, at in (("start_ns", 0), ("end_ns", 1)):
-            windows[column] = [min(max(span[at], self.start_ns), self.end_ns) for span in spans]
-        return windows
 
 
 def _combined(recordings: Sequence[Recording]) -> Recording:
