@@ -14,7 +14,7 @@ from jobs import MS, Block, Job, answer, frame, printed, rows
 from tracer.analysis.view import View
 from tracer.model.definitions import Holding, Signature
 from tracer.model.errors import Failure
-from tracer.model.tables import LAYOUTS, OPEN, join
+from tracer.model.tables import LAYOUTS, OPEN, Gauge, join
 from tracer.store import blocks, writer
 from tracer.store.numbering import ID_COLUMNS, TIME_COLUMNS
 from tracer.store.opening import open_traces
@@ -221,6 +221,23 @@ def test_a_leak_keeps_its_rate_beside_a_later_recording(tmp_path):
     assert both["kind"] == "never_freed"
     assert both["bytes_per_second"] == pytest.approx(2 * alone["bytes_per_second"], rel=0.05)
     assert answer("peak", [first, second])["bytes"] == answer("peak", [first])["bytes"]
+
+
+def test_a_short_recording_keeps_its_leak_and_its_growth_beside_a_long_one(tmp_path):
+    jobs = [Job(length=9000, chunk=900), Job(LEAKING, length=1000, chunk=100, host="b", late=3, pid=200)]
+    for job in jobs:
+        readings = np.arange(1, len(job.edges)) << 26
+        job.tables["gauges"] = rows("gauges", read_ns=job.edges[1:], value=readings, process=1, gauge=Gauge.ANONYMOUS)
+    paths = [job.write(tmp_path / job.host) for job in jobs]
+    together, alone = answer("leaks", paths), [answer("leaks", [path])["growth"] for path in paths]
+    assert [site["pids"] for site in together["sites"]] == [[200]]
+    assert together["growth"] == {part: alone[0][part] + alone[1][part] for part in alone[0]}
+
+
+def test_the_censuses_of_jobs_that_ran_in_turn_do_not_add_up(tmp_path):
+    jobs = [Job([Block(None, None, 1000 + n)], start_ns=10**12 + 500 * n * MS, late=500 * n) for n in range(3)]
+    paths = [job.write(tmp_path / str(number)) for number, job in enumerate(jobs)]
+    assert answer("peak", paths)["bytes"] == 1002
 
 
 def test_a_process_that_two_recorders_saw_is_pointed_out(tmp_path):

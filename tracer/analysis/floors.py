@@ -48,29 +48,28 @@ class Floors:
     def add(self, changed: Changes) -> None:
         if not len(changed):
             return
-        keys, codes = group([changed["process"], self._site_of_stack[changed["stack"]], changed["device"]])
+        processes, bins = changed["process"], np.zeros(len(changed), np.int64)
+        keys, codes = group([processes, self._site_of_stack[changed["stack"]], changed["device"]])
+        for number in {key[0] for key in keys} & self._windows.keys():
+            window, own = self._windows[number], processes == number
+            edges = window.start_ns + np.ceil(np.arange(BINS + 1) * window.bin_ns).astype(np.int64)
+            bins[own] = np.searchsorted(edges, changed.time_ns[own], "right")
+        rows = np.array([self._rows.setdefault(key, len(self._rows)) for key in keys])
+        self._make_room()
         order = np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable")
-        times, signs = changed.time_ns[order], changed.sign[order]
-        deltas = changed.deltas[order]
-        ends = np.cumsum(np.bincount(codes)).tolist()
-        for key, start, end in zip(keys, [0, *ends], ends, strict=False):
-            if window := self._windows.get(key[0]):
-                row = self._rows.setdefault(key, len(self._rows))
-                self._make_room()
-                self._add_series(row, window, times[start:end], deltas[start:end], signs[start:end])
-
-    def _add_series(self, row: int, window: Window, times: Integers, deltas: Integers, signs: Integers) -> None:
-        levels = self._level[row] + np.cumsum(deltas)
-        self._level[row] = levels[-1]
-        edges = window.start_ns + np.ceil(np.arange(BINS + 1) * window.bin_ns).astype(np.int64)
-        starts = np.concatenate(([0], np.searchsorted(times, edges)))
-        used = np.flatnonzero(np.diff(starts, append=len(times)))
-        starts = starts[used]
-        self._lowest[row, used] = np.minimum(self._lowest[row, used], np.minimum.reduceat(levels, starts))
-        self._net_bytes[row, used] += np.add.reduceat(deltas, starts)
-        self._net_blocks[row, used] += np.add.reduceat(signs, starts)
+        codes, bins, deltas = codes[order], bins[order], changed.deltas[order]
+        # One running sum serves every key: each is moved to begin at its own level.
+        running, ends = np.cumsum(deltas), np.cumsum(np.bincount(codes)) - 1
+        offsets = self._level[rows] - np.concatenate(([0], running[ends[:-1]]))
+        self._level[rows] = running[ends] + offsets
+        starts = np.flatnonzero(np.diff(codes * (BINS + 2) + bins, prepend=-1))
+        cells, lowest = (rows[codes[starts]], bins[starts]), np.minimum.reduceat(running, starts)
+        self._lowest[cells] = np.minimum(self._lowest[cells], lowest + offsets[codes[starts]])
+        self._net_bytes[cells] += np.add.reduceat(deltas, starts)
+        self._net_blocks[cells] += np.add.reduceat(changed.sign[order], starts)
 
     def series(self) -> dict[Key, Series]:
         levels, counts = self._net_bytes.cumsum(axis=1), self._net_blocks.cumsum(axis=1)
         floors = np.minimum(self._lowest[:, 1:-1], levels[:, :-2])
-        return {key: Series(floors[row], levels[row, 1:-1], counts[row, 1:-1]) for key, row in self._rows.items()}
+        rows = {key: row for key, row in self._rows.items() if key[0] in self._windows}
+        return {key: Series(floors[row], levels[row, 1:-1], counts[row, 1:-1]) for key, row in rows.items()}

@@ -59,6 +59,8 @@ def _has_ended(view: View, process: Process) -> bool:
 
 def working_windows(view: View) -> dict[int, Window]:
     """When each process was at work."""
+    if len(parts := view.parts()) > 1:
+        return {n: window for part in parts for n, window in working_windows(part).items()}
     windows = {}
     for number, process in view.processes.items():
         if process.first_allocation_ns is not None:
@@ -73,7 +75,8 @@ def working_windows(view: View) -> dict[int, Window]:
     def matters(number: int) -> bool:
         """A worker that lasted an epoch and left has given everything back."""
         process = view.processes[number]
-        left = _has_ended(view, process) and process.ending != "oom_kill"
+        # With no ending, it is only its recording that stopped before another.
+        left = _has_ended(view, process) and process.ending not in ("oom_kill", None)
         return not left or process.pid == view.definitions.recording.root_pid or 2 * spans[number] >= longest
 
     return {number: window for number, window in windows.items() if matters(number)}

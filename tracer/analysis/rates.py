@@ -48,14 +48,7 @@ def measures_of(view: View) -> tuple[str, ...]:
 
 
 def _recordings(view: View) -> list[View]:
-    parts = view.trace.parts
-    views = [view] if len(parts) == 1 else [_sharing_sites(View(part, view.selection), view) for part in parts]
-    return [each for each in views if each.end_ns > each.start_ns]
-
-
-def _sharing_sites(new: View, view: View) -> View:
-    new.sites = view.sites
-    return new
+    return [each for each in view.parts() if each.end_ns > each.start_ns]
 
 
 def in_seconds(view: View) -> list[Stretch]:
@@ -71,7 +64,7 @@ def in_steps(view: View) -> list[Stretch]:
             steps = loops[0].steps[1:] if len(loops[0].steps) > 2 else loops[0].steps
             since_ns, until_ns = int(steps["start_ns"][0]), int(steps["end_ns"][-1]) - 1
             whole = View(each.trace, dataclasses.replace(each.selection, since_ns=since_ns, until_ns=until_ns))
-            stretches.append(Stretch(_sharing_sites(whole, view), len(steps)))
+            stretches.append(Stretch(whole, len(steps)))
         elif any(len(each.made_in_range(rows)) for rows in each.rows("allocations", "alloc_ns")):
             return []
     return stretches

@@ -55,7 +55,9 @@ def _regular(stacks: Integers, marker: int, stack_count: int) -> Mask:
     """By stack: those that occur between nearly every two occurrences of the marker."""
     step = np.cumsum(stacks == marker)
     inside = (step > 0) & (step < step[-1])
-    distinct = np.unique(step[inside] * stack_count + stacks[inside]) % stack_count
+    # np.unique would hash these, which takes dozens of times as long.
+    pairs = np.sort(step[inside] * stack_count + stacks[inside])
+    distinct = pairs[np.diff(pairs, prepend=-1) != 0] % stack_count
     return np.bincount(distinct, minlength=stack_count) >= 0.8 * (step[-1] - 1)
 
 
@@ -94,7 +96,7 @@ def _find_pattern(view: View, rows: Table) -> _Pattern | None:
 def _patterns(view: View) -> dict[int, _Pattern]:
     """From the last allocations of each process, which are past its start-up."""
     samples: dict[int, deque[Table]] = defaultdict(deque)
-    for rows in view.rows("allocations", "alloc_ns"):
+    for rows in map(view.made_in_range, view.rows("allocations", "alloc_ns")):
         for number in np.unique(rows["process"]).tolist():
             sample = samples[number]
             sample.append(where(rows, rows["process"] == number))

@@ -63,6 +63,21 @@ def _first_and_last(readings: Table) -> tuple[int | None, int]:
     return (first if times.min() < times.max() else None), last
 
 
+def _both(one: tuple[int | None, int], other: tuple[int | None, int]) -> tuple[int | None, int]:
+    return (None if one[0] is None or other[0] is None else one[0] + other[0]), one[1] + other[1]
+
+
+def added(whole: Verdict, part: Verdict) -> Verdict:
+    whole.start_ns, whole.end_ns = min(whole.start_ns, part.start_ns), max(whole.end_ns, part.end_ns)
+    whole.growth = {name: whole.growth[name] + part.growth[name] for name in PARTS}
+    whole.knows_heap &= part.knows_heap
+    for device, levels in part.devices.items():
+        own = whole.devices.setdefault(device, {})
+        own |= {name: _both(own.get(name, (0, 0)), level) for name, level in levels.items()}
+    whole.driver = _both(whole.driver or (0, 0), part.driver) if part.driver else whole.driver
+    return whole
+
+
 def find_verdict(view: View, start_ns: int, end_ns: int, kept: Table) -> Verdict | None:
     """Between the first and the last reading within the times. Threads and devices have no share in it."""
     view = View(view.trace, Selection(view.selection.since_ns, view.selection.until_ns, pids=view.selection.pids))

@@ -32,7 +32,7 @@ class Selection:
 class Step:
     """Each table is of whole allocation rows."""
 
-    carried: Table  # Live before the range began. Only the first step has any.
+    carried: Table  # Live before the range began, or found by the census of a recording that began later.
     born: Table
     ended: Table  # Of all three kinds: carried, born earlier, and born in this step.
 
@@ -88,6 +88,15 @@ class View:
     @property
     def end_ns(self) -> int:
         return max(self.start_ns, min(self.trace.end_ns, self._until_ns))
+
+    def parts(self) -> list["View"]:
+        """One for each recording of the trace."""
+        if len(self.trace.parts) == 1:
+            return [self]
+        views = [View(part, self.selection, self._plumbing) for part in self.trace.parts]
+        for view in views:
+            view.sites = self.sites
+        return views
 
     def select(self, table: Table) -> Table:
         """Applies every filter but time."""
@@ -152,6 +161,8 @@ class Replay:
                     continue
                 started, carried = True, tables.sorted_by(self._live.rows(), "id")
             born, ended, _, _ = self._advance(born, endings, min(chunk.end_ns, view.end_ns))
+            if (found := born["census"] != 0).any():
+                carried, born = join([carried, where(born, found)], ALLOCATION), where(born, ~found)
             yield Step(carried, born, ended)
 
     def _advance(self, born: Table, endings: Table, until_ns: int) -> tuple[Table, Table, Table, Table]:

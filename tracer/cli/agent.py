@@ -14,6 +14,7 @@ from tracer.cli.signals import Signals
     "path",
     default="/etc/tensorsnoop/agent.toml",
     show_default=True,
+    type=click.Path(readable=False),
     metavar="FILE",
     help="The settings.",
 )

@@ -1,3 +1,4 @@
+import contextlib
 import sys
 
 import click
@@ -37,7 +38,10 @@ def leaks(
     if min_growth is None:
         min_growth = DEFAULT_MIN_GROWTH if fail_over is None else min(DEFAULT_MIN_GROWTH, fail_over)
     report = LeaksReport(view, min_growth, limit, within)
-    print_report(report, as_json)
-    if fail_over is not None and (excess := report.excess(fail_over)):
+    excess = None if fail_over is None else report.excess(fail_over)
+    # The status stands even if whoever reads the report has stopped.
+    with contextlib.suppress(*[BrokenPipeError] * bool(excess)):
+        print_report(report, as_json)
+    if excess:
         say(excess)
         sys.exit(3)

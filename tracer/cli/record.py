@@ -76,7 +76,16 @@ def _report(recorder: Recorder, progress: Progress, path: str, console: _Console
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="The process to attach to.")
 @click.option("-d", "--duration", type=Seconds(), help="Stop this long after the probes are live.")
-@click.option("-o", "--output", "path", default=DEFAULT_TRACE, show_default=True, metavar="FILE", help="The trace.")
+@click.option(
+    "-o",
+    "--output",
+    "path",
+    default=DEFAULT_TRACE,
+    show_default=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The trace.",
+)
 @click.option("--ops", is_flag=True, help="Record the start and end of every op too.")
 @click.option(
     "--tensors", is_flag=True, help="Follow tensor objects, for IDs, shapes, names and categories. Implies --ops."

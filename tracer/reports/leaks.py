@@ -1,11 +1,12 @@
 """`leaks`: the lines whose live bytes keep growing."""
 
+import functools
 from collections.abc import Iterator
 
 from tracer.analysis.leaks import Kind, Leak, find_leaks, working_windows, worst_first
 from tracer.analysis.objects import Fate, find_objects
 from tracer.analysis.totals import count_older_frees
-from tracer.analysis.verdict import find_verdict
+from tracer.analysis.verdict import Verdict, added, find_verdict
 from tracer.analysis.view import View
 from tracer.analysis.windowed_leaks import find_windowed_leaks
 from tracer.model.devices import device_name
@@ -43,24 +44,41 @@ def _interval(leak: Leak) -> list[int] | None:
     return [round(leak.bytes_per_second * factor) for factor in (max(0, 1 - leak.margin), 1 + leak.margin)]
 
 
+def _judge(view: View, min_growth: int) -> tuple[list[Leak], Verdict | None]:
+    windowed, kept = find_windowed_leaks(view, min_growth)
+    leaks = find_leaks(view, min_growth) + windowed
+    windows = working_windows(view).values()
+    start_ns, end_ns = min((w.start_ns for w in windows), default=0), max((w.end_ns for w in windows), default=OPEN)
+    # A process that was there before us counts from the first reading, whenever it first allocates.
+    was_running = any(process.gap_start_ns is None for process in view.processes.values())
+    return leaks, find_verdict(view, view.start_ns if was_running else start_ns, min(end_ns, view.end_ns), kept)
+
+
+def _by_site(view: View, leaks: list[Leak]) -> list[Leak]:
+    found: dict[tuple[int, int, Kind], Leak] = {}
+    for leak in leaks:
+        first = found.setdefault((int(view.sites.of_stack[leak.stack]), leak.device, leak.kind), leak)
+        if first is not leak:
+            first.absorb(leak)
+    return list(found.values())
+
+
 class LeaksReport:
     def __init__(self, view: View, min_growth: int, limit: int, within: str | None = None) -> None:
         self._view = view
         self._min_growth = min_growth
         self._limit = limit
         self._sites = view.sites
-        windowed, kept = find_windowed_leaks(view, min_growth)
-        leaks = worst_first(find_leaks(view, min_growth) + windowed)
+        # Each recording has its own span, sampling and moments of reading.
+        judged = [_judge(part, min_growth) for part in view.parts()]
+        leaks = worst_first(_by_site(view, [leak for found, _ in judged for leak in found]))
         self._leaks = [leak for leak in leaks if not within or view.sites.is_within(leak.stack, within)]
         self._within = within
         self._older_frees = count_older_frees(view)
         by_process = working_windows(view)
         self._objects = find_objects(view, by_process, within) if view.definitions.recording.tensors else None
-        windows = by_process.values()
-        start_ns, end_ns = min((w.start_ns for w in windows), default=0), max((w.end_ns for w in windows), default=OPEN)
-        # A process that was there before us counts from the first reading, whenever it first allocates.
-        was_running = any(process.gap_start_ns is None for process in view.processes.values())
-        self._verdict = find_verdict(view, view.start_ns if was_running else start_ns, min(end_ns, view.end_ns), kept)
+        verdicts = [verdict for _, verdict in judged if verdict]
+        self._verdict = functools.reduce(added, verdicts) if verdicts else None
         self._context = Context(view)
 
     def excess(self, allowed: int) -> str | None:

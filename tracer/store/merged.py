@@ -102,9 +102,6 @@ class Merged(Trace):
         parts = self._parts
         if len(hosts := {part.definitions.recording.host for part in parts}) > 1:
             yield f"{len(hosts)} hosts are aligned by their wall clocks, and devices of the same name are added up"
-        first_end_ns = min(part.end_ns for part in parts)
-        if any(part.start_ns > first_end_ns and any(p.has_census for p in part.processes.values()) for part in parts):
-            yield "one recording began after another ended; its census counts from the start, so a peak may be too high"
         if twice := list(self._recorded_twice()):
             yield f"{twice[0]}, which counts twice" + (f"; so do {len(twice) - 1:,} more" if twice[1:] else "")
 
@@ -139,10 +136,10 @@ class Merged(Trace):
                 # By a hash of its time, so that every pass keeps the same ones.
                 lots = samples["time_ns"].astype(np.uint64) * _GOLDEN_RATIO
                 chunk.tables["samples"] = where(samples, lots < kept * 2.0**64)
-            # As within one recording, what a census found was there before everything else.
-            for name, _ in (BLOCKS, OBJECTS) if index == 0 else ():
+            # Before its own recording, nothing is known of what a census found.
+            for name, _ in (BLOCKS, OBJECTS) if index == 0 and part.start_ns > self.start_ns else ():
                 rows = chunk[name]
-                rows["alloc_ns"][rows["census"] != 0] = self.start_ns - 1
+                rows["alloc_ns"][rows["census"] != 0] = part.start_ns
             yield chunk
         last = Chunk(part.end_ns, part.end_ns)
         if (replaced_ns := self._replaced_ns(part)) and (tables is None or tables & LIFETIME_TABLES):
