@@ -14,12 +14,13 @@ from torch._C._profiler import _EventType, _TensorMetadata
 from torch.profiler._memory_profiler import TensorKey
 
 
-@torch.library.custom_op("tests::double", mutates_args=())
 def double(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
 def boxed():
+    global custom
+    custom = torch.library.custom_op("tests::double", double, mutates_args=())
     x = torch.ones(8, 8)
     index = torch.zeros(1, 8, dtype=torch.long)
 

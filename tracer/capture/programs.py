@@ -6,12 +6,10 @@ import os
 import struct
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from probes import layouts
 from probes.layouts import Stage
 from symbolizer.elf import ElfFile
-from tracer.capture import kernel
+from tracer.capture import bytecode, kernel
 from tracer.capture.compiler import compiled_probes
 from tracer.capture.options import DEFAULT_RING_BYTES
 from tracer.model.errors import Failure
@@ -36,9 +34,7 @@ TRACEPOINTS = {
 }
 
 _STACK_STAGES = (Stage.UNWIND, Stage.CODES, Stage.RAW_KEY)
-_INSTRUCTION = np.dtype([("opcode", "u1"), ("registers", "u1"), ("offset", "i2"), ("immediate", "i4")])
 _CAP_SYS_PTRACE = 19
-_LOAD_64, _FROM_MAP = 0x18, 1
 
 
 def require_root() -> None:
@@ -69,11 +65,9 @@ class Programs:
 
     def _load(self, name: str, kind: int, attach_type: int = 0) -> int:
         if name not in self._loaded:
-            code = np.frombuffer(bytearray.fromhex(self._compiled.programs[name]), _INSTRUCTION)
             ours = {fields[0]: self.maps[each].descriptor for each, fields in self._compiled.maps.items()}
-            uses = (code["opcode"] == _LOAD_64) & (code["registers"] >> 4 == _FROM_MAP)
-            code["immediate"][uses] = [ours[number] for number in code["immediate"][uses].tolist()]
-            self._loaded[name] = kernel.load_program(name, kind, attach_type, code.tobytes())
+            code = bytecode.with_explicit_jumps(bytecode.with_maps(bytes.fromhex(self._compiled.programs[name]), ours))
+            self._loaded[name] = kernel.load_program(name, kind, attach_type, code)
         return self._loaded[name]
 
     def _load_stages(

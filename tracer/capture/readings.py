@@ -27,11 +27,11 @@ class Reading:
     seconds: float = 0.0
 
 
-def _read(pid: int, began_ns: int, others: Sequence[int]) -> Reading:
+def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> Reading:
     reading, began = Reading(began_ns), time.thread_time()
     with contextlib.suppress(OSError, Unreadable), contextlib.closing(LiveProcess(pid)) as process:
         with contextlib.closing(Pages(process)) as pages:
-            reading.names = find_names(pages)
+            reading.names = find_names(pages) if with_names else Names()
         tensors = [*reading.names.tensors, *others[:_MAX_TENSORS]]
         reading.data = {tensor: data for tensor in tensors if (data := data_of(process.read, tensor))}
     reading.seconds = time.thread_time() - began
@@ -62,8 +62,8 @@ class Readings:
         """Ask before reading the ring: then every event from during the reading is among what is read."""
         return self._pending is not None and self._pending.done()
 
-    def begin(self, others: Sequence[int] = ()) -> None:
-        self._pending = self._thread.submit(_read, self._pid, time.monotonic_ns(), others)
+    def begin(self, others: Sequence[int], with_names: bool) -> None:
+        self._pending = self._thread.submit(_read, self._pid, time.monotonic_ns(), others, with_names)
 
     def watch(self, addresses: NDArray[np.uint64]) -> None:
         """Of tensors that were made or destroyed."""

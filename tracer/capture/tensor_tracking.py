@@ -15,7 +15,7 @@ from tracer.capture.readings import Readings
 from tracer.capture.viewing import VIEW, Viewing
 from tracer.model import tables
 from tracer.model.definitions import Definitions
-from tracer.model.tables import ALLOCATION, ENDING, LINK, MARK, Chunk, Evidence, State, Table, join, where
+from tracer.model.tables import ALLOCATION, ENDING, LINK, MARK, Chunk, Evidence, Integers, State, Table, join, where
 
 
 @dataclass
@@ -25,6 +25,10 @@ class _Followed:
     # Tensors that the next reading is to look at, besides those that have names.
     others: Sequence[int] | None = None
     losses_at_reading: int = 0
+    # Names are read again only if new code has run, or if a parameter or some state has ever gone.
+    stacks_at_reading: int = 0
+    named_blocks: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
+    replaces_tensors: bool = False
 
 
 class TensorTracking:
@@ -66,9 +70,11 @@ class TensorTracking:
     def read_if_due(self) -> None:
         for number, each in self._followed.items():
             has_model = each.readings.count or self._modules.is_waiting(number)
-            is_due = has_model and each.readings.is_due and not self._is_ending
+            has_news = each.replaces_tensors or each.stacks_at_reading < len(self._definitions.stacks)
+            is_due = has_model and has_news and each.readings.is_due and not self._is_ending
             if is_due or (each.others is not None and not each.readings.is_busy):
-                each.readings.begin(each.others or ())
+                each.readings.begin(each.others or (), with_names=has_news)
+                each.stacks_at_reading = len(self._definitions.stacks)
                 each.others, each.losses_at_reading = None, self._losses
 
     def add_to(self, chunk: Chunk, events: Table, block_events: Table, before: Table, read: Sequence[int]) -> None:
@@ -78,6 +84,7 @@ class TensorTracking:
         links: list[Table] = []
         for number, each in self._followed.items():
             own = where(events, events["process"] == number)
+            each.replaces_tensors |= bool(np.isin(chunk["endings"]["id"], each.named_blocks).any())
             if len(own) or number in read:
                 index = BlockIndex(where(blocks, blocks["process"] == number))
                 found = [self._follow(each, own, index)]
@@ -122,6 +129,10 @@ class TensorTracking:
             if tensor in reading.names.tensors:
                 name, category = reading.names.tensors[tensor]
                 marks["name"][at], marks["evidence"][at] = self._number(name), Evidence.VIEWED | Evidence[category.name]
+        lasting = marks["evidence"] & (Evidence.PARAMETER | Evidence.OPTIMIZER_STATE) != 0
+        followed.named_blocks = marks["id"][lasting]
+        # What changed while it was read has no name yet.
+        followed.replaces_tensors |= not followed.named_blocks.all() or len(data) < len(reading.data)
         return where(marks, marks["id"] != 0), followed.viewing.follow(views)
 
     def _number(self, name: str) -> int:

@@ -49,10 +49,12 @@ class StepsReport:
         who = f"process {process.pid}" + ("" if process.rank is None else f", rank {process.rank}")
         yield f"{text.counted(len(steps), 'step')} of {who} on {device_name(loop.device)}"
         yield f"Each begins at {site_text(self._view.sites, loop.stack)}"
+        # The first may replace blocks that were freed before the census reached them.
+        growth = float(steps["growth_bytes"][len(steps) > 2 :].mean())
         yield (
             f"Median {text.duration(float(np.median(times)))}, slowest {text.duration(int(times.max()))}"
             f" (step {times.argmax() + 1:,}); peak {text.size(int(steps['peak_bytes'].max()))};"
-            f" {_signed(float(steps['growth_bytes'].mean()))} a step"
+            f" {_signed(growth)} a step"
         )
         rows = [
             [

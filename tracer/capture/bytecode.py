@@ -1,0 +1,32 @@
+"""The two edits that compiled programs need before the kernel takes them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+_INSTRUCTION = np.dtype([("opcode", "u1"), ("registers", "u1"), ("offset", "i2"), ("immediate", "i4")])
+_LOAD_64, _FROM_MAP = 0x18, 1
+_JUMP_CLASSES, _CALL, _EXIT, _GOTO = (5, 6), 0x85, 0x95, 0x05
+
+
+def with_maps(program: bytes, descriptors: Mapping[int, int]) -> bytes:
+    """`descriptors` has ours, by those that the maps had in the compiler."""
+    code = np.frombuffer(program, _INSTRUCTION).copy()
+    uses = (code["opcode"] == _LOAD_64) & (code["registers"] >> 4 == _FROM_MAP)
+    code["immediate"][uses] = [descriptors[number] for number in code["immediate"][uses].tolist()]
+    return code.tobytes()
+
+
+def with_explicit_jumps(program: bytes) -> bytes:
+    """Puts a jump to the next instruction wherever code falls into a jump's target. The kernel takes them out again.
+
+    Before Linux 6.7 (10e14e9652bf) the verifier refuses a loop that closes by falling through.
+    """
+    code = np.frombuffer(program, _INSTRUCTION).copy()
+    is_jump = np.isin(code["opcode"] & 7, _JUMP_CLASSES) & ~np.isin(code["opcode"], (_CALL, _EXIT))
+    jumps = np.flatnonzero(is_jump)
+    targets = jumps + code["offset"][jumps] + 1
+    places = np.unique(targets[(targets > 0) & ~is_jump[targets - 1] & (code["opcode"][targets - 1] != _EXIT)])
+    moved = np.arange(len(code)) + np.searchsorted(places, np.arange(len(code)), "right")
+    code["offset"][jumps] = moved[targets] - moved[jumps] - 1
+    return np.insert(code, places, np.array((_GOTO, 0, 0, 0), _INSTRUCTION)).tobytes()
