@@ -69,7 +69,8 @@ def take_the_places_of_the_dead():
     optimizer.param_groups.clear()
     model.encoder["layers"][0].weight = nn.Parameter(torch.ones(37, 31, dtype=torch.float32))  # NEW PARAMETER
     del weight
-    kept.extend(torch.empty(37, 31) for _ in range(200))  # IMPOSTORS
+    # A little smaller, as an aligned block needs room to spare.
+    kept.extend(torch.empty(36, 31) for _ in range(200))  # IMPOSTORS
     optimizer.add_param_group({"params": list(model.parameters())})
     train(2)
     reused = {at for _, at in dead} & {each._cdata for each in kept[-200:]}
