@@ -2,6 +2,7 @@
 
 from tracer.analysis.view import View
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
+from tracer.reports.text import short_path
 
 OP = "op"  # The origin of a frame that stands for an op or an autograd node.
 NO_FRAMES = Frame("[no frames]", None, None, Origin.UNKNOWN)
@@ -17,3 +18,10 @@ def call_path(view: View, number: int, native: bool = True) -> list[Frame]:
         names = [*reversed(stack.ops or ()), *filter(None, [stack.node])]
         frames = [*(Frame(name, None, None, OP) for name in names), *frames]
     return [*frames, *[_CUT] * stack.cut] or [NO_FRAMES]
+
+
+def location(frame: Frame) -> str | None:
+    """The file and line, as `job.py:12`."""
+    if frame.file is None:
+        return None
+    return short_path(frame.file) + ("" if frame.line is None else f":{frame.line}")

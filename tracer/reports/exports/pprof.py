@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from tracer.analysis.sites import Sites
-from tracer.analysis.stack_sums import Measure, memory_sums, sample_period_ns, time_sums
+from tracer.analysis.stack_sums import Measure, sample_period_ns, stack_sums
 from tracer.analysis.view import View
 from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
-from tracer.reports.context import Context
 from tracer.reports.exports.paths import NO_FRAMES, call_path
 from tracer.reports.exports.pprof_schema import profile_class
+from tracer.reports.exports.provenance import caveats, epoch_offset_ns
 from tracer.reports.text import clean
 
 _Type = tuple[str, str]  # With its unit.
@@ -84,14 +84,13 @@ def pprof(view: View, measure: Measure) -> Iterator[bytes]:
     if measure.is_time:
         types = _TIMES[measure]
         profile, shown = _Profile(types, types[1], sample_period_ns(view) if measure is Measure.CPU else 1), types[1][0]
-        for (stack, process, _), values in time_sums(view, measure).items():
+        for (stack, process), values in stack_sums(view, measure).items():
             profile.add(call_path(view, stack), values, pid=str(processes[process].pid))
     else:
         profile = _Profile(_HEAP, _SPACE, max(1, recording.sample_bytes))
         shown = "inuse_space" if measure is Measure.LIVE else "alloc_space"
-        allocated, live = memory_sums(view)
+        allocated, live = stack_sums(view, Measure.ALLOCATED), stack_sums(view, Measure.LIVE)
         for key in sorted(allocated.keys() | live.keys()):
             (stack, process, device), both = key, (*allocated.get(key, (0, 0)), *live.get(key, (0, 0)))
             profile.add(call_path(view, stack), both, pid=str(processes[process].pid), device=device_name(device))
-    start_ns = int(recording.wall_time * 1e9) + view.start_ns - recording.start_ns
-    yield profile.finish(start_ns, view.end_ns - view.start_ns, shown, list(Context(view).warnings()))
+    yield profile.finish(view.start_ns + epoch_offset_ns(view), view.end_ns - view.start_ns, shown, caveats(view))

@@ -1,0 +1,180 @@
+"""The Trace Event format, as Perfetto and HolisticTraceAnalysis read it. Each event is on a line of its own."""
+
+import functools
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.analysis.memory_readings import readings, resident
+from tracer.analysis.steps import find_loops
+from tracer.analysis.timeline import SharedOnce, changes
+from tracer.analysis.view import Replay, Step, View
+from tracer.model.categories import Category
+from tracer.model.devices import device_name
+from tracer.model.tables import Outcome, State, Table, where
+from tracer.reports import text
+from tracer.reports.context import Json
+from tracer.reports.exports.paths import call_path
+from tracer.reports.exports.provenance import caveats, epoch_offset_ns
+
+# A step begins within an op, and spans on one thread must nest, so steps have a thread of their own.
+_STEPS_TID = 0
+_PID_LIMIT = 1 << 22
+
+
+def _micros(nanoseconds: int) -> str:
+    """As text, since a float loses the nanoseconds after some weeks of uptime."""
+    return "{}.{:03}".format(*divmod(max(0, nanoseconds), 1000))
+
+
+def _members(**members: object) -> str:
+    return json.dumps(members, separators=(",", ":"))[1:-1]
+
+
+def _columns(rows: Table, *names: str) -> Iterator[tuple[int, ...]]:
+    return zip(*(rows[name].tolist() for name in names), strict=True)
+
+
+class _Events:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._definitions = view.definitions
+        hosts = sorted({process.host for process in view.processes.values()})
+        # Two hosts may use one PID.
+        self._pids = {n: each.pid + _PID_LIMIT * hosts.index(each.host) for n, each in view.processes.items()}
+        self._site = functools.cache(lambda stack: _members(name=text.clean(text.place(view.sites.frame(stack)))))
+        self._chain = functools.cache(lambda stack: text.clean(text.chain(view.definitions.stacks[stack])))
+
+    def _at(self, phase: str, process: int, tid: int, time_ns: int, rest: str) -> str:
+        return f'{{"ph":"{phase}","pid":{self._pids[process]},"tid":{tid},"ts":{_micros(time_ns)},{rest}}}'
+
+    def _span(self, process: int, tid: int, start_ns: int, end_ns: int, rest: str) -> str:
+        return self._at("X", process, tid, start_ns, f'"dur":{_micros(end_ns - start_ns)},{rest}')
+
+    def names(self) -> Iterator[str]:
+        view = self._view
+        for number, process in view.processes.items():
+            rank = "" if process.rank is None else f"rank {process.rank}: "
+            name = _members(name="process_name", args={"name": text.clean(rank + process.command[:100])})
+            yield self._at("M", number, 0, view.start_ns, name)
+        for (number, tid), name in self._definitions.threads.items():
+            if number in view.processes:
+                rest = _members(name="thread_name", args={"name": text.clean(name)})
+                yield self._at("M", number, tid, view.start_ns, rest)
+
+    def steps(self) -> Iterator[str]:
+        view, loops = self._view, {loop.process: loop.steps for loop in find_loops(self._view)}
+        for number in view.processes:
+            name = _members(name="thread_name", args={"name": "steps"})
+            yield self._at("M", number, _STEPS_TID, view.start_ns, name)
+            # HolisticTraceAnalysis fails on a trace with no span, and drops those of this category.
+            yield self._span(number, _STEPS_TID, view.start_ns, view.end_ns, _members(cat="Trace", name="recording"))
+        for number, steps in loops.items():
+            for index, (start, end, peak, growth) in enumerate(
+                _columns(steps, "start_ns", "end_ns", "peak_bytes", "growth_bytes")
+            ):
+                sizes = {"peak_bytes": peak, "growth_bytes": growth}
+                rest = _members(cat="user_annotation", name=f"ProfilerStep#{index}", args=sizes)
+                yield self._span(number, _STEPS_TID, start, end, rest)
+
+    def ops(self) -> Iterator[str]:
+        @functools.lru_cache(1 << 16)
+        def describe(stack: int, signature: int, outcome: int) -> str:
+            name = (self._definitions.stacks[stack].ops or ("[unknown]",))[-1]
+            arguments: Json = {}
+            if outcome != Outcome.RETURNED:
+                arguments["outcome"] = "raised" if outcome == Outcome.RAISED else "unknown"
+            if known := self._definitions.signatures[signature]:
+                arguments |= {"Input Dims": known.shapes(), "Input type": [each or "" for each in known.dtypes()]}
+            return _members(cat="cpu_op", name=text.clean(name), args=arguments)
+
+        for rows in self._view.rows("ops", "end_ns"):
+            columns = _columns(rows, "process", "tid", "start_ns", "end_ns", "stack", "signature", "outcome")
+            for process, tid, start, end, stack, signature, outcome in columns:
+                # An end that was never seen would overlap the ops that came after it.
+                end = start if outcome == Outcome.UNKNOWN else end
+                yield self._span(process, tid, start, end, describe(stack, signature, outcome))
+
+    def instants(self) -> Iterator[str]:
+        @functools.lru_cache(1 << 16)
+        def sample(stack: int) -> str:
+            details = {"function": text.clean(text.place(call_path(self._view, stack)[0])), "ops": self._chain(stack)}
+            return f"{self._site(stack)},{_members(cat='sample', s='t', args=details)}"
+
+        for rows in self._view.rows("samples", "time_ns"):
+            for process, tid, time_ns, stack in _columns(rows, "process", "tid", "time_ns", "stack"):
+                yield self._at("i", process, tid, time_ns, sample(stack))
+        for rows in self._view.rows("out_of_memory", "time_ns"):
+            for process, tid, time_ns, size, device in _columns(rows, "process", "tid", "time_ns", "bytes", "device"):
+                details = {"bytes": size, "device": device_name(device)}
+                rest = _members(cat="out_of_memory", name="out of memory", s="p", args=details)
+                yield self._at("i", process, tid, time_ns, rest)
+
+    def rss(self) -> Iterator[str]:
+        for rows in readings(self._view):
+            for (process, time_ns), size in resident(rows).items():
+                yield self._at("C", process, 0, time_ns, _members(name="RSS", args={"bytes": size}))
+
+    def _lifetime(self, phase: str, process: int, tid: int, time_ns: int, block: int, stack: int, rest: str) -> str:
+        identity = f'"cat":"memory","id2":{{"local":"{block:#x}"}},{self._site(stack)}'
+        return self._at(phase, process, tid, max(time_ns, self._view.start_ns), f'{identity},"args":{{{rest}}}')
+
+    def _births(self, step: Step, once: SharedOnce) -> Iterator[str]:
+        view, labels = self._view, self._view.labels
+
+        @functools.cache
+        def describe(stack: int, device: int, category: int, name: int) -> str:
+            tensor = labels.text(name)
+            details = {"category": Category(category).label, "tensor": tensor and text.clean(tensor)}
+            known = {key: value for key, value in details.items() if value}
+            return _members(device=device_name(device), ops=self._chain(stack), **known)
+
+        made = view.counts_as_made(step)
+        counted = where(made, once.is_first(made))["id"]
+        for rows in (step.carried, step.born):
+            weights = view.flow_weights(rows) * np.isin(rows["id"], counted)
+            more = zip(weights.tolist(), labels.categories(rows).tolist(), labels.names(rows).tolist(), strict=True)
+            columns = _columns(rows, "process", "tid", "alloc_ns", "id", "stack", "device", "bytes")
+            for (*event, stack, device, size), (weight, category, name) in zip(columns, more, strict=True):
+                process, tid, time_ns, block = event
+                rest = f'"bytes":{size},"weight":{weight:.9g},{describe(stack, device, category, name)}'
+                yield self._lifetime("b", process, tid, time_ns, block, stack, rest)
+
+    def _ends(self, rows: Table) -> Iterator[str]:
+        states, last_ns = [_members(state=state.name.lower()) for state in State], self._view.end_ns
+        for process, tid, end, block, stack, state in _columns(
+            rows, "process", "tid", "end_ns", "id", "stack", "state"
+        ):
+            yield self._lifetime("e", process, tid, min(end, last_ns), block, stack, states[state])
+
+    def _levels(self, step: Step, levels: dict[tuple[int, int], int]) -> Iterator[str]:
+        changed = changes(step)
+        columns = (changed["process"], changed["device"], changed.time_ns, changed.deltas)
+        for process, device, time_ns, delta in zip(*(column.tolist() for column in columns), strict=True):
+            level = levels[process, device] = levels.get((process, device), 0) + delta
+            rest = f'"name":"live on {device_name(device)}","args":{{"bytes":{level}}}'
+            yield self._at("C", process, 0, max(time_ns, self._view.start_ns), rest)
+
+    def memory(self) -> Iterator[str]:
+        replay, once = Replay(self._view), SharedOnce()
+        levels: dict[tuple[int, int], int] = {}
+        for step in replay:
+            yield from self._births(step, once)
+            yield from self._ends(step.ended)
+            yield from self._levels(step, levels)
+        yield from self._ends(replay.live())
+
+
+def chrome(view: View) -> Iterator[bytes]:
+    header: Json = {"schemaVersion": 1, "displayTimeUnit": "ns", "baseTimeNanoseconds": epoch_offset_ns(view)}
+    if len(ranks := {process.rank for process in view.processes.values()} - {None}) == 1:
+        # HolisticTraceAnalysis finds this only with the space after the colon, and ahead of the events.
+        header["distributedInfo"] = {"rank": ranks.pop()}
+    yield f'{json.dumps(header)[:-1]},\n"traceEvents": ['.encode()
+    events, separator = _Events(view), "\n"
+    for source in (events.names, events.steps, events.ops, events.instants, events.rss, events.memory):
+        for event in source():
+            yield f"{separator}{event}".encode()
+            separator = ",\n"
+    yield f"\n],\n{_members(otherData={'warnings': list(map(text.clean, caveats(view)))})}}}\n".encode()

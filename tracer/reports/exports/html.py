@@ -1,0 +1,61 @@
+"""One web page that needs nothing else. The trace reaches it only as JSON, which its scripts insert as text."""
+
+import base64
+import hashlib
+import json
+import string
+from collections.abc import Iterator
+from importlib import resources
+
+from tracer.analysis.history import SLICES, resident_history
+from tracer.analysis.steps import find_loops
+from tracer.analysis.view import View
+from tracer.reports.context import Json
+from tracer.reports.exports import page
+from tracer.reports.exports.page.charts import Charts
+from tracer.reports.exports.page.findings import Findings
+
+_SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "timeline.js", "flame.js", "tables.js", "main.js")
+_STYLES = ("vendor/uPlot.min.css", "page.css")
+_MOST_STEP_MARKS = 60
+
+
+def _read(*names: str) -> str:
+    return "\n".join(resources.files(page).joinpath(name).read_text("utf-8") for name in names)
+
+
+def _steps(view: View) -> Json | None:
+    """Of the busiest loop. Every `stride`th step is marked."""
+    if not (loops := find_loops(view)):
+        return None
+    steps = loops[0].steps
+    starts, stride = (steps["start_ns"] - view.trace.start_ns) / 1e9, -(-len(steps) // _MOST_STEP_MARKS)
+    return {"count": len(steps), "stride": stride, "starts": starts[::stride].tolist()}
+
+
+def _data(view: View) -> Json:
+    findings = Findings(view)
+    charts = Charts(view, findings.growing)
+    return {
+        "slices": SLICES,
+        # From the start of the trace, as --since and --until count.
+        "start": (view.start_ns - view.trace.start_ns) / 1e9,
+        "seconds": (view.end_ns - view.start_ns + 1) / 1e9,
+        "estimate": view.is_estimate,
+        "rss": resident_history(view),
+        "steps": _steps(view),
+        "devices_left_out": charts.devices_left_out,
+        **charts.json(),
+        **findings.json(),
+    }
+
+
+def html(view: View) -> Iterator[bytes]:
+    script = f"/*! uPlot\n{_read('vendor/uPlot.LICENSE')}*/\n{_read(*_SCRIPTS)}"
+    filled = string.Template(_read("page.html")).substitute(
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        style=_read(*_STYLES),
+        data=json.dumps(_data(view), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+    yield filled.encode()

@@ -1,0 +1,19 @@
+"""What an export says of its trace, as it is read away from the terminal that showed the warnings."""
+
+import math
+
+from tracer.analysis.view import View
+from tracer.reports.context import Context
+
+
+def caveats(view: View) -> list[str]:
+    """Ask after the analysis, which may come upon damage."""
+    estimate = ["figures are estimates, as only some allocations were recorded"] if view.is_estimate else []
+    return [*Context(view).warnings(), *estimate]
+
+
+def epoch_offset_ns(view: View) -> int:
+    """What turns a time of the trace into one since 1970."""
+    recording = view.definitions.recording
+    seconds = recording.wall_time if math.isfinite(recording.wall_time) and 0 < recording.wall_time < 1 << 32 else 0
+    return int(seconds * 1e9) - recording.start_ns if seconds else 0
