@@ -1,10 +1,21 @@
 """Loads exports in the real tools that they are for."""
 
+import contextlib
+import functools
+import importlib.util
+import os
 import re
+import shutil
 import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
-from conftest import need_program
+from conftest import need_program, unavailable
 from harness import TIMEOUT
+
+# Debian ships Brendan Gregg's script in libdevel-nytprof-perl.
+FLAMEGRAPH_PL = Path("/usr/share/perl5/Devel/NYTProf/flamegraph.pl")
 
 
 def _output(*command, **options):
@@ -26,3 +37,61 @@ def pprof_top(path, sample_type, *options):
     rows = re.findall(r"^ *(\d+)\w* +\S+% +\S+% +(\d+)\w* +\S+% +(.*)$", top, re.MULTILINE)
     total = int(re.search(r"of (\d+)\w* total", top)[1])
     return total, {name: (int(flat), int(cumulative)) for flat, cumulative, name in rows}
+
+
+def _boxes(svg):
+    """The largest amount that a flame graph shows for each name."""
+    titles = (title.text for title in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}title"))
+    found = [re.fullmatch(r"(.*) \(([\d,]+) \w+, [\d.]+%\)", title).groups() for title in titles]
+    return dict(sorted((name, int(amount.replace(",", ""))) for name, amount in found))
+
+
+def flame_graph_of_folded(path):
+    if not FLAMEGRAPH_PL.exists():
+        unavailable("libdevel-nytprof-perl is not installed")
+    return _boxes(_output("perl", FLAMEGRAPH_PL, "--minwidth", 0, path))
+
+
+def flame_graph_of_perf_script(path):
+    """cargo-flamegraph reads what the program in PERF prints, with inferno's parser."""
+    program, perf, svg = Path(sys.executable).with_name("flamegraph"), path.with_name("perf"), path.with_name("out.svg")
+    program = program if program.exists() else shutil.which("flamegraph") or unavailable("flamegraph is not installed")
+    perf.write_text(f"#!/bin/sh\nexec cat '{path}'\n")
+    perf.chmod(0o700)
+    _output(program, "--perfdata", path, "--min-width", 0, "-o", svg, env=os.environ | {"PERF": str(perf)})
+    return _boxes(svg.read_text())
+
+
+@functools.cache
+def memory_viz():
+    """torch.cuda._memory_viz, which imports nothing of torch and so can be spared its seconds of start-up."""
+    torch = importlib.util.find_spec("torch") or unavailable("torch is not installed")
+    spec = importlib.util.spec_from_file_location("memory_viz", Path(torch.origin).parent / "cuda/_memory_viz.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def holistic_trace_analysis(path):
+    """The rank that it finds, and its table of the file's events, with their names."""
+    if not importlib.util.find_spec("hta"):
+        unavailable("holistictraceanalysis is not installed")
+    from hta.common.trace import Trace
+
+    trace = Trace(trace_files=[str(path)], trace_dir=str(path.parent))
+    trace.parse_traces(use_multiprocessing=False)
+    trace.decode_symbol_ids(use_shorten_name=False)
+    ((rank, events),) = trace.traces.items()
+    return rank, events
+
+
+@contextlib.contextmanager
+def chromium():
+    need_program("chromium")
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        yield browser
+        browser.close()
