@@ -119,7 +119,7 @@ class Recorder:
                 self._writer = Writer(self._output, definitions, live, self._options.max_size)
             if tree.root_ended:
                 return "exit"
-            if self._attached_at is not None and self._options.memory:
+            if self._writer and self._options.memory:
                 self._collector.gauges.read_if_due(tree.subjects)
             # Until the census is in, nothing that is seen of an older tensor can be tied to its block.
             is_settling = self._attached_at is None and self._options.tensors and self._collector.is_reading

@@ -72,6 +72,10 @@ class Autograd:
     def _class_of(self, address: int) -> tuple[str, ...]:
         return self._lineage(self._words(address, 1)[0]) if _is_pointer(address) else ()
 
+    def _name_of(self, address: int) -> str:
+        """Empty if it has been freed meanwhile."""
+        return "".join(self._class_of(address)[:1])
+
     def is_node(self, address: int) -> bool:
         return _NODE in self._class_of(address)
 
@@ -92,9 +96,9 @@ class Autograd:
             if self._is_tensor(word):
                 meta.gradient = meta.gradient or word
             # A leaf's accumulator follows the function, and is held only weakly.
-            elif self.is_node(word) and "AccumulateGrad" not in self._class_of(word)[0]:
+            elif self.is_node(word) and "AccumulateGrad" not in self._name_of(word):
                 meta.function = meta.function or word
-        if "ViewMeta" in "".join(self._class_of(tensor.autograd)[:1]):
+        if "ViewMeta" in self._name_of(tensor.autograd):
             later = self._words(tensor.autograd, _VIEW_WORDS)[_META_WORDS:]
             bases = filter(None, map(self.tensor_at, later))
             meta.base = next((base.address for base in bases if base.storage == tensor.storage and base != tensor), 0)
@@ -105,7 +109,7 @@ class Autograd:
         """The size of Node itself, whose unused space holds stale pointers. An accumulator's leaf comes next."""
         for tensor in self._inventory.tensors.values():
             for word in self._words(tensor.autograd, _META_WORDS + 2) if tensor.autograd else ():
-                if "AccumulateGrad" in "".join(self._class_of(word)[:1]):
+                if "AccumulateGrad" in self._name_of(word):
                     places = [at for at, each in enumerate(self._extent(word)) if each == tensor.address]
                     if places:
                         return places[-1]
@@ -130,7 +134,7 @@ class Autograd:
         for word in words:
             if self._is_tensor(word):
                 walked.tensors.append(word)
-            elif any("Py" in name and "Hook" in name for name in self._class_of(word)[:1]):
+            elif "Py" in (name := self._name_of(word)) and "Hook" in name:
                 walked.python += self._words(word + 8, 3)
 
     def walk(self, root: int) -> Walked:
@@ -149,6 +153,6 @@ class Autograd:
             work += filter(self.is_node, contents)
             self.saved_in(iter(contents), walked)
             self.saved_in(self.with_vectors(words[self._base_words :]), walked)
-            if "PyNode" in self._class_of(node)[0]:
+            if "PyNode" in self._name_of(node):
                 walked.python += words
         return walked
