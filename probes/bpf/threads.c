@@ -57,7 +57,11 @@ INLINE u32 visible_id(u64 task)
 {
     u64 pid = kernel_value(task + TASK_THREAD_PID, 8);
     u32 levels = kernel_value(pid + PID_LEVEL, 4);
-    LOOP (u32 level = 0; level < 8 && level <= levels; level++) {
+    LOOP (u32 level = 0; level < 8; level++) {
+        /* Left to itself, the compiler counts down from this, which older verifiers cannot bound. */
+        OPAQUE(levels);
+        if (level > levels)
+            break;
         u64 upid = pid + PID_NUMBERS + level * UPID_SIZE;
         if (kernel_value(kernel_value(upid + UPID_NS, 8) + NAMESPACE_INODE, 4) == OUR_PID_NAMESPACE)
             return kernel_value(upid + UPID_NR, 4);

@@ -1,10 +1,8 @@
 """Runs real PyTorch work, plainly or under torch.profiler."""
 
 import hashlib
-import json
 import os
 import sys
-import tempfile
 import time
 
 import torch
@@ -83,14 +81,14 @@ def run_for_gdb(steps):
 def profile(steps):
     with torch.profiler.profile(profile_memory=True) as profiler:
         run(steps)
-    with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(f"{folder}/trace.json")
-        with open(f"{folder}/trace.json") as file:
-            events = sorted(json.load(file)["traceEvents"], key=lambda event: event.get("ts", 0))
+    events, work = [], list(profiler.profiler.kineto_results.experimental_event_tree())
+    while work:
+        events.append(work.pop())
+        work += events[-1].children
+    events.sort(key=lambda event: event.start_time_ns)
     return {
-        "memory": [[e["args"]["Addr"], e["args"]["Bytes"]] for e in events if e["name"] == "[memory]"],
-        "ops": [e["name"] for e in events if e.get("cat") == "cpu_op"],
-        "averages": {row.key: row.count for row in profiler.key_averages()},
+        "memory": [[e.extra_fields.ptr, e.extra_fields.alloc_size] for e in events if e.tag == _EventType.Allocation],
+        "ops": [e.name for e in events if e.tag == _EventType.TorchOp],
     }
 
 

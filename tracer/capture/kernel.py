@@ -84,12 +84,13 @@ def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
         program = (kind, len(code) // 8, code, b"GPL")
         return bpf(_PROGRAM_LOAD, "IIQQIIQII16sII", *program, *logging, 0, 0, name, 0, attach_type)
 
-    with contextlib.suppress(OSError):
-        return load(None)
-    log = ctypes.create_string_buffer(1 << 20)
     try:
-        return load(log)
+        return load(None)
     except OSError as error:
+        # Again for the log, whose overflow would hide the cause.
+        log = ctypes.create_string_buffer(1 << 20)
+        with contextlib.suppress(OSError):
+            return load(log)
         lines = log.value.decode(errors="replace").splitlines()[-60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :]
         raise Failure(
             " | ".join([f"the kernel refuses the program {name}: {error.strerror}", *lines]),
