@@ -29,13 +29,6 @@ def rule_key(salt: int, pc: int) -> int:
     return (pc ^ salt) * MULTIPLIER % (1 << 64)
 
 
-def pack_rule(base: Base, offset: int, saved_frame_pointer: int) -> int:
-    """In 26 bits, as native.c takes it apart."""
-    if offset % 8 or saved_frame_pointer % 8 or not (0 <= offset < 8 << 16 and saved_frame_pointer < 8 << 7):
-        return Base.UNKNOWN
-    return offset // 8 << 10 | saved_frame_pointer // 8 << 3 | base
-
-
 NATIVE_FRAME = np.dtype([("pc", "u8"), ("sp", "u8")], align=True)
 # Followed by its frames. A NATIVE record, and any pages, come ahead of the STACK record of the same `sender`.
 NATIVE = np.dtype(
@@ -45,6 +38,7 @@ NATIVE = np.dtype(
         ("sender", "u8"),
         ("rule_salt", "u8"),
         ("frame_pointer", "u8"),
+        ("link_register", "u8"),  # 0 once the innermost frame has been unwound, and where there is none.
         ("frames", "u4"),
         ("unwound", "u2"),
         ("sampled", "u2"),

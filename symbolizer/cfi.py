@@ -18,6 +18,8 @@ _MAX_ENTRY_BYTES = 1 << 20
 _SORTED_TABLE = b"\x01\x1b\x03\x3b"  # Version 1, with the only encodings that linkers write.
 _FIXED_FORMS = {0: "<Q", 2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _PC_RELATIVE = 0x10
+# DW_CFA_AARCH64_negate_ra_state and its _with_pc. Signatures are stripped whether or not these say so.
+_SIGNING_OPERATIONS = (0x2D, 0x2C)
 _OP_DEREF, _OP_BREG0 = 0x06, 0x70
 # What follows `sp + 8` in the rule that linkers write for a PLT: 8 more once an entry has pushed its index.
 _PLT_EXPRESSION = b"\x77\x08\x80\x00\x3f\x1a"
@@ -37,13 +39,16 @@ class Rule(NamedTuple):
     base: Base
     offset: int = 0  # Above the base; for REALIGNED, below the frame pointer.
     saved_frame_pointer: int = 0  # Below the canonical frame address; 0 if the register is unchanged.
+    return_address: int = 8  # Likewise; 0 if it is still in the link register.
 
 
 class Registers(NamedTuple):
-    """DWARF's numbers for them."""
+    """DWARF's numbers for them, and how a call leaves its return address."""
 
     stack_pointer: int
     frame_pointer: int
+    has_link_register: bool = False
+    address_mask: int = (1 << 64) - 1  # The bits of a return address that are no signature.
 
 
 class _Cursor:
@@ -139,7 +144,7 @@ def _execute(code: _Cursor, common: _Common, distance: int) -> _Row:
             row.saved[register] = code.block()
         elif operation == 0x2E:  # DW_CFA_GNU_args_size matters only to exception handlers.
             code.number()
-        elif operation:
+        elif operation not in (0, *_SIGNING_OPERATIONS):
             raise ValueError(f"unknown operation {operation:#x}")
         if len(row.saved) > 256:
             raise ValueError("too many registers")
@@ -216,11 +221,11 @@ class UnwindTable:
             raise BadElf(f"its .eh_frame is malformed ({error})") from None
 
     def _simplify(self, row: _Row, common: _Common, address: int) -> Rule:
-        stack_pointer, frame_pointer = self._registers
-        returns, saved = row.saved.get(common.return_register), row.saved.get(frame_pointer, 0)
+        stack_pointer, frame_pointer, has_link_register, _ = self._registers
+        returns, saved = row.saved.get(common.return_register, 0), row.saved.get(frame_pointer, 0)
         if returns == _UNDEFINED:
             return Rule(Base.OUTERMOST)
-        if returns != -8:
+        if not isinstance(returns, int) or not (returns <= 0 if has_link_register else returns == -8):
             return Rule(Base.UNKNOWN)
         if expression := row.cfa_expression:
             if expression.startswith(_PLT_EXPRESSION):
@@ -233,5 +238,5 @@ class UnwindTable:
                 return Rule(Base.REALIGNED, -offset)
         elif row.cfa_register in (stack_pointer, frame_pointer) and isinstance(saved, int) and saved <= 0:
             base = Base.STACK_POINTER if row.cfa_register == stack_pointer else Base.FRAME_POINTER
-            return Rule(base, row.cfa_offset, -saved)
+            return Rule(base, row.cfa_offset, -saved, -returns)
         return Rule(Base.UNKNOWN)

@@ -1,13 +1,15 @@
 """Unwinds a copy of a stack. probes/bpf/native.c does the same to the stack itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from symbolizer.cfi import Base, Rule
+from symbolizer.cfi import Base, Registers, Rule
 
 _MAX_GUESSES = 32
+_MAX_SCANNED_WORDS = 4096
 
 
 @dataclass
@@ -28,44 +30,75 @@ class Unwound:
     whole: bool = False
 
 
-def unwind(stack: StackCopy, pc: int, sp: int, fp: int, rule_at: Callable[[int], Rule], limit: int) -> Unwound:
-    result = Unwound()
-    while pc > 0 and len(result.frames) < limit:
-        result.frames.append((pc, sp))
-        rule = rule_at(pc)
-        if rule.base in (Base.OUTERMOST, Base.UNKNOWN):
-            result.whole = rule.base is Base.OUTERMOST
-            break
-        if rule.base is Base.REALIGNED:
-            above, fp = stack.word(fp - rule.offset), stack.word(fp)
-        else:
-            above = rule.offset + (sp if rule.base is Base.STACK_POINTER else fp)
-            fp = stack.word(above - rule.saved_frame_pointer) if rule.saved_frame_pointer else fp
-        if above <= sp:
-            break
-        pc, sp = stack.word(above - 8) - 1, above
-    return result
+class Position(NamedTuple):
+    """The registers of a frame."""
+
+    pc: int
+    sp: int
+    fp: int
+    link: int = 0  # Known only in the innermost frame, and only where there is a link register.
 
 
-def resume_by_scanning(
-    stack: StackCopy, sp: int, fp: int, rule_at: Callable[[int], Rule], may_return_to: Callable[[int], bool], limit: int
-) -> Unwound | None:
-    """The callers of code that has no rules, such as oneDNN's generated kernels.
+@dataclass
+class Unwinder:
+    stack: StackCopy
+    registers: Registers
+    rule_at: Callable[[int], Rule]
 
-    Takes the nearest return address from which the rules lead all the way to the thread's start.
-    """
-    first = max(0, sp - stack.start) // 8
-    words = np.frombuffer(stack.data, "<u8", len(stack.data) // 8)[first : first + 4096].tolist()
-    frame_pointers, guesses = [fp], 0
-    for index, word in enumerate(words):
-        above = stack.start + 8 * (first + index + 1)
-        if above <= word < stack.start + len(stack.data):
-            frame_pointers.append(word)
-        elif word >> 16 and may_return_to(word):
-            # The function saved its caller's frame pointer among its first pushes, or left it alone.
-            for candidate in dict.fromkeys([*frame_pointers[:-4:-1], fp]):
-                if (result := unwind(stack, word - 1, above, candidate, rule_at, limit)).whole:
-                    return result
-            if (guesses := guesses + 1) == _MAX_GUESSES:
+    def unwind(self, start: Position, limit: int) -> Unwound:
+        (pc, sp, fp, link), stack, result = start, self.stack, Unwound()
+        while pc > 0 and len(result.frames) < limit:
+            result.frames.append((pc, sp))
+            rule = self.rule_at(pc)
+            if rule.base in (Base.OUTERMOST, Base.UNKNOWN):
+                result.whole = rule.base is Base.OUTERMOST
                 break
-    return None
+            if rule.base is Base.REALIGNED:
+                above, fp = stack.word(fp - rule.offset), stack.word(fp)
+            else:
+                above = rule.offset + (sp if rule.base is Base.STACK_POINTER else fp)
+                fp = stack.word(above - rule.saved_frame_pointer) if rule.saved_frame_pointer else fp
+            if rule.return_address and above <= sp:
+                break
+            returns = stack.word(above - rule.return_address) if rule.return_address else link
+            pc, sp, link = (returns & self.registers.address_mask) - 1, above, 0
+        return result
+
+    def resume_by_scanning(self, last: Position, may_return_to: Callable[[int], bool], limit: int) -> Unwound | None:
+        """The callers of code that has no rules, such as oneDNN's generated kernels.
+
+        Takes the nearest return address from which the rules lead all the way to the thread's start.
+        """
+        guess = self._frame_records if self.registers.has_link_register else self._pushed_addresses
+        for _, callers in zip(range(_MAX_GUESSES), guess(last, may_return_to), strict=False):
+            for caller in callers:
+                if (result := self.unwind(caller, limit)).whole:
+                    return result
+        return None
+
+    def _words_from(self, sp: int) -> Iterator[tuple[int, int]]:
+        """Each word, after the address just above it."""
+        first, data = max(0, sp - self.stack.start) // 8, self.stack.data
+        words = np.frombuffer(data, "<u8", len(data) // 8)[first : first + _MAX_SCANNED_WORDS].tolist()
+        return ((self.stack.start + 8 * index, word) for index, word in enumerate(words, first + 1))
+
+    def _pushed_addresses(self, last: Position, may_return_to: Callable[[int], bool]) -> Iterator[list[Position]]:
+        """Where a call pushes its return address, the caller's frame begins just above that."""
+        frame_pointers = [last.fp]
+        for above, word in self._words_from(last.sp):
+            if above <= word < self.stack.start + len(self.stack.data):
+                frame_pointers.append(word)
+            elif word >> 16 and may_return_to(word):
+                # The function saved its caller's frame pointer among its first pushes, or left it alone.
+                yield [Position(word - 1, above, fp) for fp in dict.fromkeys([*frame_pointers[:-4:-1], last.fp])]
+
+    def _frame_records(self, last: Position, may_return_to: Callable[[int], bool]) -> Iterator[list[Position]]:
+        """Elsewhere it is in the link register, or saved after the frame pointer, which tells where that frame is."""
+        records = [(last.sp, last.fp, last.link)]
+        records += [(above, self.stack.word(above - 16), word) for above, word in self._words_from(last.sp)]
+        for above, fp, word in records:
+            word &= self.registers.address_mask
+            if above <= fp < self.stack.start + len(self.stack.data) and word >> 16 and may_return_to(word):
+                rule = self.rule_at(word - 1)
+                sp = fp + rule.saved_frame_pointer - rule.offset if rule.base is Base.STACK_POINTER else above
+                yield [Position(word - 1, sp, fp)] if sp >= above else []

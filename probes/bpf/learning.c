@@ -30,11 +30,14 @@ INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 has
         return mix(mix(hash, thread->key), bpf_ktime_get_ns());
     u64 sp = last_stack_pointer(thread), end = stack_end(thread, sp), frame_pointer = thread->native.frame_pointer;
     hash = mix(mix(hash, sp), frame_pointer - sp < end - sp ? frame_pointer : 0);
+#ifdef LINK_REGISTER
+    hash = mix(hash, thread->native.link_register);
+#endif
     u64 page = sp & ~(STACK_PAGE - 1);
     LOOP (int i = 0; i < MAX_STACK_PAGES && page < end; i++, page += STACK_PAGE) {
         read_user(thread->page.words, STACK_PAGE, (void *)page);
         LOOP (u64 slot = FIRST_RETURN_SLOT; slot < STACK_PAGE / 8; slot += RETURN_SLOT_STRIDE) {
-            u64 address = page + slot * 8, word = thread->page.words[slot];
+            u64 address = page + slot * 8, word = CODE_ADDRESS(thread->page.words[slot]);
             u64 in_stack = (sp - 1 - address) & (address - end);
             OPAQUE(in_stack);
             hash = mix(hash, word * (looks_like_code(filter, word) & in_stack >> 63));

@@ -1,6 +1,5 @@
 /* Unwinds the native stack by rules that the collector has taken from .eh_frame. */
 
-#define RULE_BITS 26
 #define RULE_MASK ((1ULL << RULE_BITS) - 1)
 #define CACHE_BITS 14
 #define FRAMES_PER_STAGE 128
@@ -57,6 +56,9 @@ INLINE void begin_native(struct process *process, struct thread *thread, struct 
     thread->next_sp = STACK_POINTER(regs);
     thread->window_size = 0;
     thread->native.frame_pointer = FRAME_POINTER(regs);
+#ifdef LINK_REGISTER
+    thread->native.link_register = LINK_REGISTER(regs);
+#endif
     thread->native.rule_salt = process->rule_salt;
     thread->native.unwound = UNWOUND_CUT;
     thread->stack.key = mix(thread->stack.key, thread->native.rule_salt);
@@ -77,7 +79,7 @@ INLINE bool walk_native(struct thread *thread)
         frame->sp = sp;
         thread->stack.key = mix(thread->stack.key, pc);
         u64 rule = rule_at(cache, native->rule_salt, pc), base = rule & 7;
-        u64 offset = (rule >> 10) * 8, saved = (rule >> 3 & 127) * 8, above = sp + offset;
+        u64 offset = RULE_OFFSET(rule), above = sp + offset;
         if (base == BASE_FRAME_POINTER) {
             above = native->frame_pointer + offset;
         } else if (base == BASE_REALIGNED) {
@@ -87,10 +89,21 @@ INLINE bool walk_native(struct thread *thread)
             native->unwound = !rule ? UNWOUND_NEEDS_RULE : base == BASE_OUTERMOST ? UNWOUND_WHOLE : UNWOUND_CUT;
             return true;
         }
-        if (saved)
-            native->frame_pointer = stack_word(thread, above - saved);
-        pc = stack_word(thread, above - 8);
-        if (above <= sp || !pc)
+        if (RULE_HAS_FRAME_POINTER(rule))
+            native->frame_pointer = stack_word(thread, above - RULE_FRAME_POINTER(rule));
+        if (RULE_RETURN_ADDRESS(rule)) {
+            pc = stack_word(thread, above - RULE_RETURN_ADDRESS(rule));
+            if (above <= sp)
+                return true;
+        } else {
+            /* Only the innermost function can have left its return address in a register, and have no frame. */
+            pc = native->link_register;
+        }
+#ifdef LINK_REGISTER
+        native->link_register = 0;
+#endif
+        pc = CODE_ADDRESS(pc);
+        if (!pc)
             return true;
         sp = above;
         pc--;

@@ -13,7 +13,7 @@ INLINE u64 call_result(struct pt_regs *regs, struct hit *hit)
         return user_word(hit->entry_sp);
     if (hit->op == BELOW_FRAME_POINTER)
         return user_word(FRAME_POINTER(regs) - (hit->entry_sp - STACK_POINTER(regs)));
-    return ((u64 *)regs)[hit->op % 16];
+    return ((u64 *)regs)[hit->op % GENERAL_REGISTERS];
 }
 
 /* The address, the size and the device each come from a site of their own. */
@@ -40,8 +40,8 @@ INLINE bool decode_wrapping(struct pt_regs *ctx, struct hit *hit, struct event *
         break;
     case SITE_WRAP_OWN:
         event->kind = EVENT_ALLOCATE;
-        event->device = (u8)ARGUMENT_4(regs) == DEVICE_CPU ? DEVICE_CPU : ARGUMENT_4(regs);
-        if (ARGUMENT_2(regs) != thread->wrapped)
+        event->device = (u8)ARGUMENT_3_AFTER_RESULT(regs) == DEVICE_CPU ? DEVICE_CPU : ARGUMENT_3_AFTER_RESULT(regs);
+        if (ARGUMENT_1_AFTER_RESULT(regs) != thread->wrapped)
             return false;
         break;
     default:

@@ -9,7 +9,7 @@ import numpy as np
 from probes import layouts, unwinding
 from symbolizer.cfi import Base, Rule
 from symbolizer.elf import BadElf
-from symbolizer.unwind import StackCopy, resume_by_scanning, unwind
+from symbolizer.unwind import Position, StackCopy, Unwinder
 from tracer.capture.programs import Programs
 from tracer.target.arch import host
 from tracer.target.modules import AddressSpace, Module
@@ -70,10 +70,9 @@ class NativeStacks:
         return found[0].rule_at(found[1]) if found else Rule(Base.UNKNOWN)
 
     def _may_return_to(self, pc: int) -> bool:
-        """Generated code is always called through a pointer."""
         found = self.space.locate(pc, may_be_new=False)
         with contextlib.suppress(BadElf):
-            return bool(found and found[0].elf and host.ends_with_indirect_call(found[0].elf.read_at(found[1] - 8, 8)))
+            return bool(found and found[0].elf and host.calls_code_without_rules(found[0].elf.read_at(found[1] - 8, 8)))
         return False
 
     def _teach(self, salt: int, frames: list[tuple[int, int]], sampled: bool) -> None:
@@ -83,8 +82,7 @@ class NativeStacks:
             key = unwinding.rule_key(salt, pc)
             # The first is the one that the kernel lacked, even if it once had it.
             if index == 0 or key not in self._taught:
-                base, offset, saved = self._rule_at(pc)
-                packed = unwinding.pack_rule(unwinding.Base[base.name], offset, saved)
+                packed = host.pack_rule(self._rule_at(pc))
                 # Samples can afford to stay raw, and the scan needs them so.
                 if packed != unwinding.Base.UNKNOWN or not sampled:
                     self._programs.maps["rules"].set(struct.pack("Q", key), struct.pack("I", packed))
@@ -96,19 +94,15 @@ class NativeStacks:
         whole, callers = header["unwound"] == unwinding.Unwound.WHOLE, None
         if header["unwound"] == unwinding.Unwound.NEEDS_RULE:
             self.refresh_filter()
-            stack, frame_pointer, (pc, sp) = raw.copy(), int(header["frame_pointer"]), frames.pop()
+            stack, (pc, sp) = raw.copy(), frames.pop()
+            start = Position(pc, sp, int(header["frame_pointer"]), int(header["link_register"]))
             room = layouts.MAX_NATIVE_FRAMES - len(frames)
-            rest = unwind(stack, pc, sp, frame_pointer, self._rule_at, room)
+            rest = Unwinder(stack, host.DWARF_REGISTERS, self._rule_at).unwind(start, room)
             frames, whole = frames + rest.frames, rest.whole
             if header["sampled"] and not whole and rest.frames and len(rest.frames) < room:
-                callers = resume_by_scanning(
-                    stack,
-                    rest.frames[-1][1],
-                    frame_pointer,
-                    lambda pc: self._rule_at(pc, may_be_new=False),
-                    self._may_return_to,
-                    room - len(rest.frames),
-                )
+                last = start if len(rest.frames) == 1 else Position(*rest.frames[-1], start.fp)
+                scanner = Unwinder(stack, host.DWARF_REGISTERS, lambda pc: self._rule_at(pc, may_be_new=False))
+                callers = scanner.resume_by_scanning(last, self._may_return_to, room - len(rest.frames))
                 frames += callers.frames if callers else []
             self._teach(int(header["rule_salt"]), rest.frames, bool(header["sampled"]))
         located = [(self.space.locate(pc) or (None, 0), sp) for pc, sp in frames]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracer.model.tables import Table
+from tracer.target.arch import host
 
 _BUSY, _DISCARDED = 1 << 31, 1 << 30
 _HEADER_BYTES = 8
@@ -18,7 +19,7 @@ _PATIENCE_SECONDS = 1.0
 
 
 class _Ring:
-    """x86-64 keeps loads in order, so a record whose header is not busy is complete."""
+    """Barriers keep four steps in order: read the producer's position, a header, its record, then release that."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.descriptor = descriptor
@@ -36,6 +37,7 @@ class _Ring:
 
     def _wait_for(self, at: int) -> int | None:
         """The record's length and flags. Its writer may have been preempted, but not for long."""
+        host.memory_barrier()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (header := int(struct.unpack_from("I", self._data, at)[0])) & _BUSY:
             if time.monotonic() > deadline:
@@ -69,7 +71,9 @@ class EventRing(_Ring):
             )
             busy = np.flatnonzero(slots["header"] & _BUSY)
             ready = int(busy[0]) if len(busy) else len(slots)
+            host.memory_barrier()
             records[taken : taken + ready] = slots["record"][:ready]
+            host.memory_barrier()
             taken += ready
             self._consumer[0] += ready * self._slot.itemsize
         return records[:taken].view(self._layout)
@@ -87,7 +91,9 @@ class DetailRing(_Ring):
             if header is None:
                 return
             length = header & ~_DISCARDED
+            host.memory_barrier()
             record = bytes(self._data[at + _HEADER_BYTES : at + _HEADER_BYTES + length])
+            host.memory_barrier()
             self._consumer[0] = position + _HEADER_BYTES + (length + 7) // 8 * 8
             if not header & _DISCARDED:
                 yield record

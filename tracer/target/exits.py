@@ -67,13 +67,16 @@ def find_exits(instructions: list[Instruction]) -> list[int]:
                         work.append(at)
         return found
 
-    candidates = last_emulated(returns)
-    candidates |= last_emulated(candidates)
+    last = last_emulated(returns)
+    candidates = last | last_emulated(last)
     after = {at: graph.reachable(graph.successors[at]) for at in candidates}
     usable = {at for at in candidates if at not in after[at] and not after[at] & kernel_calls}
-    # Of two sites on one way only the earlier stays, so that each way passes exactly one.
-    exits = {at for at in usable if not any(at in after[other] for other in usable)}
-    for sites in (*({at} for at in sorted(usable)), exits):
+
+    def earliest(among: set[int]) -> set[int]:
+        """Of two sites on one way only the earlier stays, so that each way passes exactly one."""
+        return {at for at in among if not any(at in after[other] for other in among)}
+
+    for sites in (*({at} for at in sorted(usable)), earliest(usable), earliest(usable & last)):
         if returns and not graph.reachable([0], sites) & returns:
             return sorted(instructions[at].address for at in sites)
     return []

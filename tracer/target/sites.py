@@ -37,7 +37,7 @@ def entry_probe(elf: ElfFile, address: int, site: Site, arguments: int, op: str 
     if elf.machine != host.ELF_MACHINE:
         raise BadElf("it is for another architecture")
     offset = elf.file_offset(address)
-    entry = host.find_entry(elf.read(offset, min(128, elf.size - offset)), address, arguments)
+    entry = host.find_entry(elf.read(offset, min(host.ENTRY_BYTES, elf.size - offset)), address, arguments)
     if entry is None or entry.pushed > _MAX_PUSHED:
         return None
     return Probe(elf.file_offset(entry.address), site, entry.pushed, op, entry.emulated)

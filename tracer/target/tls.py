@@ -9,12 +9,13 @@ from symbolizer.tls import Storage, read_storage
 from symbolizer.worker import Worker
 from tracer.model.errors import Failure
 from tracer.model.tls import Library, Survey, Variable
-from tracer.target.arch import host
+from tracer.target.arch import BY_ELF_MACHINE
 from tracer.target.process import LiveProcess
 
 
 def _read(elf: ElfFile) -> Storage:
-    return read_storage(elf, host.STATIC_TLS_RELOCATIONS if elf.machine == host.ELF_MACHINE else ())
+    architecture = BY_ELF_MACHINE.get(elf.machine)
+    return read_storage(elf, architecture.STATIC_TLS_RELOCATIONS if architecture else ())
 
 
 def _why_static(storage: Storage, files: dict[str, Storage]) -> str | None:

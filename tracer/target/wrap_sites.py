@@ -42,7 +42,7 @@ def deleter_probes(c10: ElfFile) -> list[Probe]:
         deleters = [address for address in loaded if code and 0 <= address - code.address < code.size]
         if len(deleters) == 1:
             probes = [
-                entry_probe(c10, maker.address, Site.WRAP_OWN, 4),
+                entry_probe(c10, maker.address, Site.WRAP_OWN, host.RESULT_ARGUMENTS + 3),
                 entry_probe(c10, deleters[0], Site.WRAP_END, 1),
             ]
             return list(filter(None, probes)) if all(probes) else []

@@ -7,8 +7,9 @@ from typing import Any
 
 import capstone
 
+from probes import unwinding
 from probes.layouts import ABOVE_STACK_POINTER, BELOW_FRAME_POINTER
-from symbolizer.cfi import Registers
+from symbolizer.cfi import Registers, Rule
 from tracer.target.arch.instruction import Entry, Flow, Instruction, Passed, Result
 
 ELF_MACHINE = "EM_X86_64"
@@ -30,17 +31,29 @@ struct pt_regs {
 #define ARGUMENT_3(regs) ((regs)->dx)
 #define ARGUMENT_4(regs) ((regs)->cx)
 #define ARGUMENT_5(regs) ((regs)->r8)
+/* Of a function that returns its result in memory. The address for that comes first. */
+#define ARGUMENT_1_AFTER_RESULT ARGUMENT_2
+#define ARGUMENT_3_AFTER_RESULT ARGUMENT_4
 /* The registers that pass integers and pointers, and where the arguments that do not fit begin. */
 #define ARGUMENT_REGISTERS 6
 #define EVERY_ARGUMENT(regs) (regs)->di, (regs)->si, (regs)->dx, (regs)->cx, (regs)->r8, (regs)->r9
 #define STACK_ARGUMENTS(entry_sp) ((entry_sp) + 8)
+#define GENERAL_REGISTERS 16
 #define STACK_POINTER(regs) ((regs)->sp)
 #define FRAME_POINTER(regs) ((regs)->bp)
 #define PROGRAM_COUNTER(regs) ((regs)->ip)
+#define CODE_ADDRESS(word) (word)
 /* The ABI aligns the stack at each call, so return addresses lie only in every other word. */
 #define FIRST_RETURN_SLOT 1
 #define RETURN_SLOT_STRIDE 2
 #define RETURN_ADDRESS(regs, entry_sp) user_word(entry_sp)
+#define IS_PTHREAD_SELF(id, thread_pointer) ((id) == (thread_pointer))
+/* As pack_rule has them. */
+#define RULE_BITS 26
+#define RULE_OFFSET(rule) (((rule) >> 10) * 8)
+#define RULE_RETURN_ADDRESS(rule) 8
+#define RULE_HAS_FRAME_POINTER(rule) RULE_FRAME_POINTER(rule)
+#define RULE_FRAME_POINTER(rule) (((rule) >> 3 & 127) * 8)
 """
 
 _SAVED_REGISTERS = (
@@ -62,6 +75,8 @@ _SAVED_REGISTERS = (
 )
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 ARGUMENT_REGISTERS = len(_ARGUMENTS)
+RESULT_ARGUMENTS = 1  # The argument registers that the address of a result in memory takes.
+ENTRY_BYTES = 128  # How much of a function find_entry needs.
 _FLOAT_REGISTERS = 8
 # Never widen this to vector instructions: some kernels mistake a VEX opcode for a branch.
 _SAFE_TO_STEP = {"endbr64", "mov", "lea", "sub", "add", "test", "cmp", "xor"}
@@ -141,8 +156,8 @@ def possible_calls(code: bytes, start: int, callee: int) -> list[int]:
     return [at for at, distance in found if at + 5 + int.from_bytes(distance, "little", signed=True) == callee]
 
 
-def ends_with_indirect_call(code: bytes) -> bool:
-    """Of the 8 bytes before a return address."""
+def calls_code_without_rules(code: bytes) -> bool:
+    """Of the 8 bytes before a return address. Generated code is always called through a pointer."""
     return any(
         [(each.flow, each.size) for each in decode(code[-size:], 0)] == [(Flow.INDIRECT_CALL, size)]
         for size in range(2, 9)
@@ -198,6 +213,18 @@ def field_compared_with(code: bytes, start: int, value: int) -> int | None:
         if mnemonic == "cmp" and field:
             return int(field[1], 0)
     return None
+
+
+def pack_rule(rule: Rule) -> int:
+    """In 26 bits."""
+    offset, saved = rule.offset, rule.saved_frame_pointer
+    if offset % 8 or saved % 8 or not (0 <= offset < 8 << 16 and saved < 8 << 7):
+        return unwinding.Base.UNKNOWN
+    return offset // 8 << 10 | saved // 8 << 3 | unwinding.Base[rule.base.name]
+
+
+def memory_barrier() -> None:
+    """x86-64 keeps a load ahead of later loads and stores, which is all that a ring's reader needs."""
 
 
 def _written(instruction: Any) -> set[str]:
