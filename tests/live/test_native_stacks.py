@@ -44,7 +44,9 @@ def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload):
     gdb = live.keep(Started(["gdb", "-batch", "-nx", *quiet, "-p", target.pid, "-x", TARGETS / "gdb_stacks.py"]))
     live.ready(gdb)
     target.tell("run_for_gdb 1")
-    assert [native_places(row) for row in rows] == 2 * gdb.answer()
+    # gdb stops at the function's first instruction, and on arm64 the probe is a few further on.
+    first = int(os.uname().machine == "aarch64")
+    assert [native_places(row)[first:] for row in rows] == 2 * [stack[first:] for stack in gdb.answer()]
     assert not any(row["stack_cut"] for row in rows)
 
 

@@ -342,7 +342,8 @@ def pack_rule(rule: Rule) -> int:
     slot = offset - returns if from_base else returns
     gap = rule.saved_frame_pointer and rule.saved_frame_pointer - returns
     fields = ((offset, 16, 16), (slot, 9, 7), (gap, 3, 3))
-    if any(value % 8 or not 0 <= value < 8 << bits for value, bits, _ in fields):
+    fits = all(value % 8 == 0 and 0 <= value < 8 << bits for value, bits, _ in fields)
+    if not fits or (rule.saved_frame_pointer and not gap):
         return unwinding.Base.UNKNOWN
     return sum(value // 8 << shift for value, _, shift in fields) | from_base << 6 | unwinding.Base[rule.base.name]
 

@@ -1,0 +1,1 @@
+"""What scripts/fuzz runs. Each module has `seeds()`, and `check(data)`, which raises if it finds a fault."""

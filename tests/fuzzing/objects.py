@@ -1,0 +1,105 @@
+"""The object walker, over a real interpreter. An input replaces some of the words that the walker reads there."""
+
+import atexit
+import dataclasses
+import functools
+import os
+import struct
+import sys
+
+import numpy as np
+from harness import TARGETS, Started
+
+from symbolizer.memory import word
+from tracer.model.census import Hold
+from tracer.target.objects.frames import running_frames
+from tracer.target.objects.graph import Graph
+from tracer.target.objects.search import Search
+from tracer.target.objects.types import Types
+from tracer.target.pages import Pages
+from tracer.target.process import LiveProcess
+from tracer.target.python import find_interpreter
+from tracer.target.snapshot import Snapshot
+
+_CHANGE = struct.Struct("<HBq")
+_EXTREMES = [0, 1, -1, -8, 4097, 1 << 18, (1 << 28) - 1, 1 << 31, 1 << 55, (1 << 63) - 8, (1 << 63) - 1, -(1 << 63)]
+
+
+class _Misread(LiveProcess):
+    """The changes are made to what is read, and never to the process."""
+
+    def __init__(self, pid):
+        super().__init__(pid)
+        self.changes = {}
+
+    def read(self, address, size):
+        data = bytearray(super().read(address, size))
+        for at, value in self.changes.items():
+            if address <= at <= address + size - 8:
+                struct.pack_into("<Q", data, at - address, value % (1 << 64))
+        return bytes(data)
+
+
+class _Watched(Snapshot):
+    def __init__(self, pages):
+        super().__init__(pages)
+        self.seen = set()
+
+    def word(self, address):
+        self.seen.add(address & ~7)
+        return super().word(address)
+
+    def words(self, addresses):
+        self.seen.update((addresses & ~7).tolist())
+        return super().words(addresses)
+
+    def number(self, address, size):
+        self.seen.add(address & ~7)
+        return super().number(address, size)
+
+
+class Subject:
+    def __init__(self, target):
+        target.out.until("READY")
+        self.addresses = target.ask("addresses")
+        self.process = _Misread(target.pid)
+        self.pages = Pages(self.process)
+        # Without the collector's lists, which would bring in the whole interpreter.
+        self.python = dataclasses.replace(find_interpreter(self.process, self.pages.mappings), gc_state=0)
+
+    def walk(self, changes, memory=None):
+        """The path to every object."""
+        self.process.changes = changes
+        types = Types(Snapshot(self.pages) if memory is None else memory, self.python)
+        list(running_frames(types))
+        search = Search(Graph(types, [self.addresses["all"]]))
+        search.module_scopes()
+        search.add_roots([self.addresses["all"]], [search.root(Hold.PATH, "things")])
+        reached = [search.run()]
+        for widen in (search.allow_keys, search.add_outside_roots, search.add_cycle_roots):
+            widen()
+            reached.append(search.run())
+        return [str(search.path_to(number)) for number in np.concatenate(reached).tolist()]
+
+
+@functools.cache
+def _subject():
+    target = Started([os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable), TARGETS / "containers.py"])
+    atexit.register(target.kill)
+    subject = Subject(target)
+    subject.walk({}, memory := _Watched(subject.pages))
+    places = sorted(at for at in memory.seen if at > 0 and subject.pages.mapping_at(at))
+    return subject, places, [word(subject.process.read, at) for at in places]
+
+
+def seeds():
+    return [b"".join(_CHANGE.pack(7919 * (8 * n + at) % 65536, at, n) for at in range(8)) for n in range(40)]
+
+
+def check(data):
+    (subject, places, values), changes = _subject(), {}
+    for index, how, number in _CHANGE.iter_unpack(data[: len(data) - len(data) % _CHANGE.size]):
+        at, other = index % len(places), number % len(places)
+        choices = [number, _EXTREMES[number % len(_EXTREMES)], values[other], places[other], values[at] + number % 64]
+        changes[places[at]] = choices[how % len(choices)]
+    subject.walk(changes)
