@@ -65,6 +65,8 @@ struct pt_regs {
 
 ARGUMENT_REGISTERS = 8
 RESULT_ARGUMENTS = 0
+# Ops with many arguments, such as conv2d, reuse their registers ahead of any emulated instruction.
+STEPS_TO_KEEP_ARGUMENTS = True
 # Enough to see the branches that lead back into a function's first instructions.
 ENTRY_BYTES = 32 << 10
 _FLOAT_REGISTERS = 8

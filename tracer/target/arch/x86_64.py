@@ -76,6 +76,7 @@ _SAVED_REGISTERS = (
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 ARGUMENT_REGISTERS = len(_ARGUMENTS)
 RESULT_ARGUMENTS = 1  # The argument registers that the address of a result in memory takes.
+STEPS_TO_KEEP_ARGUMENTS = False  # Whether an op's shapes are worth an entry that is single-stepped.
 ENTRY_BYTES = 128  # How much of a function find_entry needs.
 _FLOAT_REGISTERS = 8
 # Never widen this to vector instructions: some kernels mistake a VEX opcode for a branch.
