@@ -89,6 +89,8 @@ def _subject():
     subject = Subject(target)
     subject.walk({}, memory := _Watched(subject.pages))
     places = sorted(at for at in memory.seen if at > 0 and subject.pages.mapping_at(at))
+    # The containers' own fields decide the most, and would otherwise be a few words among a thousand.
+    places += 8 * [at for at in places if any(16 <= at - each < 56 for each in subject.addresses.values())]
     return subject, places, [word(subject.process.read, at) for at in places]
 
 

@@ -52,6 +52,7 @@ things["slotted"].slot = things
 things["cache"](1)
 next(things["generator"])
 things["error"] = next(things["failed"])
+things["frame"] = things["error"].__traceback__.tb_frame
 
 
 def addresses():

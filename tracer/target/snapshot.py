@@ -74,5 +74,9 @@ class Snapshot(dict[int, int]):
         return self.words(addresses) >> addresses % 8 * 8 & 255
 
 
+def could_be_pointer(value: int) -> bool:
+    return 0xFFFF < value < _HIGHEST_ADDRESS and value & 7 == 0
+
+
 def could_be_pointers(values: Integers) -> NDArray[np.bool_]:
     return (values > 0xFFFF) & (values < _HIGHEST_ADDRESS) & (values & 7 == 0)

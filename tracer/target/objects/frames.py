@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from symbolizer.cpython.code import Markers
 from tracer.target.objects.types import Form, Types
+from tracer.target.snapshot import could_be_pointer
 
 _MAX_THREADS = 10_000
 _MAX_FRAMES = 10_000
@@ -43,7 +44,8 @@ def variables_of(types: Types, address: int, form: Form) -> Variables | None:
     if layout.minor == 10:
         return _variables(types, address) if form is Form.FRAME else None
     if form is Form.FRAME:
-        return _variables(types, types.field(address, "PyFrameObject.f_frame"))
+        frame = types.field(address, "PyFrameObject.f_frame")
+        return _variables(types, frame) if could_be_pointer(frame) else None
     if types.memory.number(address + layout["PyGenObject.gi_frame_state"], 1) >= layout["FRAME_COMPLETED"]:
         return None
     return _variables(types, address + layout["PyGenObject.gi_iframe"])

@@ -1,0 +1,29 @@
+"""Words that once crashed the object walker or held it up, and the fuzzer's own starting points."""
+
+import importlib
+
+import pytest
+from conftest import TARGET_PYTHON
+from fuzzing.objects import Subject
+from harness import TARGETS, Started
+
+HIGHEST_WORD = (1 << 63) - 8
+
+
+@pytest.fixture(scope="module")
+def subject():
+    target = Started([TARGET_PYTHON, TARGETS / "containers.py"])
+    yield Subject(target)
+    target.kill()
+
+
+def test_a_frame_whose_data_is_at_no_address_has_no_variables(subject):
+    pointer = subject.addresses["frame"] + subject.python.layout.get("PyFrameObject.f_frame", 0)
+    assert "things['frame']" in subject.walk({pointer: HIGHEST_WORD})
+
+
+@pytest.mark.parametrize("name", ["traces", "rules", "lines"])
+def test_the_fuzzers_seeds_pass(name):
+    parser = importlib.import_module(f"fuzzing.{name}")
+    for seed in parser.seeds()[:12]:
+        parser.check(seed)
