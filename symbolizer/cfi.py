@@ -47,7 +47,7 @@ class Registers(NamedTuple):
 
     stack_pointer: int
     frame_pointer: int
-    has_link_register: bool = False
+    link_register: int | None = None
     address_mask: int = (1 << 64) - 1  # The bits of a return address that are no signature.
 
 
@@ -221,11 +221,12 @@ class UnwindTable:
             raise BadElf(f"its .eh_frame is malformed ({error})") from None
 
     def _simplify(self, row: _Row, common: _Common, address: int) -> Rule:
-        stack_pointer, frame_pointer, has_link_register, _ = self._registers
+        stack_pointer, frame_pointer, link_register, _ = self._registers
         returns, saved = row.saved.get(common.return_register, 0), row.saved.get(frame_pointer, 0)
         if returns == _UNDEFINED:
             return Rule(Base.OUTERMOST)
-        if not isinstance(returns, int) or not (returns <= 0 if has_link_register else returns == -8):
+        is_linked = common.return_register == link_register
+        if not isinstance(returns, int) or not (returns <= 0 if is_linked else returns == -8):
             return Rule(Base.UNKNOWN)
         if expression := row.cfa_expression:
             if expression.startswith(_PLT_EXPRESSION):

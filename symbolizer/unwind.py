@@ -69,7 +69,7 @@ class Unwinder:
 
         Takes the nearest return address from which the rules lead all the way to the thread's start.
         """
-        guess = self._frame_records if self.registers.has_link_register else self._pushed_addresses
+        guess = self._frame_records if self.registers.link_register else self._pushed_addresses
         for _, callers in zip(range(_MAX_GUESSES), guess(last, may_return_to), strict=False):
             for caller in callers:
                 if (result := self.unwind(caller, limit)).whole:

@@ -23,6 +23,7 @@ COMMANDS = [
     "report",
     "report -s site,op,thread,node",
     "script --native",
+    "steps",
 ]
 # Commands are imported when they are first asked for, and atheris sees only what is imported now.
 for _command in COMMANDS:

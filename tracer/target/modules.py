@@ -37,7 +37,9 @@ class Module:
             self.library.build_id = self.elf.build_id
             self._table = UnwindTable(self.elf, host.DWARF_REGISTERS)
         except (OSError, BadElf, Unreadable) as error:
-            self.complain(f"stacks are cut at {path}: {explain(error)}")
+            # arm64's has no rules. Only samples fall in it, and the scan finds their callers.
+            if path != _VDSO or self.elf is None:
+                self.complain(f"stacks are cut at {path}: {explain(error)}")
 
     def complain(self, warning: str) -> None:
         """Once for each file."""

@@ -19,7 +19,7 @@ ELF_MACHINE = "EM_AARCH64"
 SYS_BPF = 280
 SYS_PERF_EVENT_OPEN = 241
 # Pointer authentication signs a return address in its upper bits. Linux maps nothing there unless it is asked to.
-DWARF_REGISTERS = Registers(stack_pointer=31, frame_pointer=29, has_link_register=True, address_mask=(1 << 48) - 1)
+DWARF_REGISTERS = Registers(stack_pointer=31, frame_pointer=29, link_register=30, address_mask=(1 << 48) - 1)
 STATIC_TLS_RELOCATIONS = (1030,)  # R_AARCH64_TLS_TPREL64.
 
 # TPIDR_EL0, as of the thread's creation or its last context switch.
