@@ -31,7 +31,7 @@ INLINE u64 frame_of_state(struct python *python, u64 state)
 INLINE u64 innermost_frame_of(struct python *python, struct thread *thread, u64 state)
 {
     read_user(thread->window, (python->thread_id & 0xf8) + 8, (void *)state);
-    if (window_word(thread, python->thread_id) != thread->pthread)
+    if (!IS_PTHREAD_SELF(window_word(thread, python->thread_id), thread->pthread))
         return 0;
     u64 frame = window_word(thread, python->thread_frame);
     return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;

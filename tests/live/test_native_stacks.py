@@ -1,9 +1,10 @@
 import os
 import shutil
+import sys
 
 import pytest
 from building import build_plugin, split_debug
-from conftest import need_program, other_python
+from conftest import TARGET_PYTHON, need_program, other_python
 from harness import TARGETS, Started, assert_in_order, marked_line, names, python_frames
 
 PLUGIN = TARGETS / "plugin.cpp"
@@ -21,9 +22,13 @@ def native_places(row):
 
 
 @pytest.mark.parametrize("workload", ["mlp", "convnet", "transformer"])
-def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload):
+def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload, torch_folder, tmp_path):
     need_program("gdb")
-    target = live.start("steps.py", workload)
+    # A library of its own: the kernel would take gdb's breakpoint for the uprobe of a test that runs beside this.
+    own = (
+        {"LD_PRELOAD": shutil.copy(torch_folder / "lib/libc10.so", tmp_path)} if sys.executable == TARGET_PYTHON else {}
+    )
+    target = live.start("steps.py", workload, env=os.environ | own)
     recording = live.record(target)
     target.ask("run_for_gdb 1")
     # By now the kernel has the rules, so the second step is unwound there and the first here.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def test_a_transformers_model_that_generates_text(live):
     assert "/transformers/" in site["file"]
     assert site["caller"]["line"] == marked_line(HERE / "generate.py", "# GENERATE")
     assert site["holders"][0]["path"].startswith("__main__.answers[*]")
-    assert "transformer.wte.weight" in shown(trace, "peak", "--sort", "name", "-n", 5)
+    # The weights are views of one mapped file.
+    assert re.search(r"parameter +transformer\.\*", shown(trace, "peak", "--sort", "category,name", "-n", 5))
     assert "transformer.h.0.mlp" in shown(trace, "report", "--sort", "module,category", "-n", 60)
     shown(trace, "steps", "-n", 5)
     assert trace.json("steps")["loops"]

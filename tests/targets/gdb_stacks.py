@@ -21,7 +21,8 @@ def place(pc):
 places = {}
 gdb.execute("set backtrace past-main on")
 gdb.execute("set backtrace past-entry on")
-gdb.execute("break *'_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm' if $rdx != 0")
+size = "$x2" if os.uname().machine == "aarch64" else "$rdx"
+gdb.execute(f"break *'_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm' if {size} != 0")
 gdb.execute("break getppid")
 print("READY", flush=True)
 stacks = []

@@ -22,6 +22,17 @@ def test_a_frame_whose_data_is_at_no_address_has_no_variables(subject):
     assert "things['frame']" in subject.walk({pointer: HIGHEST_WORD})
 
 
+def test_a_deque_whose_block_is_at_no_address_has_no_items(subject):
+    assert "things['deque']" in subject.walk({subject.addresses["deque"] + 24: HIGHEST_WORD})
+
+
+def test_a_deque_whose_blocks_form_a_ring_is_followed_once(subject):
+    deque = subject.addresses["deque"]
+    subject.process.changes = {}
+    block = int.from_bytes(subject.process.read(deque + 24, 8), "little")
+    assert "things['deque'][*]" in subject.walk({deque + 16: 1 << 40, block + 8 + 8 * 64: block})
+
+
 @pytest.mark.parametrize("name", ["traces", "rules", "lines"])
 def test_the_fuzzers_seeds_pass(name):
     parser = importlib.import_module(f"fuzzing.{name}")

@@ -56,7 +56,7 @@ class Model:
 
 def assigned_ids(model, lost, batch):
     blocks = np.zeros(len(model.blocks), ALLOCATION)
-    blocks["id"] = np.arange(1, len(blocks) + 1)
+    blocks["id"], blocks["bytes"] = np.arange(1, len(blocks) + 1), 64
     blocks["address"], blocks["alloc_ns"], blocks["end_ns"] = zip(*model.blocks, strict=True)
     times, kinds, tensors, data = np.array(model.events).T
     is_lost = np.isin(np.arange(len(times)), list(lost))

@@ -5,8 +5,6 @@ from numpy.typing import NDArray
 
 from tracer.model.tables import Integers, Source, Table
 
-_PAGE_MASK = ~np.uint64(0xFFF)
-
 
 class BlockIndex:
     """Of one process's blocks, with their ends."""
@@ -16,24 +14,25 @@ class BlockIndex:
         self._addresses, ranks = np.unique(self._blocks["address"], return_inverse=True)
         self._times = np.sort(self._blocks["alloc_ns"])
         self._keys = self._key(ranks, self._blocks["alloc_ns"])
+        self._foreign_starts = np.unique(blocks["address"][blocks["source"] != Source.ALLOCATOR])
 
     def _key(self, ranks: Integers, times: Integers) -> Integers:
         return ranks * (len(self._times) + 1) + np.searchsorted(self._times, times, "right")
 
-    def _exactly_at(self, addresses: NDArray[np.uint64], times: Integers, only_shared: bool) -> Integers:
-        keys = self._key(np.searchsorted(self._addresses, addresses), times)
-        at, blocks = np.searchsorted(self._keys, keys, "right") - 1, self._blocks
-        there = (
-            (blocks["address"][at] == addresses) & (blocks["alloc_ns"][at] <= times) & (times < blocks["end_ns"][at])
-        )
-        return np.where(there & (blocks["source"][at] == Source.SHARED if only_shared else True), blocks["id"][at], 0)
+    def _holding(self, starts: NDArray[np.uint64], addresses: NDArray[np.uint64], times: Integers) -> Integers:
+        at = np.searchsorted(self._keys, self._key(np.searchsorted(self._addresses, starts), times), "right") - 1
+        address, size, begin, end, ids = (self._blocks[n][at] for n in ("address", "bytes", "alloc_ns", "end_ns", "id"))
+        there = (address == starts) & (addresses - starts < size.astype(np.uint64))
+        return np.where(there & (begin <= times) & (times < end), ids, 0)
 
     def ids(self, addresses: NDArray[np.uint64], times: Integers) -> Integers:
         """0 where there was none."""
         if not len(self._blocks):
             return np.zeros(len(addresses), np.int64)
-        ids = self._exactly_at(addresses, times, False)
-        # A storage in shared memory may begin after a header.
-        missing = np.flatnonzero((ids == 0) & (addresses != 0))
-        ids[missing] = self._exactly_at(addresses[missing] & _PAGE_MASK, times[missing], True)
+        ids = self._holding(addresses, addresses, times)
+        if len(self._foreign_starts):
+            # A storage may begin inside a mapped checkpoint, or after the header of shared memory.
+            missing = np.flatnonzero((ids == 0) & (addresses != 0))
+            starts = self._foreign_starts[np.searchsorted(self._foreign_starts, addresses[missing], "right") - 1]
+            ids[missing] = self._holding(starts, addresses[missing], times[missing])
         return ids

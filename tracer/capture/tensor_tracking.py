@@ -1,5 +1,6 @@
 """`record --tensors`: the lives of tensor objects, and what they show of the blocks that they view."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from tracer.capture.viewing import VIEW, Viewing
 from tracer.model import tables
 from tracer.model.definitions import Definitions
 from tracer.model.tables import ALLOCATION, ENDING, LINK, MARK, Chunk, Evidence, Integers, State, Table, join, where
+from tracer.target.naming import common_name
 
 
 @dataclass
@@ -125,10 +127,14 @@ class TensorTracking:
         views["address"], views["generation"] = np.fromiter(data, np.uint64), self._losses
         views["block"] = marks["id"] = np.where(first == last, first, 0)
         views["kind"], marks["evidence"] = Event.TENSOR_SEEN, Evidence.VIEWED
-        for at, tensor in enumerate(data):
+        names = defaultdict(list)
+        for at, (tensor, block) in enumerate(zip(data, marks["id"].tolist(), strict=True)):
             if tensor in reading.names.tensors:
                 name, category = reading.names.tensors[tensor]
-                marks["name"][at], marks["evidence"][at] = self._number(name), Evidence.VIEWED | Evidence[category.name]
+                marks["evidence"][at] = Evidence.VIEWED | Evidence[category.name]
+                names[block].append(name)
+        numbers = {block: self._number(common_name(own)) for block, own in names.items() if block}
+        marks["name"] = [numbers.get(block, 0) for block in marks["id"].tolist()]
         lasting = marks["evidence"] & (Evidence.PARAMETER | Evidence.OPTIMIZER_STATE) != 0
         followed.named_blocks = marks["id"][lasting]
         # What changed while it was read has no name yet.

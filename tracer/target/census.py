@@ -16,7 +16,7 @@ from tracer.model.devices import CPU
 from tracer.model.errors import Failure
 from tracer.model.tables import Source
 from tracer.target.glibc import chunk_size
-from tracer.target.naming import Names, find_names
+from tracer.target.naming import Names, common_name, find_names
 from tracer.target.pages import Pages, Words
 from tracer.target.process import LiveProcess
 from tracer.target.tensors import (
@@ -52,11 +52,15 @@ class Inventory:
 
     def apply(self, names: Names) -> None:
         """Only to a tensor that still views what it did, as its address may have passed to another since."""
+        named: dict[int, tuple[Storage, list[str]]] = {}
         for address, (name, category) in names.tensors.items():
             found = self.objects.get(self.tensors[address].storage) if address in self.tensors else None
             storage = self.storage_of(found) if found and found.data == data_of(self.read, address) else None
-            if storage and storage.name is None:
-                storage.name, storage.category = name, category
+            if storage:
+                named.setdefault(id(storage), (storage, []))[1].append(name)
+                storage.category = storage.category or category
+        for storage, own in named.values():
+            storage.name = common_name(own)
 
 
 def _occurrences(

@@ -1,8 +1,9 @@
 """Which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
 import contextlib
+import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,7 @@ from symbolizer.memory import Unreadable
 from tracer.model.categories import Category
 from tracer.model.tables import Integers
 from tracer.target.objects.attributes import attributes_of, by_name, items_of
-from tracer.target.objects.graph import _tracked_objects
+from tracer.target.objects.graph import tracked_objects
 from tracer.target.objects.types import Form, Types
 from tracer.target.pages import Pages
 from tracer.target.python import UnknownPython, find_interpreter
@@ -26,6 +27,14 @@ _MAX_NAME = 400
 class Names:
     tensors: dict[int, tuple[str, Category]] = field(default_factory=dict)  # By the address of the TensorImpl.
     modules: dict[int, str] = field(default_factory=dict)  # By the address of the Python object.
+
+
+def common_name(names: Sequence[str]) -> str:
+    """For a block that several tensors share, as those of a mapped checkpoint or a flat buffer do."""
+    if len(set(names)) == 1:
+        return names[0]
+    prefix = os.path.commonprefix(names)
+    return f"{prefix[: prefix.rfind('.') + 1]}*"
 
 
 def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
@@ -111,5 +120,5 @@ def find_names(pages: Pages) -> Names:
     with contextlib.suppress(UnknownPython, Unreadable):
         if python := find_interpreter(pages.process, pages.mappings):
             types = Types(Snapshot(pages), python)
-            return read_names(types, np.sort(_tracked_objects(types)[0]))
+            return read_names(types, np.sort(tracked_objects(types)[0]))
     return Names()

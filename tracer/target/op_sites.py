@@ -61,7 +61,7 @@ def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
 def _entry(elf: ElfFile, symbol: Symbol, name: str | None, plan: Plan | None) -> tuple[Probe | None, Plan | None]:
     """Where no cheap site has all the arguments intact, the op goes without shapes."""
     entry = entry_probe(elf, symbol.address, Site.OP_ENTRY, host.ARGUMENT_REGISTERS if name else 3, name)
-    if not name or (entry and entry.emulated):
+    if not name or (entry and (entry.emulated or host.STEPS_TO_KEEP_ARGUMENTS)):
         return entry, plan
     cheap = entry_probe(elf, symbol.address, Site.OP_ENTRY, 0, name)
     return (cheap, None) if cheap and cheap.emulated else (entry, plan)

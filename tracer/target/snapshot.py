@@ -1,6 +1,7 @@
 """A copy of the parts of a process's memory that have been asked for, read many words at a time."""
 
 import mmap
+from array import array
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from tracer.target.pages import Pages
 _SHIFT = 14
 _BLOCK_BYTES = 1 << _SHIFT
 _BLOCK_WORDS = _BLOCK_BYTES // 8
+_ZEROS = bytes(_BLOCK_BYTES)
 _MAP_NORESERVE = 0x4000
 _MAX_BYTES = 8 << 30
 _HIGHEST_ADDRESS = 1 << 56
@@ -34,7 +36,7 @@ class Snapshot(dict[int, int]):
         if not 0 < start < _HIGHEST_ADDRESS or self.is_full:
             return 0
         data = self.pages.read(start, _BLOCK_BYTES)
-        self[block] = self._used if data.count(0) < _BLOCK_BYTES else 0
+        self[block] = self._used if data != _ZEROS else 0
         if self[block]:
             self._bytes[self._used << _SHIFT : (self._used + 1) << _SHIFT] = data
             self._used += 1
@@ -48,6 +50,26 @@ class Snapshot(dict[int, int]):
     def word(self, address: int) -> int:
         """Signed, and of the aligned word that has the address."""
         return self._words[(self[address >> _SHIFT] << _SHIFT | address & _BLOCK_BYTES - 1) >> 3]
+
+    def follow_ring(self, head: int, link: int, opposite: int, found: "array[int]", most: int) -> bool:
+        """Appends the nodes of a doubly linked list whose pointers have two flags, and tells whether it closed."""
+        words, previous, current, block, base = self._words, head, self.word(head + link) & ~3, -1, 0
+        link, opposite = link >> 3, opposite >> 3
+        for _ in range(most - len(found)):
+            if current == head:
+                break
+            # Most lie in the block of the one before.
+            if current >> _SHIFT != block:
+                block = current >> _SHIFT
+                base = (self[block] - block) * _BLOCK_WORDS
+            at = base + (current >> 3)
+            straddles = current & _BLOCK_BYTES - 1 >= _BLOCK_BYTES - 8
+            pair = (self.word(current), self.word(current + 8)) if straddles else (words[at], words[at + 1])
+            if pair[opposite] & ~3 != previous:
+                break
+            found.append(current)
+            previous, current = current, pair[link] & ~3
+        return current == head
 
     def read(self, address: int, size: int) -> bytes:
         data = b""

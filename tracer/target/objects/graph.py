@@ -25,7 +25,7 @@ CHANGED = "the process changed while it was read, so some holders may be missing
 TOO_LARGE = "the process has too many objects to read them all"
 
 
-def _tracked_objects(types: Types) -> tuple[Integers, bool]:
+def tracked_objects(types: Types) -> tuple[Integers, bool]:
     """All that the cyclic collector knows, reachable or not, and whether its lists were whole.
 
     The lists' heads move between releases. A head is any pair of words whose neighbour points back at it.
@@ -37,11 +37,7 @@ def _tracked_objects(types: Types) -> tuple[Integers, bool]:
             continue
         # A list that broke underfoot is followed from its other end too.
         for link, opposite in ((0, 8), (8, 0)):
-            previous, current = head, word(head + link) & ~3
-            while current != head and word(current + opposite) & ~3 == previous and len(found) < MAX_OBJECTS:
-                found.append(current)
-                previous, current = current, word(current + link) & ~3
-            if current == head:
+            if types.memory.follow_ring(head, link, opposite, found, MAX_OBJECTS):
                 break
             whole = False
     return np.frombuffer(found, np.int64) + _GC_HEADER, whole
@@ -74,7 +70,7 @@ class Graph:
         self._edges: list[tuple[NDArray[Any], ...]] = []
         self.references = References(types)
 
-        tracked, self._is_whole = _tracked_objects(types)
+        tracked, self._is_whole = tracked_objects(types)
         self.addresses = np.zeros(0, np.int64)
         new = np.concatenate([tracked, np.array([seed for seed in seeds if 0 < seed < 1 << 56], np.int64)])
         # Later rounds find what the collector does not track, such as arrays and tuples of them.

@@ -10,6 +10,7 @@ from symbolizer.memory import Unreadable, word
 from tracer.model.tables import Integers
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
+from tracer.target.snapshot import could_be_pointer
 
 _MAX_ITEMS = 1 << 28
 _WORTH_CHECKING = 8
@@ -171,7 +172,9 @@ class References:
             return
         block, _, first = (self._memory.word(address + _DEQUE_FIELDS + 8 * index) for index in range(3))
         left = min(self._types.field(address, "PyVarObject.ob_size"), _MAX_ITEMS)
-        while left > 0 and block and 0 <= first < _DEQUE_BLOCK_ITEMS:
+        seen = set()
+        while left > 0 and could_be_pointer(block) and block not in seen and 0 <= first < _DEQUE_BLOCK_ITEMS:
+            seen.add(block)
             yield block + 8 + 8 * first, min(left, _DEQUE_BLOCK_ITEMS - first)
             left -= _DEQUE_BLOCK_ITEMS - first
             block, first = self._memory.word(block + 8 + 8 * _DEQUE_BLOCK_ITEMS), 0
