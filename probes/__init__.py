@@ -1,6 +1,7 @@
 """The BPF programs, as one C text for bcc."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ _FILES = (
     "sampling",
     "python",
     "native",
+    "remembered",
     "learning",
     "stacks",
     "tensors",
@@ -48,8 +50,8 @@ def _declare_struct(name: str, layout: np.dtype[np.void]) -> Iterator[str]:
         yield f'_Static_assert(__builtin_offsetof(struct {name}, {field}) == {offset}, "{field}");'
 
 
-def source(prelude: str, settings: Mapping[str, int]) -> str:
-    """`prelude` describes the architecture's registers; `settings` become macros."""
+def source(prelude: str, settings: Mapping[str, int], left_out: Collection[str] = ()) -> str:
+    """`prelude` describes the architecture's registers; `settings` become macros. `left_out` names programs."""
     lines = [prelude]
     lines += [f"#define {name} {value}ULL" for name, value in (layouts.CONSTANTS | dict(settings)).items()]
     for prefix, members in layouts.ENUMS.items():
@@ -57,4 +59,5 @@ def source(prelude: str, settings: Mapping[str, int]) -> str:
     for name, layout in layouts.STRUCTS.items():
         lines += _declare_struct(name, layout)
     lines += [(_HERE / "bpf" / f"{name}.c").read_text() for name in _FILES]
-    return "\n".join(lines)
+    # A static function that nothing calls costs no compile time.
+    return re.sub(r"(?m)^int (\w+)\(", lambda m: "INLINE " * (m[1] in left_out) + m[0], "\n".join(lines))

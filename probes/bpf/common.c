@@ -8,6 +8,9 @@
 /* Keeps the compiler from moving a bounds check away from the value that it guards. */
 #define OPAQUE(x) asm volatile("" : "+r"(x))
 
+/* bcc compiles a printer for every member of a map's value, which for large arrays takes seconds. */
+#define AS_BYTES(name) struct name##_bytes { char bytes[sizeof(struct name)]; }
+
 /* Under their usual names, bcc reads all of /proc/kallsyms again for each call that it compiles. */
 static long (*read_user)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_user;
 static long (*read_user_string)(void *, u32, const void *) = (void *)BPF_FUNC_probe_read_user_str;

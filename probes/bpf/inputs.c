@@ -204,8 +204,7 @@ INLINE bool step_through_inputs(struct process *process, struct thread *thread, 
 
 int uprobe_inputs(struct pt_regs *ctx)
 {
-    u64 key = bpf_get_current_pid_tgid();
-    struct thread *thread = threads.lookup(&key);
+    struct thread *thread = known_thread(bpf_get_current_pid_tgid());
     if (!thread)
         return 0;
     struct process *process = processes.lookup(&thread->process);

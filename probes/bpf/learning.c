@@ -18,11 +18,6 @@ INLINE u64 looks_like_code(struct code_filter *filter, u64 word)
     return filter_bit(filter, hash >> 44) & filter_bit(filter, hash >> 24) & 1;
 }
 
-INLINE u64 last_stack_pointer(struct thread *thread)
-{
-    return thread->native_frames[(REREAD(thread->native.frames) - 1) % MAX_NATIVE_FRAMES].sp;
-}
-
 INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 hash)
 {
     struct code_filter *filter = code_filters.lookup(&thread->process);

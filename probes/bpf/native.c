@@ -10,7 +10,8 @@ BPF_TABLE("lru_hash", u64, u32, rules, 131072);
 struct rule_cache {
     u64 slots[1 << CACHE_BITS];
 };
-BPF_ARRAY(rule_caches, struct rule_cache, 1);
+AS_BYTES(rule_cache);
+BPF_ARRAY(rule_caches, struct rule_cache_bytes, 1);
 
 /* 0 if the rule has not been learned. */
 INLINE u64 rule_at(struct rule_cache *cache, u64 salt, u64 pc)
@@ -62,6 +63,17 @@ INLINE void begin_native(struct process *process, struct thread *thread, struct 
     thread->native.rule_salt = process->rule_salt;
     thread->native.unwound = UNWOUND_CUT;
     thread->stack.key = mix(thread->stack.key, thread->native.rule_salt);
+    thread->walk_start = mix(mix(mix(thread->stack.key, thread->next_pc), thread->next_sp), thread->native.link_register);
+    thread->walked.hidden_key = thread->walk_start;
+    thread->walk_slots = 0;
+}
+
+INLINE u64 return_address_at(struct thread *thread, u64 address)
+{
+    u64 word = stack_word(thread, address);
+    thread->walked.slots[thread->walk_slots++ % REMEMBERED_FRAMES] = (address - thread->native_frames[0].sp) / 8 + 1;
+    thread->walked.hidden_key = mix(thread->walked.hidden_key, word);
+    return word;
 }
 
 /* Adds frames to the stack and its key, and tells whether it is done. symbolizer/unwind.py is its twin. */
@@ -70,7 +82,7 @@ INLINE bool walk_native(struct thread *thread)
     struct native_record *native = &thread->native;
     u64 pc = thread->next_pc, sp = thread->next_sp;
     int zero = 0;
-    struct rule_cache *cache = rule_caches.lookup(&zero);
+    struct rule_cache *cache = (void *)rule_caches.lookup(&zero);
     if (!cache)
         return true;
     LOOP (int i = 0; i < FRAMES_PER_STAGE; i++) {
@@ -92,7 +104,7 @@ INLINE bool walk_native(struct thread *thread)
         if (RULE_HAS_FRAME_POINTER(rule))
             native->frame_pointer = stack_word(thread, above - RULE_FRAME_POINTER(rule));
         if (RULE_RETURN_ADDRESS(rule)) {
-            pc = stack_word(thread, above - RULE_RETURN_ADDRESS(rule));
+            pc = return_address_at(thread, above - RULE_RETURN_ADDRESS(rule));
             if (above <= sp)
                 return true;
         } else {
@@ -111,4 +123,9 @@ INLINE bool walk_native(struct thread *thread)
     thread->next_pc = pc;
     thread->next_sp = sp;
     return native->frames >= MAX_NATIVE_FRAMES;
+}
+
+INLINE u64 last_stack_pointer(struct thread *thread)
+{
+    return thread->native_frames[(REREAD(thread->native.frames) - 1) % MAX_NATIVE_FRAMES].sp;
 }

@@ -48,6 +48,9 @@ INLINE void capture_stack(void *ctx, struct process *process, struct thread *thr
     /* A tensor object has its ops from their probes, so it needs native frames only where there are no others. */
     if (process->unwinds && (thread->event.kind != EVENT_TENSOR_CREATE || !process->python.threads_head)) {
         begin_native(process, thread, regs);
+        u64 key = sampled ? 0 : recall_stack(thread);
+        if (key)
+            return finish_event(thread, key, sampled);
         continue_at(ctx, STAGE_UNWIND, thread, sampled);
     } else if (!sampled && announced.lookup(&stack->key)) {
         finish_event(thread, stack->key, sampled);
@@ -61,6 +64,8 @@ INLINE void unwind_stage(void *ctx, struct thread *thread, const bool sampled)
     if (!walk_native(thread))
         return continue_at(ctx, STAGE_UNWIND, thread, sampled);
     thread->stack.key = mix(thread->stack.key, thread->native.unwound);
+    if (!sampled && REREAD(thread->native.unwound) == UNWOUND_WHOLE)
+        remember_stack(thread);
     if (REREAD(thread->native.unwound) == UNWOUND_NEEDS_RULE) {
         if (!sampled)
             return continue_at(ctx, STAGE_RAW_KEY, thread, sampled);
@@ -120,8 +125,7 @@ INLINE void codes_stage(void *ctx, struct process *process, struct thread *threa
 
 INLINE void run_stage(void *ctx, const int stage, const bool sampled)
 {
-    u64 key = bpf_get_current_pid_tgid() | (sampled ? SAMPLER_KEY : 0);
-    struct thread *thread = threads.lookup(&key);
+    struct thread *thread = known_thread(bpf_get_current_pid_tgid() | (sampled ? SAMPLER_KEY : 0));
     if (!thread)
         return;
     if (stage == STAGE_UNWIND)

@@ -8,6 +8,13 @@ struct open_op {
 };
 
 #define ARGUMENT_WORDS 32
+#define REMEMBERED_FRAMES 128
+
+/* Where a stack's return addresses lie, in words above its stack pointer and counted from 1. See remembered.c. */
+struct remembered {
+    u64 hidden_key;
+    u16 slots[REMEMBERED_FRAMES];
+};
 
 /* Where the reading of an op's inputs has got to. */
 struct input_cursor {
@@ -27,6 +34,8 @@ struct thread {
     /* What one stage of capture_stack hands to the next. */
     struct event event;
     u64 codes_announced, next_pc, next_sp;
+    u64 walk_start, walk_slots;
+    struct remembered walked;
     struct pt_regs registers;
     struct stack_record stack;
     struct python_frame frames[MAX_PYTHON_FRAMES];
@@ -49,8 +58,9 @@ struct thread {
 /* A sample may interrupt a uprobe program on the same thread, so it has state of its own. */
 #define SAMPLER_KEY (1ULL << 63)
 
-BPF_F_TABLE("hash", u64, struct thread, threads, 65536, BPF_F_NO_PREALLOC);
-BPF_ARRAY(blank_thread, struct thread, 1);
+AS_BYTES(thread);
+BPF_F_TABLE("hash", u64, struct thread_bytes, threads, 65536, BPF_F_NO_PREALLOC);
+BPF_ARRAY(blank_thread, struct thread_bytes, 1);
 
 /* A task's number in the tracer's PID namespace, or 0 if it is outside that namespace. */
 INLINE u32 visible_id(u64 task)
@@ -69,15 +79,21 @@ INLINE u32 visible_id(u64 task)
     return 0;
 }
 
+INLINE struct thread *known_thread(u64 key)
+{
+    void *thread = threads.lookup(&key);
+    return thread;
+}
+
 INLINE struct thread *thread_with_key(u64 key, u32 process)
 {
-    struct thread *thread = threads.lookup(&key);
+    struct thread *thread = known_thread(key);
     if (thread && thread->process == process)
         return thread;
 
     int zero = 0;
-    struct thread *blank = blank_thread.lookup(&zero);
-    if (!blank || threads.update(&key, blank) || !(thread = threads.lookup(&key)))
+    struct thread_bytes *blank = blank_thread.lookup(&zero);
+    if (!blank || threads.update(&key, blank) || !(thread = known_thread(key)))
         return NULL;
     u64 task = bpf_get_current_task();
     thread->key = key;

@@ -60,7 +60,7 @@ def test_full_maps_lose_stacks_or_samples_and_say_so(live, bare, monkeypatch):
     compiled = programs.compiled_probes()
     for name in ("threads", "codes", "announced", "rules", "watched"):
         compiled.maps[name][4] = 2
-    monkeypatch.setattr(programs, "compiled_probes", lambda: compiled)
+    monkeypatch.setattr(programs, "compiled_probes", lambda _: compiled)
     target = bare()
     expected = target.ask("checksum 300")
 

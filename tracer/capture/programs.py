@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from probes import layouts
 from probes.layouts import Stage
@@ -33,6 +33,12 @@ TRACEPOINTS = {
     "on_exit": "sched_process_exit",
 }
 
+# By the option that needs them. Leaving the others out halves the time of the first compile.
+OPTIONAL_PROGRAMS = {
+    "ops": ("on_op",),
+    "tensors": ("on_tensor", "uprobe_inputs"),
+    "cpu_hertz": ("on_sample", "sample_unwind", "sample_codes"),
+}
 _STACK_STAGES = (Stage.UNWIND, Stage.CODES, Stage.RAW_KEY)
 _CAP_SYS_PTRACE = 19
 
@@ -46,10 +52,10 @@ def require_root() -> None:
 
 
 class Programs:
-    def __init__(self, ring_bytes: int = DEFAULT_RING_BYTES) -> None:
+    def __init__(self, ring_bytes: int = DEFAULT_RING_BYTES, left_out: Collection[str] = ()) -> None:
         arch.require_supported()
         kernel.require_bpf()
-        self._compiled = compiled_probes()
+        self._compiled = compiled_probes(left_out)
         self._loaded: dict[str, int] = {}
         self.ring_bytes = max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length())
         sizes = {"events": self.ring_bytes, "details": DETAIL_RING_BYTES}

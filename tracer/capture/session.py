@@ -11,7 +11,7 @@ from typing import Self
 from tracer.capture.attachment import close_links
 from tracer.capture.collector import Collector
 from tracer.capture.options import Options
-from tracer.capture.programs import Programs
+from tracer.capture.programs import OPTIONAL_PROGRAMS, Programs
 from tracer.capture.tree import Tree
 from tracer.model.definitions import Definitions, Recording
 from tracer.model.tables import Chunk
@@ -19,7 +19,10 @@ from tracer.model.tables import Chunk
 
 class Session:
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
-        self.programs = Programs(options.ring_bytes)
+        left_out = [
+            name for option, names in OPTIONAL_PROGRAMS.items() if not getattr(options, option) for name in names
+        ]
+        self.programs = Programs(options.ring_bytes, left_out)
         # Now, and not in the gap between an import of torch and its probes.
         wanted = {"on_allocator": options.memory, "on_op": options.ops, "on_tensor": options.tensors}
         for program in filter(wanted.get, wanted):

@@ -1,7 +1,7 @@
 """Which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
 import contextlib
-import os
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,8 +33,8 @@ def common_name(names: Sequence[str]) -> str:
     """For a block that several tensors share, as those of a mapped checkpoint or a flat buffer do."""
     if len(set(names)) == 1:
         return names[0]
-    prefix = os.path.commonprefix(names)
-    return f"{prefix[: prefix.rfind('.') + 1]}*"
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join([*(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)), "*"])
 
 
 def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
