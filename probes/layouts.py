@@ -40,6 +40,7 @@ class Site(enum.IntEnum):
     TENSOR_CREATE = 15
     TENSOR_DESTROY = 16
     OP_MARK = 17  # One site that every op passes, for kernels on which each site is dear.
+    NODE_OUTPUT = 18
 
 
 class Event(enum.IntEnum):
@@ -219,7 +220,20 @@ PROCESS = _struct(
 )
 # A process's account under a budget. It may spend until `credit_from_ns + spent_ns * scale` passes the clock.
 METER = _struct(
-    *((name, "u8") for name in ("trap_ns", "scale", "credit_from_ns", "spent_ns", "hits", "closed_ns", "seen_hits"))
+    *(
+        (name, "u8")
+        for name in (
+            "trap_ns",
+            "scale",
+            "credit_from_ns",
+            "spent_ns",
+            "hits",
+            "closed_ns",
+            "seen_hits",
+            "allocations",
+            "frees",
+        )
+    )
 )
 MAX_CREDIT_NS = 5_000_000_000
 

@@ -90,6 +90,7 @@ INLINE void handle_allocator(struct pt_regs *ctx)
     if (!(charge_hit(process, hit.process, event.time) || is_failure) || !decode_event(ctx, &hit, process, &event))
         return;
     struct thread *thread = current_thread(hit.process);
+    count_block(process, &event);
     if (!passes_sampling(process, thread, &event))
         return;
     event.tid = thread ? thread->tid : visible_id(bpf_get_current_task());

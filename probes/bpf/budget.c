@@ -37,6 +37,15 @@ INLINE void charge_time(u32 number, u64 nanoseconds)
         __sync_fetch_and_add(&meter->spent_ns, nanoseconds);
 }
 
+/* Of all blocks in a window, sampled or not. A queue that frees as many as it keeps is then told from a leak. */
+INLINE void count_block(struct process *process, struct event *event)
+{
+    u32 number = event->process;
+    struct meter *meter = process->metered ? meters.lookup(&number) : NULL;
+    if (meter && event->kind <= EVENT_FREE)
+        __sync_fetch_and_add(event->kind == EVENT_FREE ? &meter->frees : &meter->allocations, 1);
+}
+
 INLINE u64 time_if_metered(struct process *process)
 {
     return process->metered ? bpf_ktime_get_ns() : 0;

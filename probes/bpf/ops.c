@@ -145,6 +145,10 @@ INLINE void handle_op(struct pt_regs *ctx)
     close_ops_at_or_below(thread, hit.entry_sp, hit.site == SITE_CATCH ? EVENT_OP_RAISED : EVENT_OP_VANISHED, now);
     if (hit.site == SITE_OP_ENTRY) {
         open_op(ctx, process, thread, &hit, now);
+    } else if (hit.site == SITE_NODE_OUTPUT) {
+        /* The node has returned, so what is freed from here on was its result. This begins another scope. */
+        if (thread->ops[0].is_node)
+            thread->ops[0].start = now;
     } else if (hit.site == SITE_OP_EXIT && hit.entry_sp > thread->too_deep_sp) {
         /* An op that began before the probes were live has an exit and no entry. */
         u64 top = REREAD(thread->op_depth) - 1;

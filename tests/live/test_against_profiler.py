@@ -7,7 +7,7 @@ from harness import TARGETS, marked_line, python_frames
 
 from probes.layouts import Site
 from symbolizer.elf import ElfFile
-from tracer.target.op_sites import OpSearch
+from tracer.target.op_sites import NODE, OpSearch
 
 
 def dispatched(names):
@@ -95,7 +95,7 @@ def test_every_op_has_a_real_name_and_emulated_sites(live, torch_folder):
     assert not sites.warnings
     assert entries == exits
     assert len(entries) > 1500
-    assert entries - {None} <= set(known)
+    assert entries - {None, NODE} <= set(known)
     pushes, jumps = range(0x50, 0x58), [*range(0x70, 0x80), 0xE8, 0xE9, 0xEB]
     for first, second in opcodes:
         two_bytes = (first == 0x41 and second in pushes) or (first == 0x0F and second >> 4 == 8)

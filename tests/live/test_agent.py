@@ -116,8 +116,9 @@ def test_promtool_accepts_the_rules_and_the_metrics(agent):
 def test_pprof_reads_the_heap_endpoint(agent, tmp_path):
     eventually(lambda: samples(agent, "live_bytes"))
     (tmp_path / "heap").write_bytes(fetch(f"{agent.url}/debug/pprof/heap"))
-    print("OUT", pprof_top(tmp_path / "heap", "inuse_space"))
-    assert "leak" in str(pprof_top(tmp_path / "heap", "inuse_space"))
+    total, functions = pprof_top(tmp_path / "heap", "inuse_space")
+    assert functions["leak"] == (0, total)
+    assert total and total % 100_000 == 0
 
 
 def test_processes_come_and_go_and_their_labels_stay_few(agent):

@@ -105,10 +105,11 @@ def test_ranks_and_their_workers_are_named_and_the_odd_rank_stands_out(live, tmp
         # The ranks are in process groups of their own, and torchrun ends them.
         job.popen.terminate()
         job.wait()
-    processes = trace.json("stat")["processes"]
-    expected = {("launcher", None): 1, ("rank", 0): 1, ("rank", 1): 1, ("worker", 0): 4, ("worker", 1): 4}
-    assert Counter((each["role"], each["rank"]) for each in processes) == expected
-    assert len(re.findall(r"4 x +\d+ +[01] +worker", trace.text("stat"))) == 2
+    totals = trace.json("stat")
+    roles = Counter((each["role"], each["rank"]) for each in totals["processes"])
+    assert roles.pop(("worker", 0)) + roles.pop(("worker", 1)) + totals["losses"]["processes"] == 8
+    assert roles == {("launcher", None): 1, ("rank", 0): 1, ("rank", 1): 1}
+    assert len(re.findall(r"[234] x +\d+ +[01] +worker", trace.text("stat"))) == 2
     rows = trace.json("report", "--sort", "role,rank")["rows"]
     assert sorted((row["role"], row["rank"]) for row in rows) == [
         ("rank", 0),

@@ -54,7 +54,7 @@ def test_a_tracer_in_a_pid_namespace_tells_apart_processes_that_had_one_pid(live
     recording.popen.stdin.close()
     trace = recording.finish()
     assert {(row["pid"], row["tid"], row["bytes"]) for row in trace.allocations()} == {(500, 500, 601), (500, 500, 602)}
-    assert [(each["pid"], each["status"]) for each in trace.json("stat")["processes"][1:]] == [(500, 7), (500, 7)]
+    assert [each["status"] for each in trace.json("stat")["processes"] if each["pid"] == 500] == [7, 7]
 
 
 @pytest.fixture

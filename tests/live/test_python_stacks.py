@@ -1,12 +1,22 @@
 """The interpreter's own frames are the oracle for stacks."""
 
 import sys
+import sysconfig
 
 import pytest
+from building import tool
 from conftest import other_python
 from harness import python_frames
 
-VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "the tests' own"]
+VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "the tests' own", "shared"]
+
+
+def with_shared_libpython(folder):
+    (folder / "main.c").write_text(
+        "int Py_BytesMain(int, char **);\nint main(int n, char **a) { return Py_BytesMain(n, a); }"
+    )
+    tool("gcc", folder / "main.c", "-o", folder / "python", f"-lpython{sysconfig.get_config_var('LDVERSION')}")
+    return folder / "python"
 
 
 def start(bare, version):

@@ -56,7 +56,6 @@ def test_the_keys_sort_filter_pause_and_open_a_stack_at_80_by_24(live, bare):
                 return [strip.text for strip in app.screen._compositor.render_strips()]
 
             lines = await screen()
-            print("\n".join("OUT " + line for line in lines))
             assert (len(lines), {len(line) for line in lines}) == (24, {80})
             assert [line.split()[0] for line in lines[1:3]] == ["Tensors", "RSS"]
             assert "1.9 MiB" in lines[5]

@@ -200,10 +200,17 @@ def fork_storm(count):
 
 def fork_as(pid, size):
     """In a PID namespace of its own, a child with the PID that is asked for."""
-    with open("/proc/sys/kernel/ns_last_pid", "w") as last:
-        last.write(str(pid - 1))
-    wait_for(child := fork(size))
-    return child
+    while True:
+        with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+            last.write(str(pid - 1))
+        # Another process's thread may take the number first.
+        if not (child := os.fork()):
+            allocate_for_a_second(size) if os.getpid() == pid else os._exit(0)
+        with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+            last.write(str(pid + 1000))
+        wait_for(child)
+        if child == pid:
+            return child
 
 
 def recurse_through_native(depth):
@@ -237,8 +244,10 @@ def crowd(threads, rounds):
 
 def fork(size):
     """The child allocates every 10 ms, for a second or until it is killed."""
-    if pid := os.fork():
-        return pid
+    return os.fork() or allocate_for_a_second(size)
+
+
+def allocate_for_a_second(size):
     for _ in range(100):
         release(allocate(size))
         time.sleep(0.01)

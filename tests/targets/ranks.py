@@ -13,7 +13,7 @@ class Noise(Dataset):
         return 40
 
     def __getitem__(self, index):
-        time.sleep(0.01)
+        time.sleep(0.03)
         return torch.randn(256)
 
 

@@ -92,7 +92,7 @@ def test_any_range_agrees_with_the_model(record, rows, per_chunk, one, other, pi
         ]
         # A block that ends at the very start of the range was live as it began.
         if not any(block["end_ns"] == since for block in blocks):
-            assert peak.bytes == max(levels) == sum(site.bytes for site in peak.sites)
+            assert peak.bytes == max(levels) == peak.live["bytes"].sum()
         assert trace.damage is None
 
 

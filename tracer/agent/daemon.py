@@ -1,5 +1,6 @@
 """The agent's loop: find processes, drain their events, and keep the traces and the metrics current."""
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -47,6 +48,9 @@ class Agent:
                     self._is_ready = True
                 self._serve(session, should_stop)
             self._totals.losses.update(session.recording.losses)
+            # Its rings stay mapped until it is collected.
+            del session
+            gc.collect()
 
     def _serve(self, session: Session, should_stop: Callable[[], bool]) -> None:
         """Until it is told to stop, or has reason to start afresh."""

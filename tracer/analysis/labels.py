@@ -78,14 +78,15 @@ class Labels:
             return np.zeros(len(rows), np.int64)
         seen = self._evidence[rows["id"]] | self._roles[self._ids.of(rows["id"])]
         phases, in_module = self._sites.phases[rows["stack"]], self._module_of_stack[rows["stack"]] != 0
-        before_backward = (phases != Phase.BACKWARD) & (phases != Phase.OPTIMIZER)
+        is_temporary = seen & Evidence.TEMPORARY != 0
+        before_backward = ~is_temporary & (phases != Phase.BACKWARD) & (phases != Phase.OPTIMIZER)
         rules = {
             Category.UNKNOWN: self.tensor_ids(rows) == 0,
             Category.PARAMETER: seen & Evidence.PARAMETER != 0,
             Category.GRADIENT: seen & Evidence.GRADIENT != 0,
             Category.OPTIMIZER_STATE: (seen & Evidence.OPTIMIZER_STATE != 0) | (phases == Phase.OPTIMIZER_SETUP),
-            Category.TEMPORARY: seen & Evidence.TEMPORARY != 0,
-            Category.AUTOGRAD_DETAIL: phases == Phase.BACKWARD,
+            Category.TEMPORARY: is_temporary & (seen & Evidence.TAKEN != 0),
+            Category.AUTOGRAD_DETAIL: ~is_temporary & (phases == Phase.BACKWARD),
             Category.ACTIVATION: before_backward & (in_module | (seen & Evidence.DERIVED != 0)),
             Category.INPUT: before_backward & ((seen & Evidence.CONSUMED != 0) | (phases == Phase.DATA)),
         }

@@ -112,13 +112,18 @@ class _Evidence:
             older = where(step.ended, (step.ended["census"] != 0) & (step.ended["state"] == State.FREED))
             self._older.add([older["process"], older["device"], older["bytes"]], count=1)
             for burst in find_bursts(view, where(step.ended, step.ended["census"] == 0)):
-                if burst.process in self.windows and burst.end_ns < self.windows[burst.process].end_ns:
+                if burst.end_ns < self._end_of_work(burst.process):
                     self.bursts[self._key(burst.process, burst.stack, burst.device)].append(burst)
         self._live = replay.live()
         self._weigh(self._live)
         for (number, stack, device), sums in self._weights.items():
             self.stacks[self._key(number, stack, device)][stack] = sums["weight"]
         self.series = {key: series for key, series in floors.series().items() if key in self.stacks}
+
+    def _end_of_work(self, number: int) -> int:
+        """However long a program takes to exit, what it frees after its last allocation is its teardown."""
+        process, end_ns = self._view.processes[number], self.windows[number].end_ns if number in self.windows else 0
+        return min(end_ns, process.last_allocation_ns or 0) if _has_ended(self._view, process) else end_ns
 
     def _key(self, process: int, stack: int, device: int) -> Key:
         return process, int(self._view.sites.of_stack[stack]), device

@@ -51,6 +51,26 @@ class Account:
     work_ns: int = 0
     seen_ns: int = 0
     closed: int = 0
+    # Allocations less frees: in the open window, and over the others but the first, with their squares.
+    open_net: int = 0
+    net: int = 0
+    net_squares: int = 0
+
+    def close_window(self) -> None:
+        net = self.open_net if self.closed else 0
+        self.net, self.net_squares = self.net + net, self.net_squares + net**2
+        self.open_net, self.closed = 0, self.closed + 1
+
+    def share_gained(self, kept_blocks: float) -> float:
+        """Of the blocks that seem kept. A queue frees older ones for them, at addresses that no window has seen."""
+        if self.closed < 3:
+            return 1.0
+        count = self.closed - 1
+        net = self.net * self.closed / count + self.open_net
+        noise = 2 * math.sqrt(max(0, self.net_squares - self.net**2 / count) * self.closed / (count - 1)) + 1
+        if kept_blocks <= 1.5 * net + noise:
+            return 1.0
+        return net / kept_blocks if net > noise else 0.0
 
     @property
     def scale(self) -> float:
@@ -83,14 +103,15 @@ class Ledger:
         ended = join([earlier, where(born, born["end_ns"] != OPEN)], ALLOCATION)
         self._make_room(ended["stack"])
         ended = where(ended, ended["census"] == 0)
-        for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, process, stretch in chunk["windows"].tolist():
+        for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, net_blocks, process, stretch in chunk["windows"].tolist():
             account = self.accounts.setdefault(process, Account(start_ns))
             account.attached_ns += 0 if stretch == Stretch.RESTING else end_ns - start_ns
             account.cost_ns += cost_ns
             account.work_ns += work_ns
             account.seen_ns += seen_ns
+            account.open_net += net_blocks
             if stretch == Stretch.CLOSING:
-                account.closed += 1
+                account.close_window()
                 own = (ended["process"] == process) & (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN)
                 self._suspect(where(ended, own))
         freed, (_, reused) = where(ended, ended["state"] == State.FREED), self._suspects.remove(chunk["reuses"]["id"])
@@ -152,13 +173,13 @@ class Ledger:
         return where(rows, ((used.sum(axis=1) >= 2) & used[:, _SLICES // 2 :].any(axis=1))[sites]).copy()
 
     def _weighted(self, rows: Table, lives: Integers, process: int, device: int) -> Table:
-        if not len(rows):
-            return rows
         account = self.accounts[process]
+        if not len(rows) or not (gained := account.share_gained(float(rows["weight"].sum()))):
+            return rows[:0]
         # Near a window's end, a block that is kept cannot be told from one that is about to be freed.
         window_ns = account.attached_ns / account.closed + 1
         clear = np.maximum(0.1, 1 - lives[rows["stack"]] / window_ns)
-        weights = rows["weight"] * account.scale / clear
+        weights = rows["weight"] * account.scale * gained / clear
         sizes = rows["bytes"] * weights
         estimate, growth = float(sizes.sum()), self.footprints.growth(process, device, self.now_ns - account.start_ns)
         if growth is None:

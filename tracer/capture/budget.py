@@ -4,7 +4,7 @@ import contextlib
 import random
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from probes.layouts import METER
 from tracer.capture.attachment import Attachment
 from tracer.capture.kernel import Map
 from tracer.model import tables
-from tracer.model.tables import WINDOW, Stretch, Table, join, where
+from tracer.model.definitions import Process
+from tracer.model.tables import WINDOW, Chunk, Stretch, Table, join, where
 
 # Of the budget. The rest is a margin for what is not measured.
 PROBES_SHARE, READING_SHARE = 0.7, 0.2
@@ -36,6 +37,8 @@ class _Reading(NamedTuple):
     hits: int
     closed_ns: int
     seen_hits: int
+    allocations: int
+    frees: int
     cpu_ns: int
 
     @property
@@ -60,7 +63,7 @@ class Governor:
         self._row_ns = time.monotonic_ns()
         self.opens_ns: int | None = None
         trap_ns *= 1 if all(probe.emulated for probe in attachment.image.c10.probes) else _SINGLE_STEP_COST
-        self._told = _Reading(trap_ns, round(1 / (budget * PROBES_SHARE)), 0, 0, 0, 0, 0, 0)
+        self._told = _Reading(trap_ns, round(1 / (budget * PROBES_SHARE)), *[0] * 8)
         self._open(self._row_ns - _FIRST_CREDIT_NS)
 
     def _cpu_ns(self) -> int:
@@ -73,7 +76,7 @@ class Governor:
         return _Reading._make((*meter.item(), self._cpu_ns()))
 
     def _open(self, credit_from_ns: int) -> None:
-        self._told = _Reading(self._told.trap_ns, self._told.scale, credit_from_ns, 0, 0, 0, 0, self._cpu_ns())
+        self._told = _Reading(self._told.trap_ns, self._told.scale, credit_from_ns, 0, 0, 0, 0, 0, 0, self._cpu_ns())
         self._closing = self.opens_ns = self._spent_at_rest_ns = None
         self._meters.set(self._key, np.array(self._told[:-1], METER).tobytes())
 
@@ -88,7 +91,8 @@ class Governor:
         work_ns = max(now.cpu_ns - told.cpu_ns - spent_ns, (now.cpu_ns - told.cpu_ns) // 20)
         # The reading came some hits after the close.
         seen = {Stretch.OPEN: 1.0, Stretch.CLOSING: max(0, now.seen_hits - told.hits) / max(1, hits)}.get(stretch, 0.0)
-        costs = (spent_ns + self._other_ns, work_ns, round(work_ns * seen), hits)
+        net_blocks = now.allocations - told.allocations - now.frees + told.frees
+        costs = (spent_ns + self._other_ns, work_ns, round(work_ns * seen), hits, net_blocks)
         self._rows.append((self._row_ns, end_ns, *costs, self._attachment.number, stretch))
         self._told, self._other_ns, self._row_ns = now, 0, end_ns
 
@@ -164,7 +168,13 @@ class Budget:
     def read_meters(self, now_ns: int) -> None:
         self._waiting = join([self._waiting, *(each.take_rows(now_ns) for each in self.governors.values())], WINDOW)
 
-    def take(self, horizon_ns: int) -> Table:
-        due = self._waiting["end_ns"] <= horizon_ns
-        taken, self._waiting = where(self._waiting, due).copy(), where(self._waiting, ~due)
-        return taken
+    def take(self, chunk: Chunk, horizon_ns: int, ended: list[int], processes: Mapping[int, Process]) -> Table:
+        """The rows that are due, fitted into the chunk."""
+        due = (self._waiting["end_ns"] <= horizon_ns) | np.isin(self._waiting["process"], ended)
+        rows, self._waiting = where(self._waiting, due).copy(), where(self._waiting, ~due)
+        for at in np.flatnonzero(rows["stretch"] == Stretch.CLOSING).tolist():
+            # Another thread may have been in the middle of a hit.
+            rows["end_ns"][at] = max(rows["end_ns"][at], processes[int(rows["process"][at])].last_allocation_ns or 0)
+        rows["end_ns"] = np.clip(rows["end_ns"], chunk.start_ns + 1, chunk.end_ns)
+        rows["start_ns"] = np.minimum(rows["start_ns"], rows["end_ns"])
+        return rows

@@ -12,7 +12,7 @@ from tracer.capture.calibration import trap_ns
 from tracer.capture.details import Details
 from tracer.capture.gauges import Gauges
 from tracer.capture.lifetimes import Lifetimes
-from tracer.capture.lost_frees import LostFrees
+from tracer.capture.losses import Losses
 from tracer.capture.older_blocks import OlderBlocks
 from tracer.capture.options import Options
 from tracer.capture.pairing import settle
@@ -51,12 +51,8 @@ class Collector:
     def __init__(
         self, programs: Programs, definitions: Definitions, options: Options, say: Callable[[str], None]
     ) -> None:
-        self._programs = programs
         self._say = say
-        self._lost_frees = LostFrees(programs.maps["lost_frees"])
-        self._counters = programs.counters()
-        # For each kind of loss that leaves lifetimes in doubt, a time by which it had happened.
-        self._doubts: dict[Counter, int] = {}
+        self.losses = Losses(programs, definitions.recording)
         self._ending: dict[int, tuple[int, str, int | None]] = {}
         self.time_ns = 0
         self.definitions = definitions
@@ -87,10 +83,6 @@ class Collector:
         if warning not in warnings and len(warnings) < _MAX_WARNINGS:
             warnings.append(warning)
             self._say(f"warning: {warning}")
-
-    def count_loss(self, name: str, count: int = 1) -> None:
-        losses = self.definitions.recording.losses
-        losses[name] = losses.get(name, 0) + count
 
     def take_lifecycle(self) -> list[bytes]:
         self.details.drain()
@@ -128,11 +120,9 @@ class Collector:
         """All that is in the ring now. Each chunk must be written before the next is asked for."""
         censused, read = self.census.finished(), self.tensors.finished_readings() if self.tensors else []
         now, pending = time.monotonic_ns(), self.ring.pending
-        self._read_counters()
+        self.losses.read(now if last else None)
         if self.budget:
             self.budget.read_meters(now)
-        if last:
-            self._doubts = dict.fromkeys(self._doubts, now)
         while True:
             wanted = min(pending, self.batch_events)
             events = self.ring.take(wanted)
@@ -156,27 +146,8 @@ class Collector:
         if self.tensors and not last:
             self.tensors.read_if_due()
 
-    def _read_counters(self) -> None:
-        counters = self._programs.counters()
-        changes = {counter: value - self._counters[counter] for counter, value in counters.items()}
-        self._counters = counters
-        for counter, change in changes.items():
-            if change:
-                self.count_loss(counter.name.lower(), change)
-        if changes[Counter.FREES]:
-            self._lost_frees.collect()
-        for counter in (Counter.UNPLACED_FREES, Counter.TENSORS):
-            if changes[counter]:
-                self._doubts[counter] = time.monotonic_ns()
-
-    def _is_in_doubt(self, counter: Counter, horizon: int, ending: bool) -> bool:
-        """Once all events up to the loss have been read, or sooner if a process is about to end."""
-        if counter in self._doubts and self._doubts[counter] <= horizon:
-            return bool(self._doubts.pop(counter))
-        return ending and counter in self._doubts
-
     def _chunk(self, events: Table, horizon: int, read: list[int]) -> tuple[Chunk, list[int]]:
-        events = self._lost_frees.merge_into(events, horizon)
+        events = self.losses.frees.merge_into(events, horizon)
         events = where(events, np.isin(events["process"], list(self.definitions.processes)))
         if self.chains.unobserved:
             events = where(events, ~np.isin(events["key"], np.fromiter(self.chains.unobserved, np.uint64)))
@@ -206,7 +177,7 @@ class Collector:
         catalog = self.details.catalog
         for name, flags in (("cut_stacks", catalog.is_cut), ("scanned_stacks", catalog.is_scanned)):
             if count := int(np.frombuffer(flags, bool)[events["key"]].sum()):
-                self.count_loss(name, count)
+                self.losses.count(name, count)
         self._note_activity(chunk["allocations"])
         self._note_activity(chunk["tensors"])
         return chunk, self._end_lifetimes(chunk, horizon)
@@ -214,19 +185,14 @@ class Collector:
     def _end_lifetimes(self, chunk: Chunk, horizon: int) -> list[int]:
         """Those that a loss or the end of a process leaves open. Gives the processes that ended."""
         endings, ends = [chunk["endings"]], {}
+        ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
         if self.budget:
-            windows = chunk.tables["windows"] = self.budget.take(horizon)
-            windows["end_ns"] = np.maximum(windows["end_ns"], chunk.start_ns + 1)
-            for at in np.flatnonzero(windows["stretch"] == Stretch.CLOSING).tolist():
-                number = int(windows["process"][at])
-                # Another thread may have been in the middle of a hit.
-                time_ns = max(int(windows["end_ns"][at]), self.definitions.processes[number].last_allocation_ns or 0)
-                windows["end_ns"][at] = time_ns
-                endings.append(self.lifetimes.close_window(number, time_ns))
+            windows = chunk.tables["windows"] = self.budget.take(chunk, horizon, ended, self.definitions.processes)
+            for closing in windows[windows["stretch"] == Stretch.CLOSING]:
+                endings.append(self.lifetimes.close_window(int(closing["process"]), int(closing["end_ns"])))
         gone, self._gone = self._gone, defaultdict(list)
         endings += [self.lifetimes.doubt_some(number, ids, chunk.end_ns) for number, ids in gone.items() if ids]
-        ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
-        if self._is_in_doubt(Counter.UNPLACED_FREES, horizon, bool(ended)):
+        if self.losses.is_in_doubt(Counter.UNPLACED_FREES, horizon, bool(ended)):
             endings.append(self.lifetimes.doubt_all(chunk.end_ns))
         for number in ended:
             record = self.definitions.processes[number]
@@ -236,7 +202,7 @@ class Collector:
             endings.append(self.lifetimes.end_process(number, record.end_ns))
         chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
         if self.tensors:
-            self.tensors.finish_chunk(chunk, ends, self._is_in_doubt(Counter.TENSORS, horizon, bool(ended)))
+            self.tensors.finish_chunk(chunk, ends, self.losses.is_in_doubt(Counter.TENSORS, horizon, bool(ended)))
         return ended
 
     def _adopt_census(self, numbers: list[int]) -> Table | None:

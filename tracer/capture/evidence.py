@@ -34,6 +34,7 @@ def from_sightings(events: Table, blocks: Integers) -> Table:
     rows["id"] = blocks
     rows["evidence"] = (
         Evidence.VIEWED
+        | (events["kind"] == Event.TENSOR_SEEN) * Evidence.TAKEN
         | (flags & Seen.HAS_HISTORY != 0) * Evidence.DERIVED
         | (flags & Seen.ACCUMULATED != 0) * Evidence.GRADIENT
         | (with_gradients & (flags & Seen.OUTERMOST != 0)) * Evidence.CONSUMED

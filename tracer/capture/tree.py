@@ -171,7 +171,7 @@ class Tree:
             child = self._add(LiveProcess(pid), parent_pid, time_ns)
         except OSError:
             if image:
-                self._collector.count_loss("processes")
+                self._collector.losses.count("processes")
             return
         child.borrows_memory = borrows_memory
         if image:
@@ -243,7 +243,7 @@ class Tree:
 
     def _failed(self, member: _Member, error: OSError) -> None:
         if member.record is None:
-            self._collector.count_loss("processes")
+            self._collector.losses.count("processes")
         self._detach(member, time.monotonic_ns(), "unknown", None)
         member.refused = True
         if member.process.alive and not isinstance(error, ProcessLookupError):

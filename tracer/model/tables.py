@@ -50,6 +50,7 @@ class Evidence(enum.IntFlag):
     """What has been seen of a block, from which its category follows."""
 
     VIEWED = enum.auto()  # By a tensor.
+    TAKEN = enum.auto()  # As an op's input.
     TEMPORARY = enum.auto()  # It began and ended within one outermost op or one autograd node.
     DERIVED = enum.auto()  # From a tensor that requires a gradient.
     CONSUMED = enum.auto()  # By an op that also took a tensor that requires a gradient.
@@ -94,8 +95,8 @@ MARK = _table("id:i8 owner:i8 name:u4 evidence:u1")
 # Two blocks that one tensor viewed in turn.
 LINK = _table("block:i8 successor:i8")
 # Under a budget, each stretch of a process's time. `cost_ns` is what tracing cost it. `work_ns` is the rest of its
-# processor time, and `seen_ns` the part of that which the probes saw.
-WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 work_ns:i8 seen_ns:i8 hits:i8 process:u4 stretch:u1")
+# processor time, and `seen_ns` the part of that which the probes saw. `net_blocks` is allocations less frees.
+WINDOW = _table("start_ns:i8 end_ns:i8 cost_ns:i8 work_ns:i8 seen_ns:i8 hits:i8 net_blocks:i8 process:u4 stretch:u1")
 # A block that outlived its window, and whose address has been used since.
 REUSE = _table("id:i8")
 

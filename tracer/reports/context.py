@@ -167,7 +167,7 @@ class Context:
         if budget := self._budget_json():
             cost = f"budget {100 * budget['limit']:g}%, estimated overhead {budget['overhead']:.2%}"
             if self._view.has_gaps:
-                yield f"# estimates, from windows that saw {budget['coverage']:.1%} of the work; {cost}"
+                yield f"# estimates, from windows that saw {100 * budget['coverage']:.2g}% of the work; {cost}"
                 yield "# peaks and lifetimes are only those that fit in a window"
             else:
                 yield f"# {cost}; the probes never had to detach"

@@ -21,7 +21,7 @@ from tracer.target.op_arguments import Plan, Planner
 from tracer.target.op_names import MAX_OP_BYTES, OP_CALL, OpNamer
 from tracer.target.sites import Probe, entry_probe
 
-_SEARCH_VERSION = 15
+_SEARCH_VERSION = 3
 # torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
 _CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
 # The code that follows a call to one of these is no way on from it.
@@ -31,6 +31,7 @@ _NEVER_RETURN = (
 )
 _MAX_FUNCTIONS = 10_000
 _EVALUATE_NODE = rb"_ZN5torch8autograd6Engine17evaluate_functionE\w+"
+_NODE_OUTPUT = rb"_ZN5torch8autograd11InputBuffer3addE\w+"
 _EVERY_OP = rb"_ZN2at27getStepCallbacksUnlessEmptyE\w+"
 _NODE_PLAN = Plan(0, ((Passing.NODE, 2, 0),))
 # Probed like an op, so that what a node allocates and frees again is known to be temporary.
@@ -100,13 +101,16 @@ def search(elf: ElfFile) -> str:
             dataclasses.replace(OpProbe(*dataclasses.astuple(entry)), plan=plan),
             *(OpProbe(elf.file_offset(address), Site.OP_EXIT, 0, name, plan=plan) for address in exits),
         ]
+    outputs = elf.find_symbols(_NODE_OUTPUT)[:1]
+    for probe in filter(None, (entry_probe(elf, each.address, Site.NODE_OUTPUT, 0, NODE) for each in outputs)):
+        sites.probes.append(OpProbe(*dataclasses.astuple(probe)))
     if not boxed:
         sites.warnings.append("libtorch_cpu is stripped, so torch.ops.* and custom ops are not recorded")
     if skipped:
         sites.warnings.append(f"{skipped} ops of this build have no safe probe site and are not recorded")
     if endless:
         sites.warnings.append(f"{endless} ops of this build have no safe exit, so their end times are unknown")
-    functions = [[symbol.address, symbol.size] for symbol in (*symbols.values(), *common)]
+    functions = [[symbol.address, symbol.size] for symbol in (*symbols.values(), *common, *outputs)]
     probes = [dataclasses.astuple(probe) for probe in sites.probes]
     return json.dumps(
         [functions, _digest(elf, functions), probes, sites.warnings, mark and dataclasses.astuple(mark), sites.marked]
