@@ -42,13 +42,13 @@ def usage(pid):
 
 def bpf_objects(pid):
     """The kernel's IDs of the links, programs and maps that a process has open, and the bytes in those maps."""
-    ids, locked = set(), 0
+    ids, locked = set(), {}
     for path in Path(f"/proc/{pid}/fdinfo").iterdir():
         with contextlib.suppress(OSError):
             text = path.read_text()
             ids.update((kind, int(number)) for kind, number in re.findall(r"^(link|prog|map)_id:\s+(\d+)", text, re.M))
-            locked += sum(map(int, re.findall(r"^memlock:\s+(\d+)", text, re.M))) if "map_id" in text else 0
-    return ids, locked
+            locked |= {number: int(size) for size, number in re.findall(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", text)}
+    return ids, sum(locked.values())
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def assert_stacks_equal(trace, witnessed):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_stacks_equal_the_interpreters_even_when_code_addresses_are_reused(live, bare, version):
-    target = start(bare, version)
+    target = bare(python=with_shared_libpython(live.folder)) if version == "shared" else start(bare, version)
     recording = live.record(target)
     target.ask("varied_stacks")
     answer = target.ask("short_lived_code")

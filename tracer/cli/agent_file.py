@@ -162,7 +162,9 @@ def read_settings(path: str) -> Settings:
         place = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", str(error))
         line = int(place[2]) if place else len(text.rstrip().split("\n"))
         problem = f"{(place[1] if place else str(error)).lower()} in `{text.split(chr(10))[line - 1].strip()[:80]}`"
-        raise Failure(f"{path}, line {line}: {problem}", 'Put sizes, times and percentages in quotes: "1%".') from None
+        raise Failure(
+            f"{path}, line {line}: {problem}", 'It must be TOML, with sizes and the like in quotes: "1%".'
+        ) from None
     file, entries = _File(path, text), document.pop("targets", [])
     tables = {name: document.pop(name, {}) for name in ("traces", "metrics")} | {"": document}
     settings = {name: value for table, values in tables.items() for name, value in file.read(table, values).items()}

@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
-from textual.screen import Screen
+from textual.screen import ModalScreen
 from textual.widgets import DataTable, Footer, Input, Static
 
 from tracer.reports import text
@@ -32,7 +32,8 @@ def _ending(name: str, width: int) -> str:
     return name if len(name) <= width else "…" + name[len(name) - width + 1 :]
 
 
-class _StackScreen(Screen[None]):
+class _StackScreen(ModalScreen[None]):
+    DEFAULT_CSS = "_StackScreen { background: $background; }"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter,q", "app.pop_screen", "Back", key_display="esc")]
 
     def __init__(self, title: str, lines: list[str]) -> None:
@@ -66,6 +67,7 @@ class TopScreen(App[None]):
         self._rows: list[Row] = []
         self._charts: dict[str, deque[int]] = {name: deque(maxlen=500) for name in ("Tensors", "RSS")}
         self._is_paused = False
+        self._note_shown = ""
         self._head = Static("Attaching...", id="head")
         self._table = DataTable[Text](cursor_type="row")
         self._filter = Input(placeholder="Show only rows with this text", compact=True)
@@ -83,8 +85,10 @@ class TopScreen(App[None]):
                 self._charts["Tensors"].append(self._report.live.total())
                 self._charts["RSS"].append(self._report.resident)
             self._draw()
-        elif self._notes and not self._report:
-            self._head.update(Text(text.clean(self._notes[-1])))
+        elif self._notes and self._notes[-1] != self._note_shown:
+            self._note_shown = self._notes[-1]
+            self._head.update(Text(text.clean(self._note_shown)))
+            self._draw()
 
     def _draw(self) -> None:
         if not (report := self._report):
