@@ -1,5 +1,6 @@
 """The path for kernels without a sound uprobe_multi, forced on this one."""
 
+import contextlib
 import os
 from collections import Counter
 
@@ -15,7 +16,7 @@ def without_multi_links(monkeypatch):
 def links_of(pid):
     kinds = []
     for name in os.listdir(f"/proc/{pid}/fdinfo"):
-        with open(f"/proc/{pid}/fdinfo/{name}") as info:
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/{pid}/fdinfo/{name}") as info:
             kinds += [line.split()[1] for line in info if line.startswith("link_type:")]
     return Counter(kinds)
 

@@ -18,7 +18,7 @@ from tracer.model.tables import State, Table, estimated_bytes, where
 
 DEFAULT_MIN_GROWTH = 1 << 20
 # A program frees everything on its way out, leaks too. That is taken to last this long at most.
-_TEARDOWN_NS = 1_500_000_000
+_TEARDOWN_NS = 5_000_000_000
 _LEAST_SAMPLES = 4
 _TEARDOWN_BINS = BINS // 24
 

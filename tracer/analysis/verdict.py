@@ -94,6 +94,9 @@ def find_verdict(view: View, start_ns: int, end_ns: int, kept: Table) -> Verdict
             last = where(readings, readings["read_ns"] == readings["read_ns"][-1])
     if not len(first) or first["read_ns"][0] == last["read_ns"][0]:
         return None
+    # What was kept is of the whole range, and the readings may span less.
+    kept = kept.copy()
+    kept["weight"] *= min(1, (last["read_ns"][0] - first["read_ns"][0]) / max(1, min(end_ns, view.end_ns) - start_ns))
     before, after = _levels(view, first, kept[:0]), _levels(view, last, kept)
     growth = {part: after[part] - before[part] for part in PARTS}
     # Pages of a tensor that were never touched are not resident, and that is no shrinking of the heap.
