@@ -74,11 +74,11 @@ def running(folder, targets, workers):
 def run(folder):
     with running(folder, 8, 0) as (pid, _, _):
         peak = 0
-        for _ in range(60):
+        for _ in range(90):
             time.sleep(1)
             peak = max(peak, usage(pid)[1])
         before, _, _ = usage(pid)
         time.sleep(60)
         after, resident, _ = usage(pid)
-    print(f"\nagent with 8 targets, in its second minute: {(after - before) / 60:.2%} of a core", end=", ")
-    print(f"{resident / 1e6:.0f} MB; at most {peak / 1e6:.0f} MB in its first")
+    print(f"\nagent with 8 targets, after 90 s: {(after - before) / 60:.2%} of a core", end=", ")
+    print(f"{resident / 1e6:.0f} MB; at most {peak / 1e6:.0f} MB before")

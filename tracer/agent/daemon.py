@@ -17,9 +17,9 @@ from tracer.model.tables import Chunk
 from tracer.reports.processes import ending_text, who_text
 
 _RING_BYTES = 8 << 20
-_FLUSH_SECONDS = 1.0
-_LONGEST_WAIT_SECONDS = 0.25
-_SNAPSHOT_SECONDS = 10.0
+_FLUSH_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 0.5
+_SNAPSHOT_SECONDS = 15.0
 # Stacks and open libraries of processes that have gone are let go of only by starting afresh.
 _MOST_STACKS = 100_000
 
@@ -76,14 +76,14 @@ class Agent:
             if tree.attached:
                 session.collector.gauges.read_if_due(tree.subjects)
             if now >= flush_at or session.is_filling:
-                flush_at = now + _FLUSH_SECONDS
+                flush_at = now + min(_FLUSH_SECONDS, settings.growth_seconds / 12)
                 flush()
                 if now >= snapshot_at:
                     snapshot_at = now + min(_SNAPSHOT_SECONDS, settings.growth_seconds / 12)
                     self._publish(session, watch, rotation)
                 if session.recording.start_ns and not (definitions.processes or tree.processes):
                     break
-            session.wait(_LONGEST_WAIT_SECONDS)
+            session.wait(min(_LONGEST_WAIT_SECONDS, settings.scan_seconds))
         tree.silence()
         flush(last=True)
         rotation.close("signal" if should_stop() else "rotation")

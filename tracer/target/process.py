@@ -153,12 +153,15 @@ class LiveProcess:
         finally:
             os.close(handle)
 
-    def open_file(self, mapping: Mapping) -> ElfFile:
+    def mapped_path(self, mapping: Mapping) -> str:
         """The very file that is mapped, even if it is in a container or has been replaced since."""
-        return ElfFile.open(self.path(f"map_files/{mapping.start:x}-{mapping.end:x}"), mapping.path)
+        return self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
+
+    def open_file(self, mapping: Mapping) -> ElfFile:
+        return ElfFile.open(self.mapped_path(mapping), mapping.path)
 
     def read_mapped_file(self, mapping: Mapping, offset: int, size: int) -> bytes:
-        path = self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
+        path = self.mapped_path(mapping)
         if not os.path.isfile(path):
             return b""
         with open(path, "rb", buffering=0) as file:

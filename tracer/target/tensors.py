@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import struct
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from symbolizer.elf import BadElf
 from symbolizer.memory import Read, Unreadable
 from tracer.model.devices import CPU
 from tracer.target.pages import Pages
-from tracer.target.process import load_bias
+from tracer.target.process import LiveProcess, Mapping, load_bias
 
 # Enough for every field that is read, and within the smallest known size of each struct.
 STORAGE_WORDS, TENSOR_WORDS = 9, 24
@@ -23,6 +24,7 @@ _MAX_DIMENSIONS = 64
 _MAX_REFERENCES = 1 << 28
 _DEVICE_TYPES = 21
 _META = 14
+_MOST_FILES = 10_000
 # c10::ScalarType, whose numbers never change as they are in saved files, with each one's bytes.
 _FIRST_DTYPES = """uint8:1 int8:1 int16:2 int32:4 int64:8 float16:2 float32:4 float64:8 complex32:4 complex64:8
 complex128:16 bool:1 qint8:1 quint8:1 qint32:4 bfloat16:2 quint4x2:1 quint2x4:1 bits1x8:1 bits2x4:1 bits4x2:1 bits8:1
@@ -53,6 +55,23 @@ class TensorObject:
     bytes: int  # Of its own elements, which for a view are fewer than its storage's.
 
 
+# By a file's identity: its vtables, as names and distances from its first byte.
+_vtables: dict[tuple[int, ...], list[tuple[str, int]]] = {}
+
+
+def _vtables_in(process: LiveProcess, mapping: Mapping) -> list[tuple[str, int]]:
+    """Opening a hundred libraries takes longer than scanning a small heap, and an agent meets the same ones again."""
+    facts = os.stat(process.mapped_path(mapping))
+    key = facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns
+    if key not in _vtables:
+        if len(_vtables) > _MOST_FILES:
+            _vtables.clear()
+        with process.open_file(mapping) as elf:
+            found = elf.find_symbols(rb"_ZTVN(?:3c1011StorageImpl|\w{0,60}TensorImpl)E")
+            _vtables[key] = [(each.name, load_bias(elf, mapping) - mapping.start + each.address) for each in found]
+    return _vtables[key]
+
+
 def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
     """What the first word of a storage is, and of a tensor of any subclass."""
     storages: set[int] = set()
@@ -61,10 +80,9 @@ def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
     with_code = {mapping.file for mapping in pages.mappings if "x" in mapping.permissions and mapping.file[1]}
     for mapping in pages.mappings:
         if mapping.offset == 0 and mapping.file in with_code:
-            with contextlib.suppress(OSError, BadElf), pages.process.open_file(mapping) as elf:
-                for symbol in elf.find_symbols(rb"_ZTVN(?:3c1011StorageImpl|\w{0,60}TensorImpl)E"):
-                    found = storages if "Storage" in symbol.name else tensors
-                    found.add(load_bias(elf, mapping) + symbol.address + 16)
+            with contextlib.suppress(OSError, BadElf):
+                for name, distance in _vtables_in(pages.process, mapping):
+                    (storages if "Storage" in name else tensors).add(mapping.start + distance + 16)
     return storages, tensors
 
 
