@@ -34,7 +34,8 @@ def common_name(names: Sequence[str]) -> str:
     if len(set(names)) == 1:
         return names[0]
     columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    return ".".join([*(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)), "*"])
+    shared = [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
+    return ".".join([*shared, "*"]) if shared else f"[{len(set(names))} tensors]"
 
 
 def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
