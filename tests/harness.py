@@ -152,9 +152,11 @@ def eventually(attempt):
 
 
 def children_of(pid):
-    return [
-        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    ]
+    children = []
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(OSError):
+            children += map(int, (task / "children").read_text().split())
+    return children
 
 
 def marked_line(path, mark="# CULPRIT"):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.floor import bare_probes
-from harness import Recording, Started
+from harness import Recording, Started, children_of
 
 _MODES = ("", "--no-native", "--sample-bytes 512k", "--ops", "--tensors", "--cpu")
 OURS = {f"record {mode}".strip(): mode.split() for mode in _MODES}
@@ -27,9 +27,8 @@ def start(workload):
 
 def peak_rss(pid):
     """Of the process and of its helpers."""
-    children = [c for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(status.get("VmHWM", "0").split()[0]) * 1024 + sum(map(peak_rss, children))
+    return int(status.get("VmHWM", "0").split()[0]) * 1024 + sum(map(peak_rss, children_of(pid)))
 
 
 def traced(tool, target, milliseconds, folder, facts):
@@ -67,10 +66,10 @@ def mean_step(result):
     return result["seconds"] / result["steps"]
 
 
-def run(folder, workloads, tools, pairs):
+def run(folder, workloads, tools, pairs, stretch):
     hit_seconds = {}
     for workload in workloads:
-        milliseconds = WORKLOADS[workload]
+        milliseconds = stretch * WORKLOADS[workload]
         ratios, with_stop, facts, plain = ({tool: kind() for tool in tools} for kind in (list, list, dict, list))
         with contextlib.ExitStack() as stack:
             # A profiler leaves a process changed, so the probes and the others get one each.

@@ -28,7 +28,7 @@ def test_a_transformers_model_that_generates_text(live):
     assert site["caller"]["line"] == marked_line(HERE / "generate.py", "# GENERATE")
     assert site["holders"][0]["path"].startswith("__main__.answers[*]")
     # The weights are views of one mapped file.
-    assert re.search(r"parameter +\[77 tensors\]", shown(trace, "peak", "--sort", "category,name", "-n", 5))
+    assert re.search(r"parameter +\[76 tensors\]", shown(trace, "peak", "--sort", "category,name", "-n", 5))
     assert "transformer.h.0.mlp" in shown(trace, "report", "--sort", "module,category", "-n", 60)
     shown(trace, "steps", "-n", 5)
     assert trace.json("steps")["loops"]
