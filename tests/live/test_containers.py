@@ -85,3 +85,14 @@ def test_five_capabilities_are_enough_for_any_user(live, bare, open_folder):
 def test_without_one_of_them_there_is_one_message(live, bare, open_folder, missing):
     command = [*with_only([name for name in LEAST if name != missing]), *COMMAND]
     assert_refused(run("record", "-p", bare().pid, "-d", 1, "-o", open_folder / "trace", command=command))
+
+
+def test_perf_event_uprobes_need_one_capability_more(live, bare, open_folder):
+    target, live.folder = bare(), open_folder
+    env = os.environ | {"TENSORSNOOP_CACHE_DIR": str(open_folder / "cache"), "TENSORSNOOP_UPROBES": "perf-event"}
+    refused = live.launch("-p", target.pid, "-d", 1, prefix=with_only(LEAST), env=env)
+    assert refused.wait() != 0
+    assert "CAP_SYS_ADMIN" in refused.err.rest()
+    recording = live.record(target, prefix=with_only([*LEAST, "sys_admin"]), env=env)
+    target.ask("hold 1 701")
+    assert len(recording.stop().of_size(701)) == 1

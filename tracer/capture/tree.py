@@ -248,7 +248,10 @@ class Tree:
         member.refused = True
         if member.process.alive and not isinstance(error, ProcessLookupError):
             cause = f"the kernel refused the probes for process {member.process.pid}: {error.strerror}"
-            self._refuse(member, Failure(cause, f"Run `tensorsnoop doctor -p {member.process.pid}`."))
+            remedy = f"Run `tensorsnoop doctor -p {member.process.pid}`."
+            if isinstance(error, PermissionError) and not self._programs.has_multi_links:
+                remedy = "Perf-event uprobes need CAP_SYS_ADMIN too: add it, or run as root."
+            self._refuse(member, Failure(cause, remedy))
 
     def _enable(self, member: _Member) -> None:
         attachment = member.attachment
