@@ -3,6 +3,7 @@ import importlib.util
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,9 @@ TARGET_PYTHON = os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable)
 
 # scripts/matrix runs these, with what they need.
 collect_ignore = ["matrix"]
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -16,8 +16,9 @@ print("READY", flush=True)
 start = time.monotonic()
 while (elapsed := time.monotonic() - start) < SECONDS:
     key = int(elapsed * 40) % 40
-    if key not in cache:
-        cache[key] = torch.randn(128, 1024)
+    # Also the keys that a slow step skipped, so that it is full after a second on any machine.
+    while len(cache) < min(int(elapsed * 40) + 1, 40):
+        cache[len(cache)] = torch.randn(128, 1024)
     optimizer.zero_grad()
     model(cache[key]).mean().backward()
     optimizer.step()

@@ -247,7 +247,7 @@ def test_a_process_that_two_recorders_saw_is_pointed_out(tmp_path):
 
 def test_every_column_is_renumbered_or_known_to_need_nothing():
     renumbered = {*ID_COLUMNS, *TIME_COLUMNS, "stack", "name", "signature", "process", "share"}
-    amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "work_ns", "seen_ns", "hits"}
+    amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "work_ns", "seen_ns", "hits", "net_blocks"}
     codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "stretch"}
     assert {column for layout in LAYOUTS.values() for column in layout.names} <= renumbered | amounts | codes
 
