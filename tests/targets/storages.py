@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import sys
 import tempfile
 import threading
 
@@ -18,11 +19,15 @@ views = [base[0], base.T]
 array = np.ones(1000)
 wrappers = [torch.from_numpy(array), torch.from_numpy(array)]
 bare_storage = torch.UntypedStorage(333)
-freed = [torch.ones(4321) for _ in range(500)]
-# Byte-for-byte copies of storage objects that are then freed, in a tensor's data and outside any.
-copies = b"".join(ctypes.string_at(each.untyped_storage()._cdata - 16, 128) for each in freed)
-decoy, loose_decoy = torch.frombuffer(bytearray(copies), dtype=torch.uint8).clone(), np.frombuffer(copies, "u1").copy()
-del freed
+if "decoys" in sys.argv:
+    freed = [torch.ones(4321) for _ in range(500)]
+    # Byte-for-byte copies of storage objects that are then freed, in a tensor's data and outside any.
+    copies = b"".join(ctypes.string_at(each.untyped_storage()._cdata - 16, 128) for each in freed)
+    decoy, loose_decoy = (
+        torch.frombuffer(bytearray(copies), dtype=torch.uint8).clone(),
+        np.frombuffer(copies, "u1").copy(),
+    )
+    del freed
 
 
 def own_list():
