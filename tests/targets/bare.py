@@ -6,6 +6,8 @@ import ctypes
 import functools
 import gc
 import os
+import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -23,6 +25,7 @@ shim.report_failure.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_int]
 allocate, release, churn = shim.allocate, shim.release, shim.churn
 report, report_failure = shim.report, shim.report_failure
 witnessed = {}
+SYS_CLONE3 = 435  # On every architecture.
 
 
 def own_stack():
@@ -199,18 +202,14 @@ def fork_storm(count):
 
 
 def fork_as(pid, size):
-    """In a PID namespace of its own, a child with the PID that is asked for."""
-    while True:
-        with open("/proc/sys/kernel/ns_last_pid", "w") as last:
-            last.write(str(pid - 1))
-        # Another process's thread may take the number first.
-        if not (child := os.fork()):
-            allocate_for_a_second(size) if os.getpid() == pid else os._exit(0)
-        with open("/proc/sys/kernel/ns_last_pid", "w") as last:
-            last.write(str(pid + 1000))
-        wait_for(child)
-        if child == pid:
-            return child
+    """Forks a child with the PID that is asked for. clone3 names it, so no other process can take it first."""
+    wanted = ctypes.c_int(pid)
+    arguments = struct.pack("10Q", 0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(wanted), 1)
+    child = ctypes.PyDLL(None).syscall(SYS_CLONE3, arguments, ctypes.c_size_t(len(arguments)))
+    if not child:
+        allocate_for_a_second(size)
+    wait_for(child)
+    return child
 
 
 def recurse_through_native(depth):
