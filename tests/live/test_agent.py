@@ -14,6 +14,7 @@ from conftest import need_program
 from consumers import pprof_top
 from harness import COMMAND, TARGETS, TESTS, Reports, Started, eventually, free_port, marked_line
 from prometheus_client.parser import text_string_to_metric_families
+from released import surface
 
 DEPLOY = TESTS.parent / "deploy"
 LEAK = f"bare.py:{marked_line(TARGETS / 'bare.py', '# LEAK')} in leak"
@@ -111,6 +112,12 @@ def test_promtool_accepts_the_rules_and_the_metrics(agent):
     subprocess.run(["promtool", "check", "rules", DEPLOY / "alerts.yaml"], check=True)
     eventually(lambda: samples(agent, "live_bytes"))
     subprocess.run(["promtool", "check", "metrics"], input=fetch(f"{agent.url}/metrics"), check=True)
+
+
+def test_the_metrics_have_the_released_names_types_and_labels(agent):
+    eventually(lambda: samples(agent, "site_live_bytes"))
+    found = set(surface.metrics(fetch(f"{agent.url}/metrics").decode()))
+    assert sorted(surface.released("metrics") - found) == []
 
 
 def test_pprof_reads_the_heap_endpoint(agent, tmp_path):
