@@ -134,7 +134,7 @@ def share_of(device: str, inode: int) -> int:
 
 
 def code_filter_bits(spans: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The bits to set for addresses shifted right by 16, as looks_like_code in learning.c tests them."""
+    """The bits to set for addresses shifted right by 16, as looks_like_code in stacks/raw.c tests them."""
     hashes = spans * np.uint64(MULTIPLIER)
     bits: NDArray[np.uint64] = np.concatenate([hashes >> 44, hashes >> 24]) % (8 * CODE_FILTER_BYTES)
     return bits

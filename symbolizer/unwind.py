@@ -1,4 +1,4 @@
-"""Unwinds a copy of a stack. probes/bpf/native.c does the same to the stack itself."""
+"""Unwinds a copy of a stack. probes/bpf/stacks/native.c does the same to the stack itself."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -7,12 +7,12 @@ from typing import Any, Self
 import duckdb
 from numpy.typing import NDArray
 
-from tracer.analysis.view import View
+from tracer.analysis.replay.view import View
 from tracer.model.errors import Failure
 from tracer.reports.exports.provenance import caveats
 from tracer.reports.sql import schema
 from tracer.reports.sql.database import DEFAULT_MEMORY, Database, explained
-from tracer.store.opening import open_traces
+from tracer.store.sets.opening import open_traces
 
 _Path = str | os.PathLike[str]
 

@@ -6,8 +6,8 @@ import threading
 from benchmarks.overhead import mean_step, start
 from harness import Recording
 
-from tracer.target.census import take_census
-from tracer.target.process import LiveProcess
+from tracer.target.process.live import LiveProcess
+from tracer.target.pytorch.census import take_census
 
 
 def census_cost(target):

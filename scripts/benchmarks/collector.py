@@ -8,19 +8,19 @@ from pathlib import Path
 from benchmarks.overhead import start
 from harness import Recording
 
-from tracer.capture import kernel
+from tracer.capture.bpf import syscall
 from tracer.capture.options import Options
 from tracer.capture.session import Session
 from tracer.store.output import Output
 from tracer.store.writer import Writer
-from tracer.target.process import LiveProcess
+from tracer.target.process.live import LiveProcess
 
 _ENABLE_STATISTICS = 32
 
 
 def probe_times(folder, target):
     print("\nnanoseconds in the allocator's program for each hit on mlp, with the statistics' own 40 or so")
-    statistics = kernel.bpf(_ENABLE_STATISTICS, "I", 0)
+    statistics = syscall.bpf(_ENABLE_STATISTICS, "I", 0)
 
     def totals(pid):
         texts = (path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir() if path.exists())

@@ -10,8 +10,8 @@ from harness import COMMAND
 
 from tracer.capture.collector import BATCH_EVENTS
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
+from tracer.model.lifetimes import reopen
 from tracer.model.tables import ALLOCATION, ENDING, GAUGE, OPEN, Chunk, Gauge, State, empty, join, where
-from tracer.store.lifetimes import reopen
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 

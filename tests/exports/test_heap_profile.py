@@ -1,6 +1,6 @@
 from consumers import pprof, pprof_top
 
-from tracer.analysis.sites import Sites
+from tracer.analysis.attribution.sites import Sites
 from tracer.model.definitions import Definitions, Frame, Origin, Stack
 from tracer.reports.exports.pprof import heap_profile
 

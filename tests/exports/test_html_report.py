@@ -5,7 +5,7 @@ import made_up
 import pytest
 from made_up import ESCAPED, MS, STEPS, command, export, report
 
-from tracer.reports.text import duration, size
+from tracer.reports.parts.text import duration, size
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +132,7 @@ def test_an_empty_trace_gives_a_page_that_says_so(show, tmp_path):
 
 def test_a_sprawling_trace_gives_a_small_page_with_the_same_totals(show, tmp_path, monkeypatch):
     """With the limits lowered, so that a quick trace exceeds them."""
-    monkeypatch.setattr("tracer.analysis.history._MOST_GROUPS", 400)
+    monkeypatch.setattr("tracer.analysis.memory.history._MOST_GROUPS", 400)
     monkeypatch.setattr("tracer.reports.exports.page.charts._BUDGET", 200_000)
     trace = made_up.sprawling(tmp_path / "large.data", stacks=500, blocks=20_000, depth=5)
     page = show(trace)

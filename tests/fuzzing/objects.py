@@ -16,10 +16,10 @@ from tracer.target.objects.frames import running_frames
 from tracer.target.objects.graph import Graph
 from tracer.target.objects.search import Search
 from tracer.target.objects.types import Types
-from tracer.target.pages import Pages
-from tracer.target.process import LiveProcess
-from tracer.target.python import find_interpreter
-from tracer.target.snapshot import Snapshot
+from tracer.target.process.interpreter import find_interpreter
+from tracer.target.process.live import LiveProcess
+from tracer.target.process.pages import Pages
+from tracer.target.process.snapshot import Snapshot
 
 _CHANGE = struct.Struct("<HBq")
 _EXTREMES = [0, 1, -1, -8, 4097, 1 << 18, (1 << 28) - 1, 1 << 31, 1 << 55, (1 << 63) - 8, (1 << 63) - 1, -(1 << 63)]

@@ -14,7 +14,7 @@ from synthetic import from_lifetimes, write_trace
 
 from tracer.cli.main import tensorsnoop
 from tracer.model.errors import Failure
-from tracer.store import blocks
+from tracer.store.format import sections
 
 COMMANDS = [
     "stat",
@@ -37,16 +37,16 @@ _EXTREMES += [float("nan"), float("inf"), None, True, False, "", "\0", "\udcff",
 
 def unpacked(path):
     with open(path, "rb") as file:
-        found = blocks.scan(file.fileno(), blocks.FILE_HEADER.size, os.path.getsize(path))
+        found = sections.scan(file.fileno(), sections.FILE_HEADER.size, os.path.getsize(path))
         return SEPARATOR.join(
-            _HEADER.pack(b.kind, b.start_ns, b.end_ns) + blocks.unpack(file.fileno(), b) for b in found
+            _HEADER.pack(b.kind, b.start_ns, b.end_ns) + sections.unpack(file.fileno(), b) for b in found
         )
 
 
 def packed(data):
     parts = (part for part in data.split(SEPARATOR) if len(part) >= _HEADER.size)
-    header = blocks.FILE_HEADER.pack(blocks.MAGIC, blocks.VERSION)
-    return header + b"".join(blocks.pack(*_HEADER.unpack_from(part), part[_HEADER.size :]) for part in parts)
+    header = sections.FILE_HEADER.pack(sections.MAGIC, sections.VERSION)
+    return header + b"".join(sections.pack(*_HEADER.unpack_from(part), part[_HEADER.size :]) for part in parts)
 
 
 def seeds():

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tensorsnoop
 from tracer.cli import agent_file, main
 from tracer.model import definitions, tables
-from tracer.store import blocks
+from tracer.store.format import sections
 
 HERE = Path(__file__).parent
 TRACES = HERE / "traces"
@@ -58,8 +58,8 @@ def sql():
 
 
 def trace_format():
-    yield f"magic: {blocks.MAGIC!r}"
-    yield from (f"record {kind.name.lower()}: {kind.value}" for kind in blocks.Kind)
+    yield f"magic: {sections.MAGIC!r}"
+    yield from (f"record {kind.name.lower()}: {kind.value}" for kind in sections.Kind)
     for name, layout in tables.LAYOUTS.items():
         yield from (f"column {name}.{column}: {layout[column]}" for column in layout.names)
     codes = {"state": tables.State, "source": tables.Source, "gauge": tables.Gauge, "outcome": tables.Outcome}

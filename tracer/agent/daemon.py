@@ -10,11 +10,11 @@ from tracer.agent.metrics import State
 from tracer.agent.rotation import Rotation, prepare_folder
 from tracer.agent.server import Server
 from tracer.agent.settings import Settings
-from tracer.analysis.watch import Watch
+from tracer.analysis.live import Watch
 from tracer.capture.options import Options
 from tracer.capture.session import Session
 from tracer.model.tables import Chunk
-from tracer.reports.processes import ending_text, who_text
+from tracer.reports.parts.processes import ending_text, who_text
 
 _RING_BYTES = 8 << 20
 _FLUSH_SECONDS = 2.0

@@ -6,7 +6,7 @@ import os
 from collections.abc import Container, Iterator, Sequence
 
 from tracer.agent.settings import Rule
-from tracer.target.process import LiveProcess
+from tracer.target.process.live import LiveProcess
 
 
 def _text(pid: int, name: str) -> str:

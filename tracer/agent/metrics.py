@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tracer.analysis.watch import Job, Level, Snapshot
+from tracer.analysis.live import Job, Level, Snapshot
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES
-from tracer.reports import text
+from tracer.reports.parts import text
 
 _JOB_LABELS = ["pid", "role", "rank"]
 _LONGEST_LABEL = 200

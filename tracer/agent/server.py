@@ -12,8 +12,8 @@ from prometheus_client.core import Metric
 
 from tracer.agent.metrics import State, families
 from tracer.agent.settings import Settings
-from tracer.analysis.sites import Sites
-from tracer.analysis.watch import Level
+from tracer.analysis.attribution.sites import Sites
+from tracer.analysis.live import Level
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
 from tracer.reports.exports.pprof import heap_profile

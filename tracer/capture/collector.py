@@ -7,34 +7,23 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from probes.layouts import EVENT, Counter, Event
-from tracer.capture.budget import READING_COST, Budget
-from tracer.capture.calibration import trap_ns
-from tracer.capture.details import Details
-from tracer.capture.gauges import Gauges
-from tracer.capture.lifetimes import Lifetimes
-from tracer.capture.losses import Losses
-from tracer.capture.older_blocks import OlderBlocks
+from tracer.capture.blocks.lifetimes import Lifetimes
+from tracer.capture.blocks.losses import Losses
+from tracer.capture.blocks.pairing import settle
+from tracer.capture.bpf.calibration import trap_ns
+from tracer.capture.bpf.programs import Programs
+from tracer.capture.bpf.ring import EventRing
 from tracer.capture.options import Options
-from tracer.capture.pairing import settle
-from tracer.capture.programs import Programs
-from tracer.capture.ring import EventRing
-from tracer.capture.tensor_tracking import TensorTracking
+from tracer.capture.sources.budget import READING_COST, Budget
+from tracer.capture.sources.gauges import Gauges
+from tracer.capture.sources.older_blocks import OlderBlocks
+from tracer.capture.sources.tensors.objects import TensorTracking
+from tracer.capture.stacks.decoder import Details
 from tracer.model import tables
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Stack
-from tracer.model.tables import (
-    ALLOCATION,
-    ENDING,
-    OP,
-    OUT_OF_MEMORY,
-    SAMPLE,
-    Chunk,
-    Integers,
-    Stretch,
-    Table,
-    where,
-)
+from tracer.model.tables import ALLOCATION, ENDING, OP, OUT_OF_MEMORY, SAMPLE, Chunk, Integers, Stretch, Table, where
 from tracer.target.image import Image
-from tracer.target.process import LiveProcess
+from tracer.target.process.live import LiveProcess
 
 BATCH_EVENTS = 1 << 16
 _MAX_WARNINGS = 50

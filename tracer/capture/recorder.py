@@ -6,18 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tracer.capture.attachment import close_links
-from tracer.capture.clock import sample_threads
-from tracer.capture.closing_holders import find_holdings
+from tracer.capture.bpf.perf_events import sample_threads
+from tracer.capture.holders import find_holdings
 from tracer.capture.options import Options
+from tracer.capture.processes.attachment import close_links
+from tracer.capture.processes.tree import Tree
 from tracer.capture.session import Session
-from tracer.capture.tree import Tree
 from tracer.model.errors import Failure
 from tracer.model.losses import lost_events
 from tracer.store.output import Output
 from tracer.store.writer import Writer
-from tracer.target.process import LiveProcess
-from tracer.target.python import is_python
+from tracer.target.process.interpreter import is_python
+from tracer.target.process.live import LiveProcess
 
 _FLUSH_SECONDS = 0.5
 _IDLE_SECONDS = 0.05

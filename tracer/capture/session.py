@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from tracer.capture.attachment import close_links
+from tracer.capture.bpf.programs import OPTIONAL_PROGRAMS, Programs
 from tracer.capture.collector import Collector
 from tracer.capture.options import Options
-from tracer.capture.programs import OPTIONAL_PROGRAMS, Programs
-from tracer.capture.tree import Tree
+from tracer.capture.processes.attachment import close_links
+from tracer.capture.processes.tree import Tree
 from tracer.model.definitions import Definitions, Recording
 from tracer.model.tables import Chunk
 

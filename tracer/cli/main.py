@@ -47,7 +47,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"tracer.cli.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(importlib.import_module(f"tracer.cli.commands.{cmd_name}"), cmd_name)
         if cmd_name not in _NEVER_PAGED and no_pager_option not in command.params:
             command.params.append(no_pager_option)
         return command

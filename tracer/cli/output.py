@@ -11,7 +11,7 @@ import click
 
 from tracer.cli import pager, progress
 from tracer.cli.colour import coloured, wants_colour
-from tracer.reports.text import clean
+from tracer.reports.parts.text import clean
 
 DEFAULT_TRACE = "tensorsnoop.data"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tracer.reports import text
+from tracer.reports.parts import text
 
 _AMOUNT = re.compile(r"\s*([0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})(?![0-9.])\s*([a-zµμ%]*)\s*")
 _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {

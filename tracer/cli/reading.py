@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
-from tracer.analysis.view import Selection, View
+from tracer.analysis.replay.view import Selection, View
 from tracer.cli import progress
 from tracer.cli.debug_info import add_debug_info, debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, json_option
 from tracer.cli.quantities import Moment, MomentType
 from tracer.model.devices import TYPE_NAMES
 from tracer.model.errors import Failure
-from tracer.store.opening import open_traces
 from tracer.store.reader import Trace
+from tracer.store.sets.opening import open_traces
 
 
 def _devices(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import click
 
-from tracer.analysis.keys import NEEDS_TENSORS, SORT_KEYS
-from tracer.analysis.view import View
+from tracer.analysis.memory.keys import NEEDS_TENSORS, SORT_KEYS
+from tracer.analysis.replay.view import View
 from tracer.model.errors import Failure
 
 

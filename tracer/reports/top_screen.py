@@ -11,8 +11,8 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import DataTable, Footer, Input, Static
 
-from tracer.reports import text
-from tracer.reports.top import ORDERS, TITLES, Row, TopReport
+from tracer.reports.commands.top import ORDERS, TITLES, Row, TopReport
+from tracer.reports.parts import text
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_ROWS = 200

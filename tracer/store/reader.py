@@ -11,10 +11,10 @@ import numpy as np
 
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
+from tracer.model.lifetimes import BLOCKS, distinct_ids
 from tracer.model.tables import ALLOCATION, ENDING, OPEN, Chunk, Source, State, Table, empty, join, project, where
-from tracer.store import blocks, columns, notes
-from tracer.store.blocks import Block, Damaged, Kind
-from tracer.store.lifetimes import BLOCKS, distinct_ids
+from tracer.store.format import columns, notes, sections
+from tracer.store.format.sections import Block, Damaged, Kind
 
 _MAX_BYTES = 1 << 56
 _MAX_WEIGHT = 1 << 40
@@ -46,11 +46,11 @@ class Trace:
     def _index(self) -> None:
         self.size = self._whole_size = os.fstat(self._descriptor).st_size
         self.version = _read_version(self._descriptor, self.path)
-        self.end_ns, end = 0, blocks.FILE_HEADER.size
+        self.end_ns, end = 0, sections.FILE_HEADER.size
         try:
-            for block in blocks.scan(self._descriptor, end, self.size):
+            for block in sections.scan(self._descriptor, end, self.size):
                 if block.kind == Kind.NOTES:
-                    notes.apply(blocks.unpack(self._descriptor, block), self.definitions)
+                    notes.apply(sections.unpack(self._descriptor, block), self.definitions)
                 elif block.kind == Kind.CENSUS:
                     self._censuses.append(block)
                 elif block.kind in (Kind.CHECKPOINT, Kind.CHUNK):
@@ -110,7 +110,7 @@ class Trace:
         """As `chunks`, but without what a census found later, and without those that end by `after_ns`."""
         earlier = [block for block in self._checkpoints if block.start_ns < min(since_ns, self.end_ns + 1)]
         block = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
-        rest = blocks.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
+        rest = sections.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
         try:
             for block in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
                 if block.end_ns > self.end_ns:
@@ -138,7 +138,7 @@ class Trace:
         self.end_ns = min(self.end_ns, block.start_ns)
 
     def _read(self, block: Block, wanted: frozenset[str] | None) -> Chunk:
-        tables = columns.decode(blocks.Payload(self._descriptor, block), wanted)
+        tables = columns.decode(sections.Payload(self._descriptor, block), wanted)
         for table in tables.values():
             self._validate(table, block)
         return Chunk(block.start_ns, block.end_ns, tables)
@@ -195,15 +195,15 @@ def _open(path: str) -> int:
 
 
 def _read_version(descriptor: int, path: str) -> int:
-    header = os.pread(descriptor, blocks.FILE_HEADER.size, 0)
-    if not blocks.MAGIC.startswith(header[: len(blocks.MAGIC)]):
+    header = os.pread(descriptor, sections.FILE_HEADER.size, 0)
+    if not sections.MAGIC.startswith(header[: len(sections.MAGIC)]):
         raise Failure(f"{path} is not a tensorsnoop trace", "Name a file that `tensorsnoop record` wrote with -i.")
-    if len(header) < blocks.FILE_HEADER.size:
+    if len(header) < sections.FILE_HEADER.size:
         raise Failure(f"{path} is empty, or truncated within its header", "Copy it again, or record again.")
-    version: int = blocks.FILE_HEADER.unpack(header)[1]
-    if version > blocks.VERSION:
+    version: int = sections.FILE_HEADER.unpack(header)[1]
+    if version > sections.VERSION:
         raise Failure(
-            f"{path} has format version {version}, which is newer than this tensorsnoop reads ({blocks.VERSION})",
+            f"{path} has format version {version}, which is newer than this tensorsnoop reads ({sections.VERSION})",
             "Upgrade tensorsnoop.",
         )
     return version

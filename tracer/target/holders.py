@@ -10,21 +10,21 @@ from symbolizer.memory import Unreadable, word
 from tracer.model.census import Hold, Holder, Holders, Storage
 from tracer.model.definitions import Origin
 from tracer.model.tables import Source
-from tracer.target.autograd import Autograd, Walked
-from tracer.target.census import Inventory, take_inventory
-from tracer.target.naming import read_names
 from tracer.target.objects.frames import running_frames
 from tracer.target.objects.graph import Graph
 from tracer.target.objects.labels import GLOBALS
+from tracer.target.objects.paths import Path
 from tracer.target.objects.search import Search
 from tracer.target.objects.types import Form, Types
-from tracer.target.pages import Pages
-from tracer.target.paths import Path
-from tracer.target.process import LiveProcess
-from tracer.target.python import UnknownPython, find_interpreter
-from tracer.target.snapshot import Snapshot
-from tracer.target.sources import origin_of
-from tracer.target.tensors import StorageObject, TensorObject, wrapped_pointer
+from tracer.target.process.interpreter import UnknownPython, find_interpreter
+from tracer.target.process.live import LiveProcess
+from tracer.target.process.pages import Pages
+from tracer.target.process.snapshot import Snapshot
+from tracer.target.process.source_files import origin_of
+from tracer.target.pytorch.autograd import Autograd, Walked
+from tracer.target.pytorch.census import Inventory, take_inventory
+from tracer.target.pytorch.layout import StorageObject, TensorObject, wrapped_pointer
+from tracer.target.pytorch.naming import read_names
 
 NO_HOLDER = "[no holder found]"
 

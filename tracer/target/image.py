@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from probes.layouts import Site
 from symbolizer.elf import BadElf, ElfFile, explain
 from tracer.model.errors import Failure
-from tracer.target.op_sites import OpSearch
-from tracer.target.process import LiveProcess, Mapping, load_bias
-from tracer.target.python import Interpreter, UnknownPython, find_interpreter
-from tracer.target.sites import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
-from tracer.target.tensor_sites import tensor_sites
-from tracer.target.wrap_sites import deleter_probes, maker_probes
+from tracer.target.probing.entries import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
+from tracer.target.probing.ops import OpSearch
+from tracer.target.probing.tensors import tensor_sites
+from tracer.target.probing.wraps import deleter_probes, maker_probes
+from tracer.target.process.interpreter import Interpreter, UnknownPython, find_interpreter
+from tracer.target.process.live import LiveProcess, Mapping, load_bias
 
 _AUTOGRAD_VTABLES = ("_ZTVN5torch8autograd12AutogradMetaE", "_ZTVN5torch8autograd14AccumulateGradE")
 

@@ -10,7 +10,7 @@ from symbolizer.worker import Worker
 from tracer.model.errors import Failure
 from tracer.model.tls import Library, Survey, Variable
 from tracer.target.arch import BY_ELF_MACHINE
-from tracer.target.process import LiveProcess
+from tracer.target.process.live import LiveProcess
 
 
 def _read(elf: ElfFile) -> Storage:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.analysis.memory_readings import readings, resident
-from tracer.analysis.steps import find_loops
-from tracer.analysis.timeline import SharedOnce, changes
-from tracer.analysis.view import Replay, Step, View
+from tracer.analysis.memory.gauges import readings, resident
+from tracer.analysis.replay.timeline import SharedOnce, changes
+from tracer.analysis.replay.view import Replay, Step, View
+from tracer.analysis.time.steps import find_loops
 from tracer.model.categories import Category
 from tracer.model.devices import device_name
 from tracer.model.tables import Outcome, State, Table, where
-from tracer.reports import text
-from tracer.reports.context import Json
 from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
+from tracer.reports.parts import text
+from tracer.reports.parts.header import Json
 
 # A step begins within an op, and spans on one thread must nest, so steps have a thread of their own.
 _STEPS_TID = 0

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from tracer.analysis.view import View
+from tracer.analysis.replay.view import View
+from tracer.reports.parts.text import clean
 from tracer.reports.sql.database import Database, explained, literal
 from tracer.reports.sql.schema import TABLES
-from tracer.reports.text import clean
 
 # With the full-width forms, which spreadsheets in East Asian locales read the same way.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")

@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.analysis.stack_sums import Measure, stack_sums
-from tracer.analysis.view import View
+from tracer.analysis.memory.stack_sums import Measure, stack_sums
+from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.reports.exports.paths import call_path, location
-from tracer.reports.text import clean
+from tracer.reports.parts.text import clean
 
 
 def _label(frame: Frame) -> str:

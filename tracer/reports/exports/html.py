@@ -7,13 +7,13 @@ import string
 from collections.abc import Iterator
 from importlib import resources
 
-from tracer.analysis.history import SLICES, resident_history
-from tracer.analysis.steps import find_loops
-from tracer.analysis.view import View
-from tracer.reports.context import Json
+from tracer.analysis.memory.history import SLICES, resident_history
+from tracer.analysis.replay.view import View
+from tracer.analysis.time.steps import find_loops
 from tracer.reports.exports import page
 from tracer.reports.exports.page.charts import Charts
 from tracer.reports.exports.page.findings import Findings
+from tracer.reports.parts.header import Json
 
 _SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "timeline.js", "flame.js", "tables.js", "main.js")
 _STYLES = ("vendor/uPlot.min.css", "page.css")

@@ -5,7 +5,7 @@ import shutil
 import urllib.parse
 from pathlib import Path
 
-from tracer.analysis.view import View
+from tracer.analysis.replay.view import View
 from tracer.reports.sql.database import Database, explained, literal
 from tracer.reports.sql.schema import TABLES
 

@@ -1,8 +1,8 @@
 """A stack as one list of frames, for formats that have no place for ops, cuts or missing stacks."""
 
-from tracer.analysis.view import View
+from tracer.analysis.replay.view import View
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
-from tracer.reports.text import short_path
+from tracer.reports.parts.text import short_path
 
 OP = "op"  # The origin of a frame that stands for an op or an autograd node.
 NO_FRAMES = Frame("[no frames]", None, None, Origin.UNKNOWN)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.analysis.stack_sums import Measure, weighed
-from tracer.analysis.view import View
+from tracer.analysis.memory.stack_sums import Measure, weighed
+from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.reports.exports.paths import call_path, location
-from tracer.reports.text import clean
+from tracer.reports.parts.text import clean
 
 _EVENTS = {
     Measure.ALLOCATED: "allocated-bytes",

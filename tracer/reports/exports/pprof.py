@@ -4,15 +4,15 @@ import gzip
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from tracer.analysis.sites import Sites
-from tracer.analysis.stack_sums import Measure, sample_period_ns, stack_sums
-from tracer.analysis.view import View
+from tracer.analysis.attribution.sites import Sites
+from tracer.analysis.memory.stack_sums import Measure, sample_period_ns, stack_sums
+from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
 from tracer.reports.exports.paths import NO_FRAMES, call_path
 from tracer.reports.exports.pprof_schema import profile_class
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
-from tracer.reports.text import clean
+from tracer.reports.parts.text import clean
 
 _Type = tuple[str, str]  # With its unit.
 _HEAP = (("alloc_objects", "count"), ("alloc_space", "bytes"), ("inuse_objects", "count"), ("inuse_space", "bytes"))

@@ -2,8 +2,8 @@
 
 import math
 
-from tracer.analysis.view import View
-from tracer.reports.context import Context
+from tracer.analysis.replay.view import View
+from tracer.reports.parts.header import Context
 
 
 def caveats(view: View) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tracer.model.errors import Failure
-from tracer.store.blocks import MAGIC
+from tracer.store.format.sections import MAGIC
 from tracer.store.output import Output
 
 Owner = tuple[int, int] | None

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tracer.analysis.timeline import changes
-from tracer.analysis.view import Replay, Step, View
+from tracer.analysis.replay.timeline import changes
+from tracer.analysis.replay.view import Replay, Step, View
 from tracer.model.categories import Category
 from tracer.model.definitions import Frame
 from tracer.model.devices import CPU, device_name
@@ -20,7 +20,7 @@ from tracer.reports.exports import pickling
 from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.pickling import integer, sequence, string
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
-from tracer.reports.text import clean
+from tracer.reports.parts.text import clean
 
 _Heap = tuple[int, int]  # A process and a device.
 _HEAPS_TOLD = 8

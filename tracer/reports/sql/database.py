@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import duckdb
 import numpy as np
 
-from tracer.analysis.view import View
+from tracer.analysis.replay.view import View
 from tracer.model.errors import Failure
 from tracer.reports.sql.lookups import Lookups
 from tracer.reports.sql.rows import ROWS

@@ -4,14 +4,14 @@ import functools
 import json
 from collections.abc import Iterator
 
-from tracer.analysis.sites import Phase
-from tracer.analysis.view import View
+from tracer.analysis.attribution.sites import Phase
+from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
 from tracer.model.losses import lost_events
-from tracer.reports.context import Json, frame_json
 from tracer.reports.exports.paths import location
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
+from tracer.reports.parts.header import Json, frame_json
 
 
 class Lookups:

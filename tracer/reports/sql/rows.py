@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.analysis.events import events
-from tracer.analysis.memory_readings import readings
-from tracer.analysis.stack_sums import sample_period_ns
-from tracer.analysis.steps import STEP, find_loops
-from tracer.analysis.timeline import SharedOnce
-from tracer.analysis.view import OBJECTS, Replay, View
+from tracer.analysis.memory.gauges import readings
+from tracer.analysis.memory.stack_sums import sample_period_ns
+from tracer.analysis.replay.events import events
+from tracer.analysis.replay.timeline import SharedOnce
+from tracer.analysis.replay.view import OBJECTS, Replay, View
+from tracer.analysis.time.steps import STEP, find_loops
 from tracer.model import tables
 from tracer.model.tables import ALLOCATION, Table, empty, join, where
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tracer.model.tables import Integers, Mask
 from tracer.target.objects.references import References, Spans
 from tracer.target.objects.types import Form, Type, Types
-from tracer.target.snapshot import could_be_pointers
+from tracer.target.process.snapshot import could_be_pointers
 
 MAX_OBJECTS = 50_000_000
 MAX_SLOTS = 2_000_000_000

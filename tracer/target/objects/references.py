@@ -10,7 +10,7 @@ from symbolizer.memory import Unreadable, word
 from tracer.model.tables import Integers
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
-from tracer.target.snapshot import could_be_pointer
+from tracer.target.process.snapshot import could_be_pointer
 
 _MAX_ITEMS = 1 << 28
 _WORTH_CHECKING = 8

@@ -8,8 +8,8 @@ from tracer.model.census import Hold
 from tracer.model.tables import Integers
 from tracer.target.objects.graph import Graph
 from tracer.target.objects.labels import GLOBALS, Labels
+from tracer.target.objects.paths import Path
 from tracer.target.objects.types import Form
-from tracer.target.paths import Path
 
 MAX_DEPTH = 10_000
 _UNREACHED, _RESERVED, _ROOT = -1, -2, -3

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from symbolizer.cpython.objects import read_string
 from symbolizer.memory import Unreadable
-from tracer.target.python import Interpreter
-from tracer.target.snapshot import Snapshot
+from tracer.target.process.interpreter import Interpreter
+from tracer.target.process.snapshot import Snapshot
 
 _MAX_BASES = 64
 _MAX_MEMBERS = 1024

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracer.analysis.grouping import Key
-from tracer.analysis.history import Groups, MemoryHistory, time_history
-from tracer.analysis.stack_sums import Measure
-from tracer.analysis.view import View
+from tracer.analysis.memory.history import Groups, MemoryHistory, time_history
+from tracer.analysis.memory.stack_sums import Measure
+from tracer.analysis.replay.grouping import Key
+from tracer.analysis.replay.view import View
 from tracer.model.categories import Category
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
 from tracer.model.devices import device_name
 from tracer.model.tables import Integers
-from tracer.reports import text
-from tracer.reports.context import Json
 from tracer.reports.exports.page.wording import shown
 from tracer.reports.exports.paths import call_path, location
+from tracer.reports.parts import text
+from tracer.reports.parts.header import Json
 
 _BUDGET = 5_000_000  # Of JSON.
 _MOST_STACKS = 4096

@@ -3,16 +3,16 @@
 import itertools
 from collections import Counter
 
-from tracer.analysis.leaks import DEFAULT_MIN_GROWTH, Kind
-from tracer.analysis.objects import Fate
-from tracer.analysis.stack_sums import Measure, stack_sums
-from tracer.analysis.usage import find_op_times
-from tracer.analysis.view import View
-from tracer.reports import text
-from tracer.reports.context import Context, Json
+from tracer.analysis.leaks.exact import DEFAULT_MIN_GROWTH, Kind
+from tracer.analysis.leaks.objects import Fate
+from tracer.analysis.memory.stack_sums import Measure, stack_sums
+from tracer.analysis.memory.usage import find_op_times
+from tracer.analysis.replay.view import View
+from tracer.reports.commands.leaks import LeaksReport
+from tracer.reports.commands.why import advice, describe
 from tracer.reports.exports.page.wording import shown
-from tracer.reports.leaks import LeaksReport
-from tracer.reports.why import advice, describe
+from tracer.reports.parts import text
+from tracer.reports.parts.header import Context, Json
 
 _MOST_LEAKS = 25
 _MOST_OPS = 200

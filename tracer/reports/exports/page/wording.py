@@ -1,6 +1,6 @@
 """Text from a trace, as the page may hold it."""
 
-from tracer.reports.text import clean
+from tracer.reports.parts.text import clean
 
 _LONGEST = 240
 

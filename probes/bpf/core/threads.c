@@ -1,0 +1,149 @@
+/* State and scratch space per thread. Per-CPU scratch would be overwritten under preemption. */
+
+#define WINDOW_BYTES 12288
+
+struct open_op {
+    u64 sp, chain, start, children_time, signature;
+    u16 op, is_node, accumulates;
+};
+
+#define ARGUMENT_WORDS 32
+#define REMEMBERED_FRAMES 128
+
+/* Where a stack's return addresses lie, in words above its stack pointer and counted from 1. See stacks/cache.c. */
+struct remembered {
+    u64 hidden_key;
+    u16 slots[REMEMBERED_FRAMES];
+};
+
+/* Where the reading of an op's inputs has got to. */
+struct input_cursor {
+    u64 words[ARGUMENT_WORDS];
+    u64 entry, argument, item, left;
+    u8 stride, tagged, indirect, in_list, stages;
+};
+
+struct thread {
+    u32 process, tid;
+    u64 key, pthread, python_state, waiting_frame, stack_top;
+    u64 wrapped, wrapped_size, wrap_has_deleter;
+    u64 op_depth, too_deep_sp, differentiable;
+    u64 bytes_to_sample;
+    struct open_op ops[MAX_OP_DEPTH];
+    struct chain_record chain;
+    /* What one stage of capture_stack hands to the next. */
+    struct event event;
+    u64 codes_announced, next_pc, next_sp;
+    u64 walk_start, walk_slots;
+    struct remembered walked;
+    struct pt_regs registers;
+    struct stack_record stack;
+    struct python_frame frames[MAX_PYTHON_FRAMES];
+    struct native_record native;
+    struct native_frame native_frames[MAX_NATIVE_FRAMES];
+    /* Each read of user memory costs as much as copying kilobytes, so the walks read in bulk. */
+    u64 window_start, window_size;
+    union {
+        u64 window[WINDOW_BYTES / 8];
+        struct page_record page;
+        struct {
+            struct input_cursor cursor;
+            u64 tensor[32];
+            struct signature_record signature;
+            struct shape shapes[MAX_SHAPES];
+        };
+    };
+};
+
+/* A sample may interrupt a uprobe program on the same thread, so it has state of its own. */
+#define SAMPLER_KEY (1ULL << 63)
+
+AS_BYTES(thread);
+BPF_F_TABLE("hash", u64, struct thread_bytes, threads, 65536, BPF_F_NO_PREALLOC);
+BPF_ARRAY(blank_thread, struct thread_bytes, 1);
+
+/* A task's number in the tracer's PID namespace, or 0 if it is outside that namespace. */
+INLINE u32 visible_id(u64 task)
+{
+    u64 pid = kernel_value(task + TASK_THREAD_PID, 8);
+    u32 levels = kernel_value(pid + PID_LEVEL, 4);
+    LOOP (u32 level = 0; level < 8; level++) {
+        /* Left to itself, the compiler counts down from this, which older verifiers cannot bound. */
+        OPAQUE(levels);
+        if (level > levels)
+            break;
+        u64 upid = pid + PID_NUMBERS + level * UPID_SIZE;
+        if (kernel_value(kernel_value(upid + UPID_NS, 8) + NAMESPACE_INODE, 4) == OUR_PID_NAMESPACE)
+            return kernel_value(upid + UPID_NR, 4);
+    }
+    return 0;
+}
+
+INLINE struct thread *known_thread(u64 key)
+{
+    void *thread = threads.lookup(&key);
+    return thread;
+}
+
+INLINE struct thread *thread_with_key(u64 key, u32 process)
+{
+    struct thread *thread = known_thread(key);
+    if (thread && thread->process == process)
+        return thread;
+
+    int zero = 0;
+    struct thread_bytes *blank = blank_thread.lookup(&zero);
+    if (!blank || threads.update(&key, blank) || !(thread = known_thread(key)))
+        return NULL;
+    u64 task = bpf_get_current_task();
+    thread->key = key;
+    thread->process = process;
+    thread->tid = visible_id(task);
+    thread->pthread = kernel_value(task + TASK_THREAD_POINTER, 8);
+    thread->stack_top = kernel_value(kernel_value(task + TASK_MM, 8) + MM_START_STACK, 8);
+
+    struct thread_record record = {.kind = DETAIL_THREAD, .process = process, .tid = thread->tid};
+    bpf_get_current_comm(record.name, sizeof(record.name));
+    details.ringbuf_output(&record, sizeof(record), BPF_RB_NO_WAKEUP);
+    return thread;
+}
+
+INLINE struct thread *current_thread(u32 process)
+{
+    return thread_with_key(bpf_get_current_pid_tgid(), process);
+}
+
+INLINE void forget_thread(u64 key)
+{
+    if (threads.lookup(&key))
+        threads.delete(&key);
+    key |= SAMPLER_KEY;
+    if (threads.lookup(&key))
+        threads.delete(&key);
+}
+
+/* A thread's descriptor lies at the top of its stack, except in the first thread. */
+INLINE u64 stack_end(struct thread *thread, u64 sp)
+{
+    u64 end = thread->pthread - sp < thread->stack_top - sp ? thread->pthread : thread->stack_top;
+    OPAQUE(end);
+    return end;
+}
+
+INLINE u64 current_chain(struct thread *thread)
+{
+    u64 top = thread->op_depth - 1;
+    return top < MAX_OP_DEPTH ? thread->ops[top].chain : NO_CHAIN;
+}
+
+/* Names the outermost op by its start. The low bit tells whether any of its inputs requires a gradient. */
+INLINE u64 current_scope(struct thread *thread)
+{
+    return thread->op_depth ? thread->ops[0].start * 2 + thread->differentiable : 0;
+}
+
+INLINE u64 outermost_signature(struct thread *thread)
+{
+    u64 outermost = thread->ops[0].is_node & 1;
+    return thread->op_depth > outermost ? thread->ops[outermost].signature : 0;
+}

@@ -1,0 +1,156 @@
+import json
+import os
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+from harness import TESTS, Reports, assert_refused, run
+from hypothesis import given
+from hypothesis import strategies as st
+from synthetic import from_lifetimes, write_trace
+
+from tracer.analysis.replay.view import View
+from tracer.model.errors import Failure
+from tracer.reports.commands.leaks import LeaksReport
+from tracer.reports.commands.peak import PeakReport
+from tracer.reports.commands.script import ScriptReport
+from tracer.reports.commands.stat import StatReport
+from tracer.reports.commands.usage import UsageReport
+from tracer.store.format import sections
+from tracer.store.reader import Trace
+
+REPORTS = ["report", "script", "stat", "leaks", "peak"]
+ROWS = from_lifetimes([(at / 10, at / 10 + 0.25 if at % 2 else None, 1 << 20, 1 + at % 3) for at in range(100)])
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    return Path(write_trace(tmp_path_factory.mktemp("file") / "trace", ROWS, per_chunk=20))
+
+
+def blocks_of(path):
+    with open(path, "rb") as file:
+        found = sections.scan(file.fileno(), sections.FILE_HEADER.size, path.stat().st_size)
+        return [(block, sections.unpack(file.fileno(), block)) for block in found]
+
+
+def read_everything(path, data):
+    """The allocations, after every report has been made. None if the file is refused."""
+    path.write_bytes(data)
+    try:
+        trace = Trace(str(path))
+    except Failure:
+        return None, None
+    with trace:
+        view = View(trace)
+        usage = UsageReport(view, ["site", "op", "thread"], True, 10)
+        for report in (StatReport(view), PeakReport(view, 10), LeaksReport(view, 1, 10), usage):
+            json.dumps([report.json(), list(report.lines())])
+        return list(map(json.loads, ScriptReport(view, True).json_lines())), trace.damage
+
+
+@given(st.data())
+def test_a_truncated_trace_gives_all_its_whole_blocks(sample, data):
+    size = data.draw(st.integers(0, sample.stat().st_size))
+    whole = [block for block, _ in blocks_of(sample) if block.offset + block.size <= size]
+    rows, damage = read_everything(sample.with_name("cut"), sample.read_bytes()[:size])
+    if len(whole) < 2:
+        assert rows is None
+    else:
+        everything, _ = read_everything(sample.with_name("cut"), sample.read_bytes())
+        assert [row["id"] for row in rows] == [r["id"] for r in everything if r["alloc_ns"] <= whole[-1].end_ns]
+        assert bool(damage) == (size != whole[-1].offset + whole[-1].size)
+
+
+@given(st.data())
+def test_a_changed_byte_never_goes_unnoticed(sample, data):
+    content = bytearray(sample.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(2, 255))
+    rows, damage = read_everything(sample.with_name("changed"), content)
+    assert rows is None or damage
+
+
+@given(st.randoms(use_true_random=False))
+def test_nonsense_with_valid_checksums_is_refused_or_read(sample, chance):
+    parts = blocks_of(sample)
+    for _ in range(5):
+        victim, content = chance.randrange(len(parts)), sections.FILE_HEADER.pack(sections.MAGIC, sections.VERSION)
+        for index, (block, raw) in enumerate(parts):
+            raw = bytearray(raw)
+            if index == victim:
+                raw[chance.randrange(len(raw))] = chance.choice(b'\0\x7f\xff019-"[{')
+            content += sections.pack(block.kind, block.start_ns, block.end_ns, bytes(raw))
+        rows, _ = read_everything(sample.with_name("nonsense"), content)
+        assert rows is None or len(rows) <= 100
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", ["empty"]),
+        (b"PERFILE2" + bytes(100), ["not a tensorsnoop trace"]),
+        (sections.MAGIC + struct.pack("<I", 99), ["version 99", "Upgrade"]),
+        (sections.MAGIC + struct.pack("<I", 1) + b"ab", ["truncated"]),
+    ],
+)
+def test_what_is_no_trace_gets_one_message(tmp_path, content, words):
+    (tmp_path / "file").write_bytes(content)
+    assert_refused(run("leaks", "-i", tmp_path / "file"), *words)
+
+
+def test_missing_and_special_files_get_one_message(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert_refused(run("stat", cwd=tmp_path), "no trace at tensorsnoop.data", "record")
+    assert_refused(run("stat", "-i", tmp_path / "pipe"), "not a regular file")
+    assert_refused(run("stat", "-i", tmp_path), "not a regular file")
+
+
+@pytest.mark.parametrize("command", REPORTS)
+def test_an_empty_trace_gives_an_empty_report(tmp_path, command):
+    trace = Reports(write_trace(tmp_path / "empty", []))
+    assert "0 lost events" in trace.text(command)
+    assert "job.py" not in trace.text(command, "--json")
+
+
+@pytest.mark.parametrize("command", REPORTS)
+def test_names_stay_text(tmp_path, command):
+    hostile = "a\x1b[2J\nb\udcff\u202eé"
+    printed = Reports(write_trace(tmp_path / "trace", ROWS, name=hostile, file=hostile)).text(command)
+    assert r"a\x1b[2J\nb\udcff\u202eé" in printed
+    assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("command", REPORTS)
+def test_reading_needs_neither_bcc_nor_torch_nor_capture(sample, command):
+    absent = "import sys; sys.modules.update(dict.fromkeys(['bcc', 'torch', 'tracer.capture', 'capstone']))"
+    python = [sys.executable, "-c", f"{absent}; from tracer.cli.main import main; main()"]
+    assert run(command, "-i", sample, command=python).stdout == Reports(sample).text(command)
+
+
+def test_a_trace_of_format_version_1_with_tensors_opens_whole():
+    trace = Reports(TESTS / "data/version-1-tensors.data")
+    totals = trace.json("stat")
+    assert (totals["complete"], totals["allocations"], totals["ops"]) == (True, 998, 3302)
+    assert {"0.weight", "0.weight.grad", "0.weight:exp_avg"} <= {row["name"] for row in trace.allocations()}
+    assert [[256], [64, 256], [256, 256], [], []] in [op["shapes"] for op in trace.events("op")]
+    report = trace.json("leaks")
+    assert [(each["line"], each["count"]) for each in report["objects"] if each["kind"] == "accumulating"] == [(13, 30)]
+    assert [site["line"] for site in report["sites"]] == [10]
+
+
+def test_a_trace_of_format_version_1_with_samples_and_windows_opens_whole():
+    trace = Reports(TESTS / "data/version-1-budget.data")
+    report = trace.json("leaks")
+    assert (report["complete"], report["sample_bytes"], report["budget"]["limit"]) == (True, 8192, 0.003)
+    assert len(trace.allocations()) == 907
+    assert [site["line"] for site in report["sites"]] == [report["post_mortems"][0]["sites"][0]["line"]] == [10]
+
+
+def test_a_trace_of_format_version_1_opens_whole():
+    trace = Reports(TESTS / "data/version-1.data")
+    totals = trace.json("stat")
+    assert totals["complete"]
+    assert len(trace.allocations()) == totals["allocations"] > 0
+    assert len(trace.events("op")) == totals["ops"] > 0
+    assert trace.json("leaks")["sites"][0]["source"] == "h = torch.tanh(h)  # CULPRIT"

@@ -1,0 +1,1 @@
+"""Tells which line, module and category a stack or a block belongs to."""

@@ -1,0 +1,122 @@
+"""Tensor objects that were made and never destroyed. Only constructors and destructors are evidence."""
+
+import enum
+import itertools
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracer.analysis.leaks.floors import Window
+from tracer.analysis.replay.view import OBJECTS, Replay, View
+from tracer.model.definitions import Origin
+from tracer.model.tables import ALLOCATION, Mask, State, Table, join, where
+
+_LEAST_PILE = 3
+# What PyTorch makes in here, other than for an op that the program called, is its own bookkeeping.
+_TRACING = re.compile(r"/torch/(export|_export|_dynamo|_inductor|_functorch|_subclasses|fx|jit|onnx)/")
+
+
+class Fate(enum.StrEnum):
+    ACCUMULATING = "accumulating"
+    KEPT = "kept"  # They were made at one time and stay, as a cache's or a model's do.
+
+
+@dataclass
+class Survivors:
+    """Those of one site with one fate."""
+
+    fate: Fate
+    by_torch: bool
+    stack: int  # The one with the most.
+    count: int = 0
+    pids: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Objects:
+    survivors: list[Survivors]
+    # Those that are not old enough to tell: their like have lived as long, or their call may not have returned.
+    too_young: int = 0
+
+
+def _last_call_start(view: View, made: Table) -> int:
+    """`made` is what one thread made under the function. A call begins as the one before it did."""
+    times = made["alloc_ns"]
+    stacks, counts = np.unique(made["stack"], return_counts=True)
+    calls = np.bincount(counts[counts > 1]).argmax() if (counts > 1).any() else 1
+    markers = stacks[(counts >= calls - 1) & (counts <= calls + 1) & (counts > 1)]
+    if not len(markers):
+        return int(times[0])
+    lines = {
+        stack: [view.definitions.frames[n].line or 0 for n in reversed(view.definitions.stacks[stack].frames)]
+        for stack in markers.tolist()
+    }
+    return int(times[made["stack"] == min(lines, key=lambda stack: lines[stack])][-1])
+
+
+class _Lives:
+    """One pass over the objects, up to the end of each process's work."""
+
+    def __init__(self, view: View, windows: dict[int, Window], chosen: Mask) -> None:
+        count = len(view.definitions.stacks)
+        self.longest_life_ns = np.zeros(count, np.int64)
+        self.last_outside: dict[int, int] = {}
+        self.recent = join([], ALLOCATION)
+        left, replay = [], Replay(view, OBJECTS)
+        for step in replay:
+            ends = np.zeros(len(step.ended), np.int64)
+            for number, window in windows.items():
+                ends[step.ended["process"] == number] = window.end_ns
+            late = step.ended["end_ns"] > ends
+            left.append(where(step.ended, late & (ends > 0) & (step.ended["state"] != State.UNKNOWN)))
+            gone = where(step.ended, ~late & (step.ended["state"] == State.FREED))
+            np.maximum.at(self.longest_life_ns, gone["stack"], gone["end_ns"] - gone["alloc_ns"])
+            outside = where(step.born, ~chosen[step.born["stack"]])
+            self.last_outside |= dict(zip(outside["tid"].tolist(), outside["alloc_ns"].tolist(), strict=True))
+            self.recent = join([self.recent, where(step.born, chosen[step.born["stack"]])], ALLOCATION)[-100_000:]
+        rows = view.made_in_range(join([*left, replay.live()], ALLOCATION))
+        self.rows = where(rows, chosen[rows["stack"]] & np.isin(rows["process"], list(windows)))
+
+
+def _is_torchs_own(view: View, stack: int) -> bool:
+    frames = [view.definitions.frames[number] for number in view.definitions.stacks[stack].frames]
+    inner = list(itertools.takewhile(lambda frame: frame.origin in (Origin.TORCH, Origin.STDLIB), frames))
+    called = next((frame for frame in reversed(inner) if frame.origin == Origin.TORCH), None)
+    return bool(called and _TRACING.search(called.file or "") and not (called.name or "").startswith("__torch_"))
+
+
+def find_objects(view: View, windows: dict[int, Window], within: str | None) -> Objects:
+    sites, stacks = view.sites, range(len(view.definitions.stacks))
+    chosen = np.array([within is None or sites.is_within(stack, within) for stack in stacks])
+    lives, result = _Lives(view, windows, chosen), Objects([])
+    rows = lives.rows
+    for tid in np.unique(rows["tid"]).tolist() if within else ():
+        made = where(lives.recent, lives.recent["tid"] == tid)
+        process = view.processes[int(rows["process"][rows["tid"] == tid][0])]
+        if len(made) and process.end_ns is None and made["alloc_ns"][-1] > lives.last_outside.get(tid, 0):
+            young = (rows["tid"] == tid) & (
+                rows["alloc_ns"] >= max(_last_call_start(view, made), lives.last_outside.get(tid, 0))
+            )
+            rows, result.too_young = where(rows, ~young), result.too_young + int(young.sum())
+
+    rows = rows.take(np.lexsort((rows["process"], rows["stack"])))
+    edges = np.flatnonzero((np.diff(rows["stack"]) != 0) | (np.diff(rows["process"]) != 0)) + 1
+    found: dict[tuple[int, Fate, bool], Survivors] = {}
+    for own in sorted(np.split(rows, edges) if len(rows) else [], key=lambda own: -len(own)):
+        stack, number = int(own["stack"][0]), int(own["process"][0])
+        window = windows[number]
+        old = own["alloc_ns"][window.end_ns - own["alloc_ns"] >= 2 * lives.longest_life_ns[stack]]
+        piles_up = len(old) >= _LEAST_PILE and np.ptp(old) >= (window.end_ns - window.start_ns) / 4
+        if not piles_up and lives.longest_life_ns[stack] and len(old) < _LEAST_PILE:
+            result.too_young += len(own)
+            continue
+        fate = Fate.ACCUMULATING if piles_up else Fate.KEPT
+        by_torch = _is_torchs_own(view, stack)
+        group = found.setdefault((int(sites.of_stack[stack]), fate, by_torch), Survivors(fate, by_torch, stack))
+        group.count += len(own)
+        group.pids.add(view.processes[number].pid)
+    result.survivors = sorted(
+        found.values(), key=lambda each: (list(Fate).index(each.fate), each.by_torch, -each.count)
+    )
+    return result

@@ -1,0 +1,1 @@
+"""Sums up memory: totals, peaks, usage by key and history."""

@@ -1,0 +1,155 @@
+"""A trace in a fixed number of slices of time: for each group of blocks, what was live and what was allocated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.analysis.memory.gauges import readings, resident
+from tracer.analysis.memory.stack_sums import Measure, as_allocated, weighed
+from tracer.analysis.replay.grouping import Key, group
+from tracer.analysis.replay.timeline import Changes, SharedOnce, changes
+from tracer.analysis.replay.view import Replay, View
+from tracer.model.tables import Integers, Table, where
+
+SLICES = 400
+_MOST_GROUPS = 10_000
+
+
+def slice_of(view: View, time_ns: Integers) -> Integers:
+    position = (time_ns - view.start_ns) * (SLICES / (view.end_ns - view.start_ns + 1))
+    return np.clip(position, 0, SLICES - 1).astype(np.int64)
+
+
+class Groups:
+    """Numbers the keys, which start with a stack. When there are too many, `coarser` makes fewer of the new ones."""
+
+    def __init__(self, coarser: Callable[[Key], Key]) -> None:
+        self._coarser = coarser
+        self._numbers: dict[Key, int] = {}
+        self.keys: list[Key] = []
+
+    def _number(self, key: Key) -> int:
+        if key not in self._numbers:
+            if len(self.keys) >= _MOST_GROUPS and (coarser := self._coarser(key)) != key:
+                self._numbers[key] = self._number(coarser)
+            else:
+                self._numbers[key] = len(self.keys)
+                self.keys.append(key)
+        return self._numbers[key]
+
+    def of(self, columns: Sequence[NDArray[np.integer]]) -> Integers:
+        keys, codes = group(columns)
+        return np.array([self._number(key) for key in keys], np.int64)[codes]
+
+
+class Grid:
+    """A number for each group and slice, with room for groups as they appear."""
+
+    def __init__(self, slices: int = SLICES) -> None:
+        self._values = np.zeros((0, slices), np.int64)
+
+    def of(self, groups: Groups) -> Integers:
+        if (missing := len(groups.keys) - len(self._values)) > 0:
+            self._values = np.pad(self._values, ((0, missing + len(self._values) // 2), (0, 0)))
+        return self._values[: len(groups.keys)]
+
+
+@dataclass
+class DeviceHistory:
+    """`live` is of each slice's highest moment, so that its groups add up to a level that there really was."""
+
+    groups: Groups
+    live: Grid = field(default_factory=Grid)
+    allocated: Grid = field(default_factory=Grid)
+    highest: Integers = field(default_factory=lambda: np.zeros(SLICES, np.int64))
+    _now: Grid = field(default_factory=lambda: Grid(1))
+    _entered: int = 0  # The slices before this one have begun.
+
+    def enter(self, stop: int) -> None:
+        """Slices begin at the level that the one before left."""
+        if stop > self._entered:
+            now = self._now.of(self.groups)
+            self.live.of(self.groups)[:, self._entered : stop] = now
+            self.highest[self._entered : stop], self._entered = now.sum(), stop
+
+    def change(self, numbers: Integers, slices: Integers, deltas: Integers) -> None:
+        now, live = self._now.of(self.groups)[:, 0], self.live.of(self.groups)
+        totals = now.sum() + np.cumsum(deltas)
+        starts = np.flatnonzero(np.diff(slices, prepend=-1)).tolist()
+        for start, stop in zip(starts, [*starts[1:], len(slices)], strict=True):
+            at, top = int(slices[start]), start + int(totals[start:stop].argmax()) + 1
+            self.enter(at + 1)
+            np.add.at(now, numbers[start:top], deltas[start:top])
+            if totals[top - 1] > self.highest[at]:
+                self.highest[at], live[:, at] = totals[top - 1], now
+            np.add.at(now, numbers[top:stop], deltas[top:stop])
+
+
+class MemoryHistory:
+    """Groups are keyed by stack and category. `alike` gives for each stack the one that stands for it."""
+
+    def __init__(self, view: View, alike: Integers, coarser: Callable[[Key], Key]) -> None:
+        self._view, self._alike, self._coarser = view, alike, coarser
+        self.devices: dict[int, DeviceHistory] = {}
+        self._first_mapped: dict[tuple[int, int], int] = {}
+        self._once = SharedOnce()
+        for step in Replay(view):
+            self._add_changes(changes(step))
+            made = view.counts_as_made(step)
+            self._add_allocations(where(made, self._once.is_first(made)))
+        for history in self.devices.values():
+            history.enter(SLICES)
+
+    def _groups(self, device: int, rows: Table) -> Integers:
+        if device not in self.devices:
+            self.devices[device] = DeviceHistory(Groups(self._coarser))
+        return self.devices[device].groups.of([self._alike[rows["stack"]], self._view.labels.categories(rows)])
+
+    def _add_changes(self, changed: Changes) -> None:
+        all_rows, all_deltas = changed.rows, self._once.deltas(changed)
+        for device in np.flatnonzero(np.bincount(all_rows["device"])).tolist():
+            own = all_rows["device"] == device
+            rows, deltas = where(all_rows, own), all_deltas[own]
+            numbers = self._groups(device, rows)
+            # Shared memory stays with the line that mapped it first, whichever process is the last to let go.
+            for at in np.flatnonzero((rows["share"] != 0) & (deltas != 0)).tolist():
+                file = int(rows["share"][at]), int(rows["bytes"][at])
+                if deltas[at] > 0:
+                    self._first_mapped[file] = int(numbers[at])
+                else:
+                    numbers[at] = self._first_mapped.pop(file, numbers[at])
+            self.devices[device].change(numbers, slice_of(self._view, changed.time_ns[own]), deltas)
+
+    def _add_allocations(self, made: Table) -> None:
+        for device in np.flatnonzero(np.bincount(made["device"])).tolist():
+            rows, time_ns, _, amounts = as_allocated(self._view, where(made, made["device"] == device))
+            numbers, history = self._groups(device, rows), self.devices[device]
+            np.add.at(history.allocated.of(history.groups), (numbers, slice_of(self._view, time_ns)), amounts)
+
+
+def time_history(view: View, measure: Measure, alike: Integers, groups: Groups) -> Integers:
+    """Nanoseconds by group and slice. An op counts where it ended."""
+    grid = Grid()
+    for rows, time_ns, _, amounts in weighed(view, measure):
+        numbers = groups.of([alike[rows["stack"]], np.zeros(len(rows), np.int64)])
+        np.add.at(grid.of(groups), (numbers, slice_of(view, time_ns)), amounts)
+    return grid.of(groups)
+
+
+def resident_history(view: View) -> list[int | None]:
+    """Summed over processes. A reading holds until the process's next one, or its end."""
+    by_process: dict[int, dict[int, int]] = {}
+    for rows in readings(view):
+        for (process, time_ns), size in resident(rows).items():
+            sizes, at = by_process.setdefault(process, {}), int(slice_of(view, np.array(time_ns)))
+            sizes[at] = max(size, sizes.get(at, 0))
+    totals = np.zeros(SLICES, np.int64)
+    for process, sizes in by_process.items():
+        end_ns = min(view.processes[process].end_ns or view.end_ns, view.end_ns)
+        starts = sorted(sizes)
+        stops = [*starts[1:], max(starts[-1], int(slice_of(view, np.array(end_ns)))) + 1]
+        for start, stop in zip(starts, stops, strict=True):
+            totals[start:stop] += sizes[start]
+    return [total or None for total in totals.tolist()]

@@ -1,0 +1,58 @@
+"""The keys by which `report` and `peak` group blocks."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.analysis.attribution.sites import Phase
+from tracer.analysis.replay.view import View
+from tracer.model.categories import Category
+from tracer.model.devices import device_name
+from tracer.model.tables import Table
+
+NEEDS_TENSORS = ("category", "module", "name", "shape")
+SORT_KEYS = ("site", "op", "node", "phase", "thread", "pid", "role", "rank", "host", "device", *NEEDS_TENSORS)
+
+
+class Keys:
+    """Blocks are first summed by numbers, and only those sums are given their values."""
+
+    def __init__(self, view: View, names: Sequence[str]) -> None:
+        self._view = view
+        self.names = names
+        self._labelled = [name for name in names if name in NEEDS_TENSORS]
+
+    def columns(self, rows: Table) -> list[NDArray[np.integer]]:
+        """The stack is first."""
+        return [rows[name] for name in ("stack", "process", "tid", "device")] + [
+            self._label(name, rows) for name in self._labelled
+        ]
+
+    def _label(self, name: str, rows: Table) -> NDArray[np.integer]:
+        labels = self._view.labels
+        if name == "shape":
+            return rows["signature"]
+        return {"category": labels.categories, "module": labels.modules, "name": labels.names}[name](rows)
+
+    def values(self, numbers: Sequence[int]) -> dict[str, Hashable]:
+        view, (stack, process, tid, device, *labels) = self._view, numbers
+        definition, owner = view.definitions.stacks[stack], view.definitions.processes[process]
+        values: dict[str, Hashable] = {
+            "site": view.sites.frame(stack),
+            "op": definition.ops[0] if definition.ops else None,
+            "node": definition.node,
+            "phase": Phase(view.sites.phases[stack]).label if "phase" in self.names else None,
+            "thread": (owner.pid, tid, view.definitions.threads.get((process, tid))),
+            "pid": owner.pid,
+            "role": owner.role,
+            "rank": owner.rank,
+            "host": owner.host or view.definitions.recording.host,
+            "device": device_name(device),
+        }
+        for name, number in zip(self._labelled, labels, strict=True):
+            if name == "shape":
+                values[name] = view.definitions.signatures[number]
+            else:
+                values[name] = Category(number).label if name == "category" else view.labels.text(number)
+        return {name: values[name] for name in self.names}

@@ -1,0 +1,1 @@
+"""Sums up time: clock samples, ops and the steps of a loop."""

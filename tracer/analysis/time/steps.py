@@ -1,0 +1,160 @@
+"""The iterations of a training or serving loop, found from the stacks that recur in it."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.analysis.attribution.sites import Phase
+from tracer.analysis.replay.timeline import changes
+from tracer.analysis.replay.view import Replay, View
+from tracer.model.definitions import Origin
+from tracer.model.tables import ALLOCATION, Integers, Mask, Table, join, where
+
+_LEAST_STEPS = 3
+_SAMPLE_ROWS = 200_000
+_MOST_CANDIDATES = 48
+_OWN_ORIGINS = (Origin.USER, Origin.PACKAGE)
+
+STEP = np.dtype(
+    [(name, "i8") for name in ("start_ns", "end_ns", "allocations", "allocated_bytes", "peak_bytes", "growth_bytes")]
+)
+
+
+@dataclass
+class Loop:
+    """One process's. Sizes are of the device on which it allocates most."""
+
+    process: int
+    device: int
+    stack: int  # Of the allocation with which a step begins.
+    steps: Table  # Of STEP, whole ones only.
+
+
+@dataclass
+class _Pattern:
+    tid: int
+    device: int
+    marker: int  # A stack that occurs once in each step.
+    opens: Mask  # By stack: those that come first in the loop's body.
+    regular: Mask
+
+
+def _place(view: View, stack: int) -> tuple[tuple[str, int], ...]:
+    """Where in the program's own code a stack is, outermost first, down to its first call of a module."""
+    place = []
+    for number in reversed(view.definitions.stacks[stack].frames):
+        frame = view.definitions.frames[number]
+        if frame.origin == Origin.TORCH and frame.name == "_call_impl":
+            break
+        place += [(frame.file or "", frame.line or 0)] if frame.origin in _OWN_ORIGINS else []
+    return tuple(place)
+
+
+def _regular(stacks: Integers, marker: int, stack_count: int) -> Mask:
+    """By stack: those that occur between nearly every two occurrences of the marker."""
+    step = np.cumsum(stacks == marker)
+    inside = (step > 0) & (step < step[-1])
+    # np.unique would hash these, which takes dozens of times as long.
+    pairs = np.sort(step[inside] * stack_count + stacks[inside])
+    distinct = pairs[np.diff(pairs, prepend=-1) != 0] % stack_count
+    return np.bincount(distinct, minlength=stack_count) >= 0.8 * (step[-1] - 1)
+
+
+def _find_pattern(view: View, rows: Table) -> _Pattern | None:
+    tids, busy = np.unique(rows["tid"], return_counts=True)
+    device = int(np.bincount(rows["device"], rows["bytes"]).argmax())
+    stacks = rows["stack"][rows["tid"] == tids[busy.argmax()]].astype(np.int64)
+    counts = np.bincount(stacks, minlength=len(view.definitions.stacks))
+    places = {stack: _place(view, stack) for stack in np.flatnonzero(counts >= _LEAST_STEPS).tolist()}
+    candidates = {(int(counts[stack]), place): stack for stack, place in reversed(places.items())}
+    # A loop's own count is shared by many stacks, and the rare counts of start-up are not.
+    sharing = np.bincount(counts[list(places)])
+    chosen = sorted(candidates, key=lambda key: -int(sharing[max(0, key[0] - 1) : key[0] + 2].sum()) / key[0] ** 0.5)
+    scores = {}
+    for key in chosen[:_MOST_CANDIDATES]:
+        regular, (first, *_, last) = (
+            _regular(stacks, candidates[key], len(counts)),
+            np.flatnonzero(stacks == candidates[key]),
+        )
+        # The whole steps between its occurrences stand for the two that the edges cut.
+        scores[key] = min(regular[stacks[first:last]].sum() * (key[0] + 1) / (key[0] - 1), regular[stacks].sum())
+    if not scores or max(scores.values()) < 0.3 * len(stacks):
+        return None
+    # Within one call of a model its layers recur too, so each place offers only its longest period.
+    longest: dict[object, tuple[int, tuple[tuple[str, int], ...]]] = {}
+    for key in sorted(key for key, score in scores.items() if score >= 0.9 * max(scores.values())):
+        longest.setdefault(key[1], key)
+    marker = candidates[max(longest.values(), key=lambda key: key[0])]
+    regular, opens = _regular(stacks, marker, len(counts)), np.zeros(len(counts), bool)
+    late = np.isin(view.sites.phases, (Phase.BACKWARD, Phase.OPTIMIZER))
+    order = {s: (late[s], [line for _, line in _place(view, s)]) for s in np.flatnonzero(regular).tolist()}
+    opens[[stack for stack, position in order.items() if position == min(order.values())]] = True
+    return _Pattern(int(tids[busy.argmax()]), device, marker, opens, regular)
+
+
+def _patterns(view: View) -> dict[int, _Pattern]:
+    """From the last allocations of each process, which are past its start-up."""
+    samples: dict[int, deque[Table]] = defaultdict(deque)
+    for rows in map(view.made_in_range, view.rows("allocations", "alloc_ns")):
+        for number in np.unique(rows["process"]).tolist():
+            sample = samples[number]
+            sample.append(where(rows, rows["process"] == number))
+            while sum(map(len, sample)) - len(sample[0]) > _SAMPLE_ROWS:
+                sample.popleft()
+    found = {number: _find_pattern(view, join(list(sample), ALLOCATION)) for number, sample in samples.items()}
+    return {number: pattern for number, pattern in found.items() if pattern}
+
+
+def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
+    """The allocations with which steps begin: ahead of each marker, the one at which the body was entered."""
+    found: dict[int, list[Table]] = defaultdict(list)
+    was_opening = dict.fromkeys(patterns, False)
+    for rows in view.rows("allocations", "alloc_ns"):
+        for number, pattern in patterns.items():
+            own = where(
+                rows, (rows["process"] == number) & (rows["tid"] == pattern.tid) & pattern.regular[rows["stack"]]
+            )
+            if len(own):
+                opens = np.concatenate(([was_opening[number]], pattern.opens[own["stack"]]))
+                found[number].append(where(own, (opens[1:] & ~opens[:-1]) | (own["stack"] == pattern.marker)))
+                was_opening[number] = bool(opens[-1])
+    starts = {}
+    for number, tables in found.items():
+        rows, pattern = join(tables, ALLOCATION), patterns[number]
+        markers = np.flatnonzero(rows["stack"] == pattern.marker)
+        # The first entry after the marker before, as the body's first line may hold an inner loop.
+        entries = np.concatenate(([0], markers[:-1] + 1))
+        steps = rows.take(entries)
+        typical = np.bincount(steps["stack"]).argmax()
+        starts[number] = steps if steps["stack"][0] == typical else steps[1:]
+    return starts
+
+
+def find_loops(view: View) -> list[Loop]:
+    """None in a recording that misses allocations, and none for a process that does not repeat itself."""
+    patterns = {} if view.is_estimate else _patterns(view)
+    starts = {number: rows for number, rows in _starts(view, patterns).items() if len(rows) > 1} if patterns else {}
+    edges = {number: np.ascontiguousarray(rows["alloc_ns"]) for number, rows in starts.items()}
+    # Bin 0 is the time before the first step, and the last bin the time after the last.
+    sums = {number: np.zeros((4, len(times) + 1), np.int64) for number, times in edges.items()}
+    levels = dict.fromkeys(edges, 0)
+    for step in Replay(view) if edges else ():
+        changed = changes(step)
+        processes, devices, all_deltas = changed["process"], changed["device"], changed.deltas
+        for number, times in edges.items():
+            own = (processes == number) & (devices == patterns[number].device)
+            if own.any():
+                bins, deltas = np.searchsorted(times, changed.time_ns[own], "right"), all_deltas[own]
+                running, (count, allocated, peak, net) = levels[number] + np.cumsum(deltas), sums[number]
+                for total, values in ((count, deltas > 0), (allocated, np.maximum(deltas, 0)), (net, deltas)):
+                    np.add.at(total, bins, values.astype(np.int64))
+                np.maximum.at(peak, bins, running)
+                levels[number] = int(running[-1])
+    loops = []
+    for number, times in edges.items():
+        steps = np.zeros(len(times) - 1, STEP)
+        for name, values in zip(STEP.names or (), (times[:-1], times[1:], *sums[number][:, 1:-1]), strict=True):
+            steps[name] = values
+        loops.append(Loop(number, patterns[number].device, int(starts[number]["stack"][-1]), steps))
+    return sorted(loops, key=lambda loop: -int(loop.steps["allocated_bytes"].sum()))

@@ -1,0 +1,1 @@
+"""Pairs allocations with frees, and keeps the blocks that are live."""

@@ -1,0 +1,48 @@
+"""What a probe's trap costs on this host, measured on a function in our own process."""
+
+import contextlib
+import ctypes
+import os
+import statistics
+import time
+
+from probes.layouts import Site
+from symbolizer.elf import BadElf
+from tracer.capture.bpf.programs import Programs
+from tracer.capture.bpf.syscall import libc
+from tracer.capture.processes.attachment import close_links
+from tracer.target.image import lowest_mapping
+from tracer.target.probing.entries import entry_probe
+from tracer.target.process.live import LiveProcess
+
+# Harmless when given a string and zeros. The first that has a site which the kernel emulates is used.
+_FUNCTIONS = ("getenv", "atoi", "strtol", "strtoul", "a64l")
+_CALLS, _ROUNDS = 200, 15
+# A real program also loses what the trap pushes out of the processor's caches and predictors.
+_REAL_LOOP = 1.25
+_ASSUMED_NS = 6000
+
+
+def _call_ns(name: str) -> float:
+    function, text, rounds = libc[name], ctypes.c_char_p(b"0"), []
+    for _ in range(_ROUNDS):
+        began = time.thread_time_ns()
+        for _ in range(_CALLS):
+            function(text, None, 0)
+        rounds.append(time.thread_time_ns() - began)
+    return statistics.median(rounds) / _CALLS
+
+
+def trap_ns(programs: Programs) -> int:
+    """Where it cannot be measured, it is taken to be as dear as a single step."""
+    with contextlib.suppress(OSError, BadElf), contextlib.closing(LiveProcess(os.getpid())) as process:
+        mapping = lowest_mapping(process.mappings("/libc"), "libc.so", "libc-2")
+        with process.open_file(mapping) if mapping else contextlib.nullcontext() as elf:
+            for symbol in elf.find_symbols("|".join(_FUNCTIONS).encode()) if elf else ():
+                if elf and (probe := entry_probe(elf, symbol.address, Site.CPU_FREE, 0)) and probe.emulated:
+                    plain = _call_ns(symbol.name)
+                    links = programs.link(programs.empty_uprobe(), elf, process.pid, [probe.offset], [0])
+                    probed = _call_ns(symbol.name)
+                    close_links(links)
+                    return round(_REAL_LOOP * (probed - plain)) if probed > plain + 50 else _ASSUMED_NS
+    return _ASSUMED_NS

@@ -1,0 +1,1 @@
+"""Follows processes, and keeps the probes that are linked into each."""

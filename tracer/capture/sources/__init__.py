@@ -1,0 +1,1 @@
+"""Everything that a recording can capture."""

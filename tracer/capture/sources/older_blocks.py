@@ -1,0 +1,67 @@
+"""Blocks from the census whose frees may pass unseen, under sampling or a budget. Their storages are read again."""
+
+import contextlib
+import time
+from collections import deque
+
+import numpy as np
+
+from probes.layouts import BLOCK
+from tracer.capture.bpf.syscall import Map
+from tracer.model import tables
+from tracer.model.census import Census
+from tracer.model.tables import OPEN, Source, Table, where
+from tracer.target.process.live import LiveProcess
+from tracer.target.pytorch.layout import first_field
+
+_CHECKS_AT_A_TIME = 500
+_SWEEP_SECONDS = 10
+
+
+class OlderBlocks:
+    def __init__(self, watched: Map | None) -> None:
+        """`watched` is the kernel's map of the blocks whose frees it sends, if it samples."""
+        self._watched = watched
+        # By process: each block's ID, its StorageImpl and that one's data.
+        self._storages: dict[int, deque[tuple[int, int, int]]] = {}
+        self._ended: set[int] = set()
+        self._swept = 0.0
+
+    def adopt(self, number: int, rows: Table, census: Census) -> None:
+        rows = where(rows, rows["end_ns"] == OPEN)
+        by_address = {
+            each.address & ~0xFFF if each.source is Source.SHARED else each.address: each for each in census.storages
+        }
+        storages = (by_address[address] for address in rows["address"].tolist())
+        self._storages[number] = deque(
+            (block, each.owner, each.address) for block, each in zip(rows["id"].tolist(), storages, strict=True)
+        )
+        for key in tables.project(where(rows, rows["source"] == Source.ALLOCATOR), BLOCK) if self._watched else ():
+            # With a full map, the block stays live for ever. It is never taken for growth.
+            with contextlib.suppress(OSError):
+                assert self._watched
+                self._watched.set(key.tobytes(), b"\1")
+
+    def gone(self, number: int, process: LiveProcess, check_all: bool) -> list[int]:
+        """The IDs of those that are no longer there, of the next few in turn."""
+        storages, gone = self._storages.get(number, deque()), []
+        for _ in range(len(storages) if check_all else min(len(storages), _CHECKS_AT_A_TIME)):
+            block, owner, data = storage = storages.popleft()
+            if first_field(process.read, owner) == data:
+                storages.append(storage)
+            else:
+                gone.append(block)
+        # A process that is dying held its blocks to the last.
+        return gone if process.has_memory else []
+
+    def forget(self, number: int) -> None:
+        self._storages.pop(number, None)
+        self._ended.add(number)
+
+    def sweep(self) -> None:
+        """Takes the blocks of processes that have ended out of the kernel's map."""
+        if self._ended and time.monotonic() > self._swept + _SWEEP_SECONDS:
+            for key in list(self._watched or ()):
+                if self._watched and int(np.frombuffer(key, BLOCK)["process"][0]) in self._ended:
+                    self._watched.delete(key)
+            self._ended, self._swept = set(), time.monotonic()

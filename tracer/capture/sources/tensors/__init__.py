@@ -1,0 +1,1 @@
+"""`record --tensors` follows tensor objects."""

@@ -1,0 +1,80 @@
+"""Readings of which tensors a process's modules and optimizers hold. Each takes a while, so they are rare."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from symbolizer.memory import Unreadable
+from tracer.target.process.live import LiveProcess
+from tracer.target.process.pages import Pages
+from tracer.target.pytorch.layout import data_of
+from tracer.target.pytorch.naming import Names, find_names
+
+_MAX_TENSORS = 200_000
+_LONGEST_PAUSE_PER_COST = 100
+
+
+@dataclass
+class Reading:
+    began_ns: int
+    names: Names = field(default_factory=Names)
+    data: dict[int, int] = field(default_factory=dict)  # By the address of the TensorImpl.
+    seconds: float = 0.0
+
+
+def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> Reading:
+    reading, began = Reading(began_ns), time.thread_time()
+    with contextlib.suppress(OSError, Unreadable), contextlib.closing(LiveProcess(pid)) as process:
+        with contextlib.closing(Pages(process)) as pages:
+            reading.names = find_names(pages) if with_names else Names()
+        tensors = [*reading.names.tensors, *others[:_MAX_TENSORS]]
+        reading.data = {tensor: data for tensor in tensors if (data := data_of(process.read, tensor))}
+    reading.seconds = time.thread_time() - began
+    return reading
+
+
+class Readings:
+    """One process's. A reading proves only that a tensor was at an address at some moment while it was made."""
+
+    def __init__(self, pid: int, thread: Executor) -> None:
+        self._pid = pid
+        self._thread = thread
+        self._pending: Future[Reading] | None = None
+        self._changed: list[NDArray[np.uint64]] = []
+        self._due = 0.0
+        self.count = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending is not None
+
+    @property
+    def is_due(self) -> bool:
+        return not self.is_busy and time.monotonic() >= self._due
+
+    @property
+    def is_finished(self) -> bool:
+        """Ask before reading the ring: then every event from during the reading is among what is read."""
+        return self._pending is not None and self._pending.done()
+
+    def begin(self, others: Sequence[int], with_names: bool) -> None:
+        self._pending = self._thread.submit(_read, self._pid, time.monotonic_ns(), others, with_names)
+
+    def watch(self, addresses: NDArray[np.uint64]) -> None:
+        """Of tensors that were made or destroyed."""
+        if self.is_busy:
+            self._changed.append(np.unique(addresses))
+
+    def take(self) -> Reading:
+        """Without the addresses at which one tensor may have been seen and another is now."""
+        assert self._pending
+        reading, self._pending, self.count = self._pending.result(), None, self.count + 1
+        changed, self._changed = set(np.concatenate([np.zeros(0, np.uint64), *self._changed]).tolist()), []
+        reading.data = {tensor: data for tensor, data in reading.data.items() if tensor not in changed}
+        self._due = time.monotonic() + reading.seconds * min(_LONGEST_PAUSE_PER_COST, 2**self.count)
+        return reading

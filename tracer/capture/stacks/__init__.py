@@ -1,0 +1,1 @@
+"""Turns the raw stacks that the kernel sends into frames with names and lines."""

@@ -1,0 +1,138 @@
+"""Frames for native addresses. Each begins as library+offset, and is revised when its name arrives."""
+
+import dataclasses
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from symbolizer.elf import BadElf
+from symbolizer.symbols import SymbolIndex
+from symbolizer.worker import Answer, Worker
+from tracer.capture.stacks.catalog import Catalog
+from tracer.model.definitions import Definitions, Frame, Origin, with_places
+from tracer.target.probing.op_names import OpNamer, node_name
+from tracer.target.process.modules import Module
+
+_IDLE_SECONDS = 10
+_OPENMP = ("libgomp", "libomp", "libiomp")
+
+
+class Known(NamedTuple):
+    frame: int
+    op: str | None = None
+    node: str | None = None
+    serves_backward: bool = False
+
+
+@dataclass
+class _Request:
+    module: Module
+    frames: dict[int, int]  # By address.
+    lines: bool
+    answer: Future[Answer]
+
+
+class NativeFrames:
+    def __init__(self, definitions: Definitions, catalog: Catalog, debug_folders: Sequence[str]) -> None:
+        self._definitions = definitions
+        self._catalog = catalog
+        self._debug_folders = list(debug_folders)
+        self._torch: dict[Module, tuple[SymbolIndex, OpNamer]] = {}
+        # Lines can take seconds for each source file, and names must not wait for them.
+        self._workers = {lines: (Worker(), ThreadPoolExecutor(1)) for lines in (False, True)}
+        self._requests: list[_Request] = []
+        self._held_back: list[tuple[Module, dict[int, int]]] = []
+        self._asked_at = 0.0
+        self.interpreters: set[str] = set()
+        self.known: dict[tuple[Module | None, int], Known] = {}
+
+    def learn(self, places: Iterable[tuple[Module | None, int]]) -> None:
+        new: dict[Module, list[int]] = defaultdict(list)
+        for module, address in set(places) - self.known.keys():
+            if module is None:
+                self.known[None, 0] = Known(self._catalog.frame(Frame("[generated code]", None, None, Origin.NATIVE)))
+            else:
+                new[module].append(address)
+        for module, addresses in new.items():
+            name = os.path.basename(module.path)
+            origin = Origin.INTERPRETER if module.path in self.interpreters else Origin.NATIVE
+            frames = {}
+            for address, meaning in zip(addresses, self._meanings(module, addresses), strict=True):
+                frame = Frame(f"{name}+{address:#x}", None, None, origin, None, module.path, address)
+                frames[address] = self._catalog.frame(dataclasses.replace(frame, build_id=module.library.build_id))
+                self.known[module, address] = meaning._replace(frame=frames[address])
+            if module.elf:
+                self._ask(module, frames, lines=False)
+
+    def _meanings(self, module: Module, addresses: list[int]) -> list[Known]:
+        """Which ops and autograd nodes the functions are. Stacks need these at once."""
+        name = os.path.basename(module.path)
+        if module.elf and name.startswith(("libtorch_cpu", "libtorch_python")):
+            try:
+                if module not in self._torch:
+                    self._torch[module] = SymbolIndex(module.elf), OpNamer(module.elf)
+                symbols, namer = self._torch[module]
+                return [
+                    Known(0, namer.name_if_op(s), node_name(s.name), "8autograd6Engine" in s.name) if s else Known(0)
+                    for s in symbols.look_up(addresses)
+                ]
+            except BadElf as error:
+                module.complain(f"ops are missing for {module.path}: {error}")
+        return [Known(0, serves_backward=name.startswith(_OPENMP))] * len(addresses)
+
+    def _ask(self, module: Module, frames: dict[int, int], lines: bool) -> None:
+        (worker, thread), self._asked_at = self._workers[lines], time.monotonic()
+        library = dataclasses.replace(module.library, debug_folders=self._debug_folders)
+        self._requests.append(
+            _Request(module, frames, lines, thread.submit(worker.resolve, library, list(frames), lines))
+        )
+
+    def apply_answers(self) -> None:
+        for request in [request for request in self._requests if request.answer.done()]:
+            self._requests.remove(request)
+            answer, module = request.answer.result(), request.module
+            if answer.warning:
+                module.complain(answer.warning)
+            for number, places in zip(request.frames.values(), answer.places, strict=True):
+                if places:
+                    self._definitions.revise(number, with_places(self._definitions.frames[number], places))
+            if answer.has_lines and not request.lines:
+                self._held_back.append((module, request.frames))
+        # The interpreter's lines are slow to read and hidden by default, so they go last.
+        for item in sorted(self._held_back, key=lambda item: item[0].path in self.interpreters):
+            if item[0].path not in self.interpreters or not self._requests:
+                self._held_back.remove(item)
+                self._ask(*item, lines=True)
+
+    def release_idle_workers(self) -> None:
+        """Each holds a library's symbols or lines, and new stacks soon become rare."""
+        if (
+            self._asked_at
+            and not (self._requests or self._held_back)
+            and time.monotonic() > self._asked_at + _IDLE_SECONDS
+        ):
+            self._asked_at = 0.0
+            for lines, (worker, thread) in self._workers.items():
+                worker.close()
+                self._workers[lines] = Worker(), thread
+
+    def finish(self, seconds: float, give_up: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            self.apply_answers()
+            awaited = [r for r in self._requests if not (r.lines and r.module.path in self.interpreters)]
+            if not awaited or time.monotonic() > deadline or give_up():
+                break
+            time.sleep(0.005)
+        for request in awaited:
+            folder = os.path.dirname(request.module.path)
+            request.module.complain(f"{request.module.path} was not read in time; give reports --debug-dir {folder}")
+
+    def close(self) -> None:
+        for worker, thread in self._workers.values():
+            thread.shutdown(wait=False, cancel_futures=True)
+            worker.close()

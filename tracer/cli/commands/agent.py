@@ -1,0 +1,35 @@
+import click
+
+from tracer.agent.daemon import Agent
+from tracer.capture.bpf.programs import require_root
+from tracer.cli.agent_file import read_settings
+from tracer.cli.output import print_lines, say
+from tracer.cli.signals import Signals
+
+
+@click.command()
+@click.option(
+    "-c",
+    "--config",
+    "path",
+    default="/etc/tensorsnoop/agent.toml",
+    show_default=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The settings.",
+)
+@click.option("--check", is_flag=True, help="Only read the settings, and print what they come to.")
+def agent(path: str, check: bool) -> None:
+    """Trace matching processes under a budget, keep their traces, and serve metrics.
+
+    \b
+      sudo tensorsnoop agent -c agent.toml
+      tensorsnoop agent -c agent.toml --check
+    """
+    settings = read_settings(path)
+    if check:
+        print_lines(f"{name} = {value}" for name, value in vars(settings).items())
+        return
+    require_root()
+    signals = Signals()
+    Agent(settings, say).run(lambda: bool(signals.received))

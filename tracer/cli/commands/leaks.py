@@ -1,0 +1,47 @@
+import contextlib
+import sys
+
+import click
+
+from tracer.analysis.leaks.exact import DEFAULT_MIN_GROWTH
+from tracer.analysis.replay.view import View
+from tracer.cli.output import limit_option, print_report, say
+from tracer.cli.quantities import Size
+from tracer.cli.reading import reads_trace, require_memory
+from tracer.model.errors import Failure
+from tracer.reports.commands.leaks import LeaksReport
+
+
+@click.command()
+@reads_trace
+@click.option("--min-growth", type=Size(), help="Over the whole recording. [default: 1MiB]")
+@click.option("--within", metavar="FUNCTION", help="Only what was made under this function, and outlived it.")
+@click.option("--fail-over", type=Size(), help="Exit with status 3 if more than this has leaked.")
+@limit_option
+def leaks(
+    view: View, as_json: bool, min_growth: int | None, within: str | None, fail_over: int | None, limit: int
+) -> None:
+    """Name the lines whose tensors keep growing.
+
+    \b
+      tensorsnoop leaks
+      tensorsnoop leaks --since 1m --min-growth 64k
+      tensorsnoop leaks --within export --fail-over 0
+    """
+    require_memory(view)
+    within = within.rpartition(".")[2] if within else None
+    if within and not any(frame.name == within for frame in view.definitions.frames):
+        hint = "" if view.definitions.recording.tensors else " Meta and fake tensors need `record --tensors`."
+        raise Failure(
+            f"nothing in {view.trace.path} was made under a function called {within}", f"Check the name.{hint}"
+        )
+    if min_growth is None:
+        min_growth = DEFAULT_MIN_GROWTH if fail_over is None else min(DEFAULT_MIN_GROWTH, fail_over)
+    report = LeaksReport(view, min_growth, limit, within)
+    excess = None if fail_over is None else report.excess(fail_over)
+    # The status stands even if whoever reads the report has stopped.
+    with contextlib.suppress(*[BrokenPipeError] * bool(excess)):
+        print_report(report, as_json)
+    if excess:
+        say(excess)
+        sys.exit(3)

@@ -1,0 +1,154 @@
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from typing import Any
+
+import click
+
+from tracer.capture.bpf.programs import require_root
+from tracer.capture.options import DEFAULT_RING_BYTES, Options
+from tracer.capture.processes.launch import launch, sudo_caller
+from tracer.capture.recorder import Progress, Recorder
+from tracer.cli.budgeting import budget_option, sample_option
+from tracer.cli.debug_info import debug_dir_option
+from tracer.cli.output import DEFAULT_TRACE, say
+from tracer.cli.quantities import Seconds, Size
+from tracer.cli.signals import Signals
+from tracer.model.errors import Failure
+from tracer.model.losses import LOSSES
+from tracer.reports.parts import text
+from tracer.store.output import Output
+from tracer.target.process.live import LiveProcess
+
+_DEFAULT_HERTZ = 99
+
+
+def _summary(progress: Progress) -> str:
+    counts = {"allocation": progress.allocations, "op": progress.ops, "sample": progress.samples}
+    seen = ", ".join(text.counted(count, name) for name, count in counts.items() if count) or "no events"
+    events = f"{seen}, {progress.lost_events:,} lost"
+    return f"{progress.seconds:.1f} s, {events}, {text.size(progress.file_bytes)}"
+
+
+class _Console:
+    """The status line leaves the cursor at its start, so that other output replaces it."""
+
+    def __init__(self) -> None:
+        self._is_terminal = sys.stderr.isatty()
+
+    def _status(self, line: str) -> None:
+        if self._is_terminal:
+            with contextlib.suppress(OSError):
+                columns = os.get_terminal_size(2).columns or 80
+                print(f"\r\033[K{line[: columns - 1]}\r", end="", file=sys.stderr, flush=True)
+
+    def say(self, message: str) -> None:
+        self._status("")
+        say(message)
+
+    def show(self, progress: Progress) -> None:
+        self._status(f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}")
+
+
+def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) -> int:
+    """The command's status as a shell gives it. A further signal ends the wait, and leaves it running."""
+    earlier, began = len(signals.received), time.monotonic()
+    while child.poll() is None:
+        if len(signals.received) > earlier:
+            return 128 + signals.received[-1]
+        if time.monotonic() > began + 1:
+            console.say(f"waiting for process {child.pid} to exit")
+            began = float("inf")
+        time.sleep(0.01)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _report(recorder: Recorder, progress: Progress, path: str, console: _Console) -> None:
+    for name, count in recorder.recording.losses.items():
+        console.say(f"warning: {count:,} {LOSSES[name]}")
+    flag = "" if path == DEFAULT_TRACE else f" -i {path}"
+    reader = "leaks" if recorder.recording.memory else "report"
+    console.say(f"wrote {path}: {_summary(progress)}. Next: tensorsnoop {reader}{flag}")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="The process to attach to.")
+@click.option("-d", "--duration", type=Seconds(), help="Stop this long after the probes are live.")
+@click.option(
+    "-o",
+    "--output",
+    "path",
+    default=DEFAULT_TRACE,
+    show_default=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The trace.",
+)
+@click.option("--ops", is_flag=True, help="Record the start and end of every op too.")
+@click.option(
+    "--tensors", is_flag=True, help="Follow tensor objects, for IDs, shapes, names and categories. Implies --ops."
+)
+@click.option("--cpu", is_flag=True, help="Take clock samples. Alone, it records no allocations and places no uprobe.")
+@click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="For --cpu. [default: 99]")
+@click.option("--memory", is_flag=True, help="With --cpu, record allocations as well.")
+@click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
+@sample_option
+@budget_option
+@click.option("--follow/--no-follow", default=True, help="Record children too. [default: on]")
+@debug_dir_option
+@click.option("--census/--no-census", default=True, help="Count the tensors that are there already. [default: on]")
+@click.option("--holders", is_flag=True, help="At the end, find what holds the tensors, as `why` does.")
+@click.option("--max-size", type=Size(least=16 << 10), help="Keep only the newest data, in a file of this size.")
+@click.option("--wait", type=Seconds(), help="How long to wait for `import torch`. [default: 30s with -p and -d]")
+@click.option(
+    "--buffer-size",
+    "ring_bytes",
+    type=Size(4 << 10, 1 << 30),
+    default=f"{DEFAULT_RING_BYTES >> 20}M",
+    show_default=True,
+    help="The kernel's buffer for events.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def record(
+    pid: int | None, path: str, cpu: bool, memory: bool, frequency: int | None, command: tuple[str, ...], **chosen: Any
+) -> None:
+    """Record a running process, or a command, with its children.
+
+    \b
+      sudo tensorsnoop record -p 4242 -d 10
+      sudo tensorsnoop record -p 4242 --budget 1% --max-size 100M
+      sudo tensorsnoop record --tensors -- venv/bin/python train.py
+    """
+    if (pid is None) == (not command):
+        raise click.UsageError("give either -p PID or a command after --")
+    if chosen["budget"] and (cpu or frequency or chosen["ops"] or chosen["tensors"] or chosen["holders"]):
+        raise click.UsageError("--budget is for allocations alone, without --ops, --tensors, --cpu or --holders")
+    if chosen["sample_bytes"] and chosen["tensors"]:
+        raise click.UsageError("--tensors needs every allocation, so it cannot go with --sample-bytes")
+    require_root()
+    signals, console = Signals(), _Console()
+    hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
+    chosen["ops"] |= chosen["tensors"]
+    options = Options(
+        memory=memory or chosen["ops"] or bool(chosen["sample_bytes"]) or not hertz, cpu_hertz=hertz, **chosen
+    )
+    root = LiveProcess.named_by_user(pid) if pid else None
+    recorder = Recorder(Output(path, sudo_caller()), options, console)
+    if root:
+        _report(recorder, recorder.record(root, False, lambda: len(signals.received)), path, console)
+        return
+    if signals.received:
+        raise click.Abort
+    child = launch(command)
+    try:
+        _report(
+            recorder,
+            recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received)),
+            path,
+            console,
+        )
+    except Failure as failure:
+        console.say(f"error: {failure}")
+    sys.exit(_await(child, signals, console))

@@ -1,0 +1,28 @@
+import click
+
+from tracer.analysis.replay.view import View
+from tracer.cli.output import limit_option, print_report
+from tracer.cli.reading import reads_trace
+from tracer.cli.sorting import require_keys, sort_option
+from tracer.model.errors import Failure
+from tracer.reports.commands.usage import UsageReport
+
+
+@click.command()
+@reads_trace
+@sort_option
+@click.option("-g", "--callers", is_flag=True, help="Show each row's tree of callers.")
+@click.option("--ops", "needs_ops", is_flag=True, help="Insist on time by op, which is shown whenever it was recorded.")
+@limit_option
+def report(view: View, as_json: bool, keys: list[str], callers: bool, needs_ops: bool, limit: int) -> None:
+    """Show who allocates how much, and time by op.
+
+    \b
+      tensorsnoop report -g
+      tensorsnoop report --sort op,shape
+      tensorsnoop report --sort rank -i rank0.data -i rank1.data
+    """
+    require_keys(view, keys)
+    if needs_ops and not view.definitions.recording.ops:
+        raise Failure(f"{view.trace.path} has no op times", "Record again with --ops.")
+    print_report(UsageReport(view, keys, callers, limit), as_json)

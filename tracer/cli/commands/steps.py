@@ -1,0 +1,20 @@
+import click
+
+from tracer.analysis.replay.view import View
+from tracer.cli.output import limit_option, print_report
+from tracer.cli.reading import reads_trace, require_memory
+from tracer.reports.commands.steps import StepsReport
+
+
+@click.command()
+@reads_trace
+@limit_option
+def steps(view: View, as_json: bool, limit: int) -> None:
+    """Find the program's loop, and show time, peak and growth for each step.
+
+    \b
+      tensorsnoop steps
+      tensorsnoop steps --since -10s --pid 4242
+    """
+    require_memory(view)
+    print_report(StepsReport(view, limit), as_json)

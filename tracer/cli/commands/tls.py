@@ -1,0 +1,27 @@
+import click
+
+from tracer.capture.bpf.programs import require_root
+from tracer.cli.output import json_option, limit_option, print_report
+from tracer.reports.commands.tls import TlsReport
+from tracer.target.process.live import LiveProcess
+from tracer.target.tls import survey_files, survey_process
+
+
+@click.command()
+@click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="The process whose libraries to list.")
+@limit_option
+@json_option
+@click.argument("files", nargs=-1)
+def tls(pid: int | None, limit: int, as_json: bool, files: tuple[str, ...]) -> None:
+    """Show thread-local storage by library and by variable.
+
+    \b
+      sudo tensorsnoop tls -p 4242
+      tensorsnoop tls venv/lib/python3*/site-packages/torch/lib/*.so*
+    """
+    if (pid is None) == (not files):
+        raise click.UsageError("give either -p PID or some ELF files")
+    if pid:
+        require_root()
+    survey = survey_process(LiveProcess.named_by_user(pid)) if pid else survey_files(files)
+    print_report(TlsReport(survey, limit), as_json)

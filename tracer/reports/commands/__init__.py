@@ -1,0 +1,1 @@
+"""Renders the result of each command as text and as JSON."""

@@ -1,0 +1,69 @@
+"""`peak`: what was live at the high-water mark."""
+
+from collections.abc import Iterator, Sequence
+
+from tracer.analysis.memory.peak import Share, find_peak, shares
+from tracer.analysis.replay.view import View
+from tracer.model.devices import device_name
+from tracer.reports.parts import text
+from tracer.reports.parts.header import Context, Json
+from tracer.reports.parts.keys import key_json, key_text, title
+
+
+def shares_json(view: View, found: Sequence[Share]) -> list[Json]:
+    return [key_json(view, each.key, each.stack) | {"bytes": each.bytes, "count": each.count} for each in found]
+
+
+def shares_lines(view: View, found: Sequence[Share], keys: Sequence[str], limit: int) -> Iterator[str]:
+    rows, whole = [], sum(each.bytes for each in found)
+    for each in found[:limit]:
+        frame = view.sites.frame(each.stack) if "site" in keys else None
+        numbers = [text.share(each.bytes, whole), text.size(each.bytes), f"{each.count:,}"]
+        names = [key_text(view, name, value, each.stack) for name, value in each.key.items()]
+        rows.append([*numbers, *names, (frame and frame.source) or ""])
+    yield from text.table(["Share", "Bytes", "Blocks", *map(title, keys), "Source" * ("site" in keys)], rows, 3)
+    yield from text.more(len(found) - limit)
+
+
+class PeakReport:
+    def __init__(self, view: View, limit: int, keys: Sequence[str] = ("site",)) -> None:
+        self._keys = keys
+        self._view = view
+        self._limit = limit
+        self._peak = find_peak(view)
+        self._context = Context(view)
+
+    def _rows_json(self, keys: Sequence[str]) -> list[Json]:
+        return shares_json(self._view, shares(self._view, self._peak.live, keys))
+
+    def json(self) -> Json:
+        peak = self._peak
+        return {
+            "device": None if peak.device is None else device_name(peak.device),
+            "bytes": peak.bytes,
+            "time_ns": peak.time_ns,
+            "sites": self._rows_json(["site"]),
+            "sort": list(self._keys),
+            "rows": self._rows_json(self._keys),
+            "other_devices": {device_name(device): size for device, size in peak.other_devices.items()},
+            **self._context.json(),
+        }
+
+    def lines(self) -> Iterator[str]:
+        peak = self._peak
+        yield from self._context.lines()
+        yield ""
+        if peak.device is None or peak.time_ns is None:
+            yield "Nothing was allocated."
+            return
+        when = text.duration(peak.time_ns - self._view.trace.start_ns)
+        yield f"Peak on {device_name(peak.device)}: {text.size(peak.bytes)}, {when} into the recording."
+        if any(not each.has_census and each.gap_start_ns is None for each in self._view.processes.values()):
+            yield "Blocks from before the recording are missing from this, as there is no whole census."
+        for device, size in peak.other_devices.items():
+            yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."
+        if self._view.definitions.recording.tensors and "category" not in self._keys:
+            parts = shares(self._view, peak.live, ["category"])
+            yield ", ".join(f"{text.size(each.bytes)} {each.key['category'] or 'unknown'}" for each in parts) + "."
+        yield ""
+        yield from shares_lines(self._view, shares(self._view, peak.live, self._keys), self._keys, self._limit)

@@ -1,0 +1,72 @@
+"""`steps`: time, peak and net growth for each iteration of the program's loop."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.analysis.replay.view import View
+from tracer.analysis.time.steps import STEP, Loop, find_loops
+from tracer.model.devices import device_name
+from tracer.reports.parts import text
+from tracer.reports.parts.header import Context, Json, site_json, site_text
+
+
+def _signed(size: float) -> str:
+    return f"{'+' * (size > 0)}{text.size(size)}"
+
+
+class StepsReport:
+    def __init__(self, view: View, limit: int) -> None:
+        self._view = view
+        self._limit = limit
+        self._loops = find_loops(view)
+        self._context = Context(view)
+
+    def json(self) -> Json:
+        loops = [
+            {
+                "pid": self._view.processes[loop.process].pid,
+                "device": device_name(loop.device),
+                "begins_at": site_json(self._view, loop.stack),
+                "steps": [dict(zip(STEP.names or (), step, strict=True)) for step in loop.steps.tolist()],
+            }
+            for loop in self._loops
+        ]
+        return {"loops": loops, **self._context.json()}
+
+    def lines(self) -> Iterator[str]:
+        yield from self._context.lines()
+        if self._view.is_estimate:
+            yield from ("", "Steps need every allocation. Record without --sample-bytes and --budget.")
+        elif not self._loops:
+            yield from ("", "No loop was found. It takes three iterations or more that allocate alike.")
+        for loop in self._loops[: self._limit]:
+            yield from ("", *self._describe(loop))
+
+    def _describe(self, loop: Loop) -> Iterator[str]:
+        steps, process = loop.steps, self._view.processes[loop.process]
+        times = steps["end_ns"] - steps["start_ns"]
+        who = f"process {process.pid}" + ("" if process.rank is None else f", rank {process.rank}")
+        yield f"{text.counted(len(steps), 'step')} of {who} on {device_name(loop.device)}"
+        yield f"Each begins at {site_text(self._view.sites, loop.stack)}"
+        # The first may replace blocks that were freed before the census reached them.
+        growth = float(steps["growth_bytes"][len(steps) > 2 :].mean())
+        yield (
+            f"Median {text.duration(float(np.median(times)))}, slowest {text.duration(int(times.max()))}"
+            f" (step {times.argmax() + 1:,}); peak {text.size(int(steps['peak_bytes'].max()))};"
+            f" {_signed(growth)} a step"
+        )
+        rows = [
+            [
+                f"{number:,}",
+                text.duration(start - self._view.trace.start_ns),
+                text.duration(end - start),
+                f"{count:,}",
+                text.size(allocated),
+                text.size(peak),
+                _signed(growth),
+            ]
+            for number, (start, end, count, allocated, peak, growth) in enumerate(steps[: self._limit].tolist(), 1)
+        ]
+        yield from ("", *text.table(["Step", "Start", "Time", "Allocations", "Bytes", "Peak", "Growth"], rows, 7))
+        yield from text.more(len(steps) - self._limit)

@@ -1,0 +1,90 @@
+"""`top`: what a live process holds, as rows that the screen and the plain snapshots share."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tracer.analysis.live import Level, Snapshot
+from tracer.model.definitions import Definitions
+from tracer.model.devices import device_name
+from tracer.model.losses import lost_events
+from tracer.reports.parts import text
+from tracer.reports.parts.header import Json, frame_json, site_text
+
+ORDERS = {"live": "live_bytes", "growth": "growth", "rate": "allocation_rate"}
+TITLES = ("Live", "Growth/s", "Alloc/s", "Blocks")
+
+
+@dataclass
+class Row:
+    name: str
+    level: Level = field(default_factory=Level)
+    stacks: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def stack(self) -> int:
+        return self.stacks.most_common(1)[0][0]
+
+    def numbers(self) -> list[str]:
+        level = self.level
+        growth = f"+{text.size(level.growth)}" if level.growth else "-"
+        return [text.size(level.live_bytes), growth, text.size(level.allocation_rate), f"{level.live_blocks:,}"]
+
+
+class TopReport:
+    def __init__(self, snapshot: Snapshot, definitions: Definitions) -> None:
+        self.snapshot = snapshot
+        self._definitions = definitions
+        self._lost = lost_events(definitions.recording.losses)
+        self._processes = len(definitions.processes)
+        self.resident = snapshot.resident.total()
+        self.live: Counter[str] = Counter()
+        for place, level in snapshot.levels.items():
+            self.live[device_name(place.device)] += level.live_bytes
+
+    def heading(self) -> str:
+        recording = self._definitions.recording
+        parts = [f"process {recording.root_pid}" + (f" and {self._processes - 1} more" if self._processes > 1 else "")]
+        parts += [text.duration(max(0, self.snapshot.time_ns - recording.start_ns))]
+        parts += ["estimates"] * bool(recording.sample_bytes or min(self.snapshot.coverage.values(), default=1) < 1)
+        return ", ".join([*parts, text.counted(self._lost, "lost event")])
+
+    def totals(self) -> str:
+        return ", ".join(f"{text.size(size)} on {name}" for name, size in self.live.most_common()) or "0 B"
+
+    def rows(self, by: str, order: str, containing: str = "") -> list[Row]:
+        sites, found = self.snapshot.sites, defaultdict[str, Row](lambda: Row(""))
+        for place, level in self.snapshot.levels.items():
+            ops = self._definitions.stacks[place.stack].ops
+            name = site_text(sites, place.stack) if by == "site" else ops[0] if ops else "[no op]"
+            name = text.clean(name + (f" on {device_name(place.device)}" if len(self.live) > 1 else ""))
+            if containing.lower() in name.lower():
+                found[name].name = name
+                found[name].level.add(level)
+                found[name].stacks[place.stack] += level.live_bytes * 1000 + level.allocated_bytes // 1000
+        return sorted(found.values(), key=lambda row: (-getattr(row.level, ORDERS[order]), -row.level.allocated_bytes))
+
+    def stack_lines(self, row: Row) -> Iterator[str]:
+        if ops := text.chain(self._definitions.stacks[row.stack]):
+            yield from (f"in {ops}", "")
+        for frame in self.snapshot.sites.frames(row.stack):
+            yield text.place(frame)
+            yield from [f"    {frame.source}"] if frame.source else ()
+
+    def json(self, by: str, order: str) -> Json:
+        rows = [
+            (frame_json(self.snapshot.sites.frame(row.stack)) if by == "site" else {"name": row.name})
+            | {"live_bytes": row.level.live_bytes, "live_blocks": row.level.live_blocks}
+            | {
+                "bytes_per_second": round(row.level.growth),
+                "allocated_bytes_per_second": round(row.level.allocation_rate),
+            }
+            for row in self.rows(by, order)
+        ]
+        totals = {"time_ns": self.snapshot.time_ns, "live_bytes": self.live, "resident_bytes": self.resident}
+        return {**totals, "lost_events": self._lost, "rows": rows}
+
+    def lines(self, by: str, order: str, limit: int) -> Iterator[str]:
+        yield f"# {self.heading()}: tensors {self.totals()}; RSS {text.size(self.resident)}"
+        rows = [[*row.numbers(), row.name] for row in self.rows(by, order)[:limit]]
+        yield from (*text.table([*TITLES, by.title()], rows, len(TITLES)), "")

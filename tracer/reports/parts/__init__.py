@@ -1,0 +1,1 @@
+"""The pieces of text and JSON that several reports share."""

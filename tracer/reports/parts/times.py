@@ -1,0 +1,95 @@
+"""The parts of `report` about time: ops as probed, and clock samples."""
+
+from collections.abc import Iterator
+
+from tracer.analysis.memory.usage import find_op_times
+from tracer.analysis.replay.view import View
+from tracer.analysis.time.profile import Hotspot, find_profile
+from tracer.model.definitions import Frame
+from tracer.reports.parts import text
+from tracer.reports.parts.callers import caller_tree
+from tracer.reports.parts.header import Json, frame_json
+from tracer.reports.parts.keys import signature_json, signature_text
+
+
+class OpTimes:
+    def __init__(self, view: View, by_shape: bool, limit: int) -> None:
+        self._limit = limit
+        self._by_shape = by_shape
+        self._ops = find_op_times(view, by_shape)
+
+    def json(self) -> list[Json]:
+        return [
+            {"name": name, **(signature_json(signature) if self._by_shape else {}), **sums}
+            for name, signature, sums in self._ops
+        ]
+
+    def lines(self) -> Iterator[str]:
+        overall = sum(sums["self_ns"] for _, _, sums in self._ops)
+        rows = [
+            [
+                text.share(s["self_ns"], overall),
+                *map(text.duration, (s["self_ns"], s["total_ns"])),
+                f"{s['calls']:,}",
+                f"{name}  {signature_text(signature)}" if self._by_shape else name,
+            ]
+            for name, signature, s in self._ops[: self._limit]
+        ]
+        yield from text.table(["Share", "Self", "Total", "Calls", "Op"], rows, 4)
+        yield from text.more(len(self._ops) - self._limit)
+
+
+class CpuTimes:
+    def __init__(self, view: View, callers: bool, limit: int) -> None:
+        self._sites = view.sites
+        self._callers = callers
+        self._limit = limit
+        self._hertz = view.definitions.recording.cpu_hertz
+        self._profile = find_profile(view)
+
+    def _time(self, samples: int) -> int:
+        return samples * 10**9 // self._hertz
+
+    def _row_json(self, spot: Hotspot, kind: str) -> Json:
+        own = spot.own.total()
+        row = frame_json(spot.key) if isinstance(spot.key, Frame) else frame_json(None) | {"name": spot.key}
+        row |= {"samples": own, "share": own / self._profile.samples}
+        row |= {"self_ns": self._time(own), "total_ns": self._time(spot.total)}
+        if self._callers:
+            row["callers"] = caller_tree(self._sites, spot.own, kind != "line").json("samples")
+        return row
+
+    def json(self) -> Json:
+        tables = {
+            f"{kind}s": [self._row_json(spot, kind) for spot in spots] for kind, spots in self._profile.by.items()
+        }
+        return {"samples": self._profile.samples, "hertz": self._hertz, **tables}
+
+    def lines(self) -> Iterator[str]:
+        samples = self._profile.samples
+        time = text.duration(self._time(samples))
+        yield f"# {text.counted(samples, 'sample')} at {self._hertz} Hz: {time} of CPU time"
+        for kind, spots in self._profile.by.items():
+            shown = [spot for spot in spots[: self._limit] if spot.own or kind != "function"]
+            rows = [
+                [
+                    text.share(spot.own.total(), samples),
+                    text.share(spot.total, samples),
+                    text.duration(self._time(spot.own.total())),
+                    self._name(spot, kind),
+                ]
+                for spot in shown
+            ]
+            titles, *lines = text.table(["Self", "Total", "Time", kind.title()], rows, 3)
+            yield from ("", titles)
+            for spot, line in zip(shown, lines, strict=True):
+                yield line
+                if self._callers:
+                    yield from caller_tree(self._sites, spot.own, kind != "line").lines(spot.own.total())
+            yield from text.more(len(spots) - len(shown))
+
+    @staticmethod
+    def _name(spot: Hotspot, kind: str) -> str:
+        if isinstance(spot.key, Frame):
+            return text.place(spot.key)
+        return str(spot.key or ("[no op]" if kind == "op" else text.place(None)))

@@ -1,0 +1,1 @@
+"""Encodes and decodes the parts of a trace file, as docs/format.md describes them."""

@@ -1,0 +1,92 @@
+"""Tables as columns that compress well: differences in place of times, and bytes grouped by position."""
+
+import json
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.model.tables import LAYOUTS, OPEN, Table
+from tracer.store.format.sections import MAX_RAW_BYTES, Damaged, Payload
+
+_LENGTH = struct.Struct("<I")
+_STEPS = "steps"
+_DEFAULTS = {"weight": 1}  # For any other column it is 0.
+# A column is stored as the steps between its rows, or as its distance from an earlier column.
+_CODINGS = {
+    ("allocations", "id"): _STEPS,
+    ("allocations", "alloc_ns"): _STEPS,
+    ("allocations", "end_ns"): "alloc_ns",
+    ("endings", "id"): _STEPS,
+    ("tensors", "id"): _STEPS,
+    ("tensors", "alloc_ns"): _STEPS,
+    ("tensors", "end_ns"): "alloc_ns",
+    ("marks", "id"): _STEPS,
+    ("ops", "end_ns"): _STEPS,
+    ("ops", "start_ns"): "end_ns",
+    ("older_frees", "time_ns"): _STEPS,
+    ("samples", "time_ns"): _STEPS,
+}
+
+
+def encode(tables: Mapping[str, Table]) -> bytes:
+    """A column that has only its default is left out. Small tables come first, where they are cheap to reach."""
+    index, parts = [], []
+    for name, table in sorted(tables.items(), key=lambda item: item[1].nbytes):
+        columns = []
+        for column in table.dtype.names or ():
+            values, coding = table[column], _CODINGS.get((name, column))
+            if (values == _DEFAULTS.get(column, 0)).all():
+                continue
+            if coding == _STEPS:
+                values = np.diff(values, prepend=0)
+            elif coding:
+                values = np.where(values == OPEN, OPEN, values - table[coding])
+            columns.append([column, values.itemsize, coding])
+            parts.append(np.ascontiguousarray(values).view(np.uint8).reshape(len(table), -1).T.tobytes())
+        if len(table):
+            index.append([name, len(table), columns])
+    text = json.dumps(index, separators=(",", ":")).encode()
+    return b"".join([_LENGTH.pack(len(text)), text, *parts])
+
+
+def _numbers(raw: bytes, rows: int, kind: np.dtype[Any]) -> NDArray[Any]:
+    """From bytes grouped by position. Most of the high ones are all zero."""
+    planes = np.frombuffer(raw, np.uint8).reshape(kind.itemsize, rows)
+    values = np.zeros((rows, kind.itemsize), np.uint8)
+    for position in np.flatnonzero(planes.max(axis=1)).tolist():
+        values[:, position] = planes[position]
+    return values.view(kind).reshape(rows)
+
+
+def decode(payload: Payload, wanted: frozenset[str] | None = None) -> dict[str, Table]:
+    """Tables and columns that this version does not know are skipped."""
+    try:
+        (length,) = _LENGTH.unpack(payload.read(0, _LENGTH.size))
+        at, tables = _LENGTH.size + length, {}
+        for name, rows, columns in json.loads(payload.read(_LENGTH.size, length)):
+            if not 0 < rows <= min(payload.size, MAX_RAW_BYTES // 32):
+                raise ValueError("impossible number of rows")
+            table, decoded = None, dict[str, NDArray[Any]]()
+            if name in LAYOUTS and (wanted is None or name in wanted):
+                table = tables[name] = np.zeros(rows, LAYOUTS[name])
+                for column in _DEFAULTS.keys() & set(table.dtype.names or ()):
+                    table[column] = _DEFAULTS[column]
+            for column, width, coding in columns:
+                start, at = at, at + rows * width
+                if not start < at <= payload.size:
+                    raise ValueError("a column does not fit")
+                if table is None or column not in (table.dtype.names or ()):
+                    continue
+                values = _numbers(payload.read(start, at - start), rows, table.dtype[column])
+                if coding == _STEPS:
+                    values = np.cumsum(values)
+                elif coding:
+                    origins = decoded[coding] if coding in decoded else table[coding]
+                    values = np.where(values == OPEN, OPEN, values + origins)
+                table[column] = decoded[column] = values
+        return tables
+    except (ValueError, TypeError, IndexError, OverflowError, RecursionError, struct.error) as error:
+        raise Damaged(f"a table is malformed ({error})") from None

@@ -1,0 +1,1 @@
+"""Reads several files as one trace."""

@@ -1,0 +1,79 @@
+"""From the names of files, folders and patterns to one trace."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from tracer.model.errors import Failure
+from tracer.store.reader import Trace
+from tracer.store.sets.merged import Merged
+from tracer.store.sets.rotation import Rotation
+
+Path = str | os.PathLike[str]
+_PATTERN = "*.data"
+
+
+def _expand(name: str) -> Iterator[str]:
+    if os.path.isdir(name):
+        if not os.access(name, os.R_OK | os.X_OK):
+            raise Failure(f"cannot read the folder {name}", "Traces are private to the user who recorded them.")
+        if not (found := glob.glob(os.path.join(glob.escape(name), _PATTERN))):
+            raise Failure(f"{name} is not a regular file, nor a folder of {_PATTERN} files", "Name a trace with -i.")
+        yield from sorted(found)
+    elif os.path.lexists(name) or glob.escape(name) == name:
+        yield name
+    else:
+        files = []
+        for match in sorted(glob.glob(name, recursive=True)):
+            is_folder = os.path.isdir(match)
+            files += sorted(glob.glob(os.path.join(glob.escape(match), _PATTERN))) if is_folder else [match]
+        if not files:
+            raise Failure(f"no trace matches {name}", "Name a file, a folder or a pattern with -i.")
+        yield from files
+
+
+def _open_each(names: list[str], left_out: list[Failure], progress: Callable[[float], None]) -> Iterator[Trace]:
+    """One bad file in a folder, or one that an agent has just removed, does not hide the others."""
+    paths = {os.path.realpath(path): path for name in names for path in _expand(name)}
+    for number, path in enumerate(paths.values()):
+        progress(number / len(paths))
+        try:
+            yield Trace(path)
+        except Failure as failure:
+            if path in names:
+                raise
+            left_out.append(failure)
+
+
+def _missing(rotation: Rotation) -> Iterator[str]:
+    if gaps := list(rotation.gaps()):
+        seconds = sum(file.start_ns - start_ns for start_ns, file in gaps) / 1e9
+        places = f"before {gaps[0][1].path}" + (f" and {len(gaps) - 1:,} more" if gaps[1:] else "")
+        yield f"{seconds:,.2f} s are in no file ({places}): totals are too low, and blocks that went then are unknown"
+
+
+def open_traces(paths: Path | Iterable[Path], progress: Callable[[float], None] = lambda _: None) -> Trace:
+    """Files, folders of *.data files and glob patterns, as one trace in which no file's events count twice."""
+    names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    recordings: dict[tuple[str, int], Rotation] = {}
+    files, left_out = [], list[Failure]()
+    with contextlib.ExitStack() as opened:
+        for file in _open_each(names, left_out, progress):
+            files.append(opened.enter_context(file))
+            key = file.definitions.recording.host, file.definitions.recording.start_ns
+            if key in recordings:
+                recordings[key].add(file)
+            else:
+                recordings[key] = Rotation(file)
+        if not files:
+            raise left_out[0] if left_out else Failure("no trace was named", "Name a file, a folder or a pattern.")
+        for rotation in recordings.values():
+            rotation.definitions.recording.warnings += _missing(rotation)
+        first, *others = recordings.values()
+        trace = Merged([first, *others]) if others else first if len(files) > 1 else files[0]
+        if len(files) > 1:
+            trace.path = f"{names[0]} ({len(files):,} files)" if len(names) == 1 else f"{len(files):,} files"
+        trace.definitions.recording.warnings += [f"a file is left out: {failure.cause}" for failure in left_out]
+        opened.pop_all()
+    return trace

@@ -1,0 +1,1 @@
+"""Finds probe sites in libraries by disassembly."""

@@ -1,0 +1,25 @@
+"""What a process is to its job."""
+
+import re
+
+from tracer.target.process.live import LiveProcess
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_LAUNCHER = re.compile(r"\S+( -\S+)* (\S*/)?(torchrun|torch\.distributed\.(run|launch)|deepspeed|accelerate)( |$)")
+_WORKER_NAME = "pt_data_worker"
+
+
+def rank_of(process: LiveProcess) -> int | None:
+    rank = process.variable(*_RANK_VARIABLES)
+    return int(rank) if rank and re.fullmatch(r"[0-9]{1,9}", rank) else None
+
+
+def role_of(process: LiveProcess, rank: int | None, parent_role: str | None) -> str:
+    """A DataLoader's worker that has not named itself yet is known later, by its stacks."""
+    if process.text("comm").strip() == _WORKER_NAME:
+        return "worker"
+    if _LAUNCHER.match(process.command):
+        return "launcher"
+    if parent_role not in (None, "launcher"):
+        return "child"
+    return "main" if rank is None else "rank"

@@ -1,0 +1,104 @@
+"""A copy of the parts of a process's memory that have been asked for, read many words at a time."""
+
+import mmap
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.model.tables import Integers
+from tracer.target.process.pages import Pages
+
+_SHIFT = 14
+_BLOCK_BYTES = 1 << _SHIFT
+_BLOCK_WORDS = _BLOCK_BYTES // 8
+_ZEROS = bytes(_BLOCK_BYTES)
+_MAP_NORESERVE = 0x4000
+_MAX_BYTES = 8 << 30
+_HIGHEST_ADDRESS = 1 << 56
+
+
+class Snapshot(dict[int, int]):
+    """From a block's number to its place in the copy. Place 0 is zeros, for what is not there."""
+
+    def __init__(self, pages: Pages) -> None:
+        super().__init__()
+        self.pages = pages
+        self.is_full = False
+        self._used = 1
+        self._bytes = mmap.mmap(-1, _MAX_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self._array = np.frombuffer(self._bytes, np.int64)
+        self._words = memoryview(self._bytes).cast("q")
+
+    def __missing__(self, block: int) -> int:
+        start = block << _SHIFT
+        self.is_full = self._used * _BLOCK_BYTES == _MAX_BYTES
+        if not 0 < start < _HIGHEST_ADDRESS or self.is_full:
+            return 0
+        data = self.pages.read(start, _BLOCK_BYTES)
+        self[block] = self._used if data != _ZEROS else 0
+        if self[block]:
+            self._bytes[self._used << _SHIFT : (self._used + 1) << _SHIFT] = data
+            self._used += 1
+        return self[block]
+
+    def forget(self, address: int, size: int) -> None:
+        """The next read of these bytes copies them anew."""
+        for block in range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1):
+            self.pop(block, None)
+
+    def word(self, address: int) -> int:
+        """Signed, and of the aligned word that has the address."""
+        return self._words[(self[address >> _SHIFT] << _SHIFT | address & _BLOCK_BYTES - 1) >> 3]
+
+    def follow_ring(self, head: int, link: int, opposite: int, found: "array[int]", most: int) -> bool:
+        """Appends the nodes of a doubly linked list whose pointers have two flags, and tells whether it closed."""
+        words, previous, current, block, base = self._words, head, self.word(head + link) & ~3, -1, 0
+        link, opposite = link >> 3, opposite >> 3
+        for _ in range(most - len(found)):
+            if current == head:
+                break
+            # Most lie in the block of the one before.
+            if current >> _SHIFT != block:
+                block = current >> _SHIFT
+                base = (self[block] - block) * _BLOCK_WORDS
+            at = base + (current >> 3)
+            straddles = current & _BLOCK_BYTES - 1 >= _BLOCK_BYTES - 8
+            pair = (self.word(current), self.word(current + 8)) if straddles else (words[at], words[at + 1])
+            if pair[opposite] & ~3 != previous:
+                break
+            found.append(current)
+            previous, current = current, pair[link] & ~3
+        return current == head
+
+    def read(self, address: int, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            at = address + len(data)
+            start = self[at >> _SHIFT] << _SHIFT
+            data += self._bytes[start + at % _BLOCK_BYTES : start + _BLOCK_BYTES][: size - len(data)]
+        return data
+
+    def number(self, address: int, size: int) -> int:
+        return int.from_bytes(self.read(address, size), "little", signed=True)
+
+    def text(self, address: int, limit: int = 200) -> str:
+        return self.read(address, limit).partition(b"\0")[0].decode(errors="replace")
+
+    def words(self, addresses: Integers) -> Integers:
+        blocks = addresses >> _SHIFT
+        starts = np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
+        places = np.fromiter(map(self.__getitem__, blocks[starts].tolist()), np.int64, len(starts))
+        places = np.repeat(places, np.diff(starts, append=len(blocks)))
+        return self._array[places * _BLOCK_WORDS + (addresses % _BLOCK_BYTES >> 3)]
+
+    def bytes_at(self, addresses: Integers) -> Integers:
+        return self.words(addresses) >> addresses % 8 * 8 & 255
+
+
+def could_be_pointer(value: int) -> bool:
+    return 0xFFFF < value < _HIGHEST_ADDRESS and value & 7 == 0
+
+
+def could_be_pointers(values: Integers) -> NDArray[np.bool_]:
+    return (values > 0xFFFF) & (values < _HIGHEST_ADDRESS) & (values & 7 == 0)

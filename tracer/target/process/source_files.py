@@ -1,0 +1,56 @@
+"""Whose code a Python file is, and what a line of it says."""
+
+import contextlib
+import functools
+import os
+import re
+import stat
+import time
+
+from tracer.model.definitions import Origin
+from tracer.target.process.live import LiveProcess
+
+_MAX_FILE_BYTES = 4 << 20
+_MAX_LINE = 200
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/]*)", re.DOTALL)
+# Inductor names each file that it writes by a hash of its content.
+_GENERATED = re.compile(r"<eval_with_key>|.*/[a-z0-9]{2}/c[a-z0-9]{51}\.py$", re.DOTALL)
+_STDLIB = re.compile(r"<frozen |.*/lib(?:64)?/python3\.?\d+t?(?:/|\.zip)", re.DOTALL)
+
+
+def origin_of(file: str, torch_folder: str | None) -> Origin:
+    if _GENERATED.match(file):
+        return Origin.GENERATED
+    if torch_folder and file.startswith(f"{torch_folder}/"):
+        return Origin.TORCH
+    if installed := _INSTALLED.match(file):
+        return Origin.TORCH if installed[1] in ("torch", "functorch") else Origin.PACKAGE
+    return Origin.STDLIB if _STDLIB.match(file) else Origin.USER
+
+
+class Sources:
+    """Reads a process's source files as that process sees them, even after it has exited."""
+
+    def __init__(self, process: LiveProcess) -> None:
+        self._process = process
+        self._user = int((process.status("Uid") or ["-1"])[0])
+        self._started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_seconds
+        self._lines = functools.lru_cache(16)(self._read)
+
+    def line(self, file: str, number: int) -> str | None:
+        lines = self._lines(file)
+        return lines[number - 1].decode(errors="replace").strip()[:_MAX_LINE] if 0 < number <= len(lines) else None
+
+    def _read(self, file: str) -> list[bytes]:
+        with contextlib.suppress(OSError, ValueError), self._process.find(file) as path:
+            if self._may_quote(file, path):
+                with open(path, "rb") as source:
+                    return source.read(_MAX_FILE_BYTES).splitlines()
+        return []
+
+    def _may_quote(self, file: str, path: str) -> bool:
+        """Only Python source that the target could read, and that is still what it loaded."""
+        status = os.stat(path)
+        readable = self._user in (0, status.st_uid) or bool(status.st_mode & stat.S_IROTH)
+        is_source = stat.S_ISREG(status.st_mode) and os.readlink(path).endswith(".py")
+        return readable and is_source and (status.st_mtime <= self._started + 1 or bool(_GENERATED.match(file)))

@@ -1,0 +1,158 @@
+"""What a tensor keeps alive through C++: its gradient, its base, and its graph with what that saved.
+
+These structs change with every release, so their words are told apart by what they point to.
+"""
+
+import contextlib
+import functools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from symbolizer.memory import Unreadable
+from tracer.target.process.snapshot import Snapshot
+from tracer.target.pytorch.census import Inventory
+from tracer.target.pytorch.layout import TensorObject
+
+MAX_NODES = 1_000_000
+_NODE = "N5torch8autograd4NodeE"
+_META_WORDS = 8  # The gradient and its function are among an AutogradMeta's first words.
+_VIEW_WORDS = 40
+_EDGE_WORDS = 24  # A node's edges and hooks are among its first words.
+_MAX_NODE_BYTES = 2048
+_MAX_VECTOR_BYTES = 1 << 20
+
+
+def _is_pointer(word: int) -> bool:
+    return 0xFFFF < word < 1 << 56 and not word & 7
+
+
+@dataclass
+class Meta:
+    gradient: int = 0
+    function: int = 0
+    base: int = 0
+
+
+@dataclass
+class Walked:
+    nodes: int = 0
+    tensors: list[int] = field(default_factory=list)
+    # Words that may be Python objects: a custom function's context, hooks, and what hooks packed.
+    python: list[int] = field(default_factory=list)
+
+
+class Autograd:
+    def __init__(self, memory: Snapshot, inventory: Inventory) -> None:
+        self._memory = memory
+        self._inventory = inventory
+        self._seen: set[int] = set()
+        self._lineage = functools.lru_cache(1 << 16)(self._read_lineage)
+        self.is_cut_short = False
+
+    def _words(self, address: int, count: int) -> tuple[int, ...]:
+        """The heap as it is now, since a graph may grow with every step. Files come from the snapshot."""
+        mapping = self._memory.pages.mapping_at(address)
+        if mapping is None or not mapping.file[1]:
+            with contextlib.suppress(Unreadable):
+                return struct.unpack(f"{count}Q", self._memory.pages.process.read(address, 8 * count))
+        return struct.unpack(f"{count}Q", self._memory.read(address, 8 * count))
+
+    def _read_lineage(self, vtable: int) -> tuple[str, ...]:
+        """The mangled names of a class and of its first bases, from its RTTI."""
+        mapping = self._memory.pages.mapping_at(vtable)
+        names: list[str] = []
+        info = self._memory.word(vtable - 8) if mapping and mapping.file[1] else 0
+        while len(names) < 8 and (name := self._memory.text(self._memory.word(info + 8)).lstrip("*")).startswith("N"):
+            names.append(name)
+            # With one base its info follows the name; with several, a word of flags comes first.
+            info = self._memory.word(info + 16) if self._memory.word(info + 16) >> 40 else self._memory.word(info + 24)
+        return tuple(names)
+
+    def _class_of(self, address: int) -> tuple[str, ...]:
+        return self._lineage(self._words(address, 1)[0]) if _is_pointer(address) else ()
+
+    def _name_of(self, address: int) -> str:
+        """Empty if it has been freed meanwhile."""
+        return "".join(self._class_of(address)[:1])
+
+    def is_node(self, address: int) -> bool:
+        return _NODE in self._class_of(address)
+
+    def _is_tensor(self, address: int) -> bool:
+        return _is_pointer(address) and self._words(address, 1)[0] in self._inventory.layout.tensor_vtables
+
+    def tensor_at(self, address: int) -> TensorObject | None:
+        found = self._is_tensor(address)
+        return self._inventory.layout.read_tensor(self._memory.pages.process.read, address) if found else None
+
+    def meta(self, tensor: TensorObject) -> Meta:
+        meta = Meta()
+        if not tensor.autograd:
+            return meta
+        words = self._words(tensor.autograd, _META_WORDS)
+        # The words before these are the text of a name.
+        for word in words[5:] if words[1:2] == (tensor.autograd + 24,) else words[2:]:
+            if self._is_tensor(word):
+                meta.gradient = meta.gradient or word
+            # A leaf's accumulator follows the function, and is held only weakly.
+            elif self.is_node(word) and "AccumulateGrad" not in self._name_of(word):
+                meta.function = meta.function or word
+        if "ViewMeta" in self._name_of(tensor.autograd):
+            later = self._words(tensor.autograd, _VIEW_WORDS)[_META_WORDS:]
+            bases = filter(None, map(self.tensor_at, later))
+            meta.base = next((base.address for base in bases if base.storage == tensor.storage and base != tensor), 0)
+        return meta
+
+    @functools.cached_property
+    def _base_words(self) -> int:
+        """The size of Node itself, whose unused space holds stale pointers. An accumulator's leaf comes next."""
+        for tensor in self._inventory.tensors.values():
+            for word in self._words(tensor.autograd, _META_WORDS + 2) if tensor.autograd else ():
+                if "AccumulateGrad" in self._name_of(word):
+                    places = [at for at, each in enumerate(self._extent(word)) if each == tensor.address]
+                    if places:
+                        return places[-1]
+        return _EDGE_WORDS
+
+    def _extent(self, node: int) -> tuple[int, ...]:
+        """By glibc's header if it has one, or else up to the next node."""
+        header = self._words(node - 8, 1)[0] & ~7
+        if 8 * _EDGE_WORDS < header <= _MAX_NODE_BYTES:
+            return self._words(node, header // 8 - 1)
+        words = self._words(node, _MAX_NODE_BYTES // 16)
+        return words[: next((at for at in range(2, len(words), 2) if _NODE in self._lineage(words[at])), len(words))]
+
+    def with_vectors(self, words: tuple[int, ...]) -> Iterator[int]:
+        """The words, and the contents of any three that look like a std::vector."""
+        yield from words
+        for begin, end, capacity in zip(words, words[1:], words[2:], strict=False):
+            if 0xFFFF < begin < end <= capacity < begin + _MAX_VECTOR_BYTES and not (begin | end | capacity) & 7:
+                yield from self._words(begin, (end - begin) // 8)
+
+    def saved_in(self, words: Iterator[int], walked: Walked) -> None:
+        for word in words:
+            if self._is_tensor(word):
+                walked.tensors.append(word)
+            elif "Py" in (name := self._name_of(word)) and "Hook" in name:
+                walked.python += self._words(word + 8, 3)
+
+    def walk(self, root: int) -> Walked:
+        """Each node counts for the first root that reaches it."""
+        walked, work = Walked(), [root]
+        while work:
+            if (node := work.pop()) in self._seen:
+                continue
+            if len(self._seen) >= MAX_NODES:
+                self.is_cut_short = True
+                break
+            self._seen.add(node)
+            walked.nodes += 1
+            words = self._extent(node)
+            contents = list(self.with_vectors(words[:_EDGE_WORDS]))[_EDGE_WORDS:]
+            work += filter(self.is_node, contents)
+            self.saved_in(iter(contents), walked)
+            self.saved_in(self.with_vectors(words[self._base_words :]), walked)
+            if "PyNode" in self._name_of(node):
+                walked.python += words
+        return walked

@@ -1,0 +1,187 @@
+"""c10::StorageImpl and c10::TensorImpl, whose offsets are worked out from the objects of each process."""
+
+import contextlib
+import math
+import os
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symbolizer.elf import BadElf
+from symbolizer.memory import Read, Unreadable
+from tracer.model.devices import CPU
+from tracer.target.process.live import LiveProcess, Mapping, load_bias
+from tracer.target.process.pages import Pages
+
+# Enough for every field that is read, and within the smallest known size of each struct.
+STORAGE_WORDS, TENSOR_WORDS = 9, 24
+_INLINE_DIMENSIONS = 5
+_MAX_DIMENSIONS = 64
+_MAX_REFERENCES = 1 << 28
+_DEVICE_TYPES = 21
+_META = 14
+_MOST_FILES = 10_000
+# c10::ScalarType, whose numbers never change as they are in saved files, with each one's bytes.
+_FIRST_DTYPES = """uint8:1 int8:1 int16:2 int32:4 int64:8 float16:2 float32:4 float64:8 complex32:4 complex64:8
+complex128:16 bool:1 qint8:1 quint8:1 qint32:4 bfloat16:2 quint4x2:1 quint2x4:1 bits1x8:1 bits2x4:1 bits4x2:1 bits8:1
+bits16:2 float8_e5m2:1 float8_e4m3fn:1 float8_e5m2fnuz:1 float8_e4m3fnuz:1 uint16:2 uint32:4 uint64:8"""
+DTYPES = [(name, int(size)) for name, size in (each.split(":") for each in _FIRST_DTYPES.split())]
+DTYPES += [(f"{sign}int{bits}", 1) for sign in ("u", "") for bits in range(1, 8)]
+DTYPES += [("float8_e8m0fnu", 1), ("float4_e2m1fn_x2", 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class StorageObject:
+    address: int
+    data: int
+    bytes: int
+    device: int
+    deleter: int
+    context: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorObject:
+    address: int
+    storage: int
+    autograd: int
+    python: int
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    bytes: int  # Of its own elements, which for a view are fewer than its storage's.
+
+
+# By a file's identity: its vtables, as names and distances from its first byte.
+_vtables: dict[tuple[int, ...], list[tuple[str, int]]] = {}
+
+
+def _vtables_in(process: LiveProcess, mapping: Mapping) -> list[tuple[str, int]]:
+    """Opening a hundred libraries takes longer than scanning a small heap, and an agent meets the same ones again."""
+    facts = os.stat(process.mapped_path(mapping))
+    key = facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns
+    if key not in _vtables:
+        if len(_vtables) > _MOST_FILES:
+            _vtables.clear()
+        with process.open_file(mapping) as elf:
+            found = elf.find_symbols(rb"_ZTVN(?:3c1011StorageImpl|\w{0,60}TensorImpl)E")
+            _vtables[key] = [(each.name, load_bias(elf, mapping) - mapping.start + each.address) for each in found]
+    return _vtables[key]
+
+
+def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
+    """What the first word of a storage is, and of a tensor of any subclass."""
+    storages: set[int] = set()
+    tensors: set[int] = set()
+    # A library that Python loaded, such as libtorch_python, may use a vtable of its own.
+    with_code = {mapping.file for mapping in pages.mappings if "x" in mapping.permissions and mapping.file[1]}
+    for mapping in pages.mappings:
+        if mapping.offset == 0 and mapping.file in with_code:
+            with contextlib.suppress(OSError, BadElf):
+                for name, distance in _vtables_in(pages.process, mapping):
+                    (storages if "Storage" in name else tensors).add(mapping.start + distance + 16)
+    return storages, tensors
+
+
+def is_referenced(counts: Any) -> Any:
+    """Of an object's second word, or of many. A freed object may be as it was, but for a count of zero."""
+    return (counts & 0xFFFFFFFF != 0) & (counts & 0xFFFFFFFF < _MAX_REFERENCES)
+
+
+@dataclass
+class TensorLayout:
+    storage_vtables: set[int]
+    tensor_vtables: set[int]
+    first: int = 2  # In words: the first field after the counts of references.
+    sizes: int | None = None  # In words: the number of dimensions, which the sizes follow.
+
+    def discover(self, pages: Pages, storages: Sequence[Sequence[int]], tensors: Sequence[Sequence[int]]) -> bool:
+        """False if the objects do not look as any known PyTorch makes them."""
+        owning = [words for words in storages[:1000] if words[2] or words[3]]
+        if owning:
+            # A DataPtr is the data, then its deleter, which is code.
+            votes = pages.is_code(np.array(owning, np.uint64).ravel()).reshape(len(owning), -1).sum(axis=0)
+            self.first = 2 if votes[3] >= votes[4] else 3
+            if not votes[self.first + 1]:
+                return False
+        # The sizes must multiply to the number of elements. Zeros and ones would agree by chance.
+        agreeing = Counter(
+            at
+            for words in tensors[:1000]
+            for at in range(self.first + 4, TENSOR_WORDS - 13)
+            if words[at] <= _INLINE_DIMENSIONS and math.prod(words[at + 1 :][: words[at]]) == words[at + 12] > 0
+            for _ in range(1 if words[at + 12] == 1 else 10)
+        )
+        self.sizes = agreeing.most_common(1)[0][0] if agreeing else None
+        return True
+
+    def storage(self, address: int, words: Sequence[int]) -> StorageObject | None:
+        """None for one that owns no bytes, or is no storage."""
+        data, deleter, context, device, size = words[self.first : self.first + 5]
+        kind = device & 0xFF
+        sound = words[0] in self.storage_vtables and is_referenced(words[1]) and kind < _DEVICE_TYPES
+        if not (sound and data and 0 < size < 1 << 50 and kind != _META):
+            return None
+        return StorageObject(address, data, size, CPU if kind == CPU else device & 0xFFFF, deleter, context)
+
+    def tensor(self, address: int, words: Sequence[int], read: Read) -> TensorObject | None:
+        if words[0] not in self.tensor_vtables or not is_referenced(words[1]):
+            return None
+        shape, dtype, size, python = None, None, 0, 0
+        if (at := self.sizes) is not None:
+            sizes, index, python = words[at + 1 :][: words[at]], words[at + 13] & 0xFFFF, words[at - 1] & ~7
+            if _INLINE_DIMENSIONS < words[at] <= _MAX_DIMENSIONS:
+                with contextlib.suppress(Unreadable):
+                    sizes = struct.unpack(f"{words[at]}Q", read(words[at + 1], 8 * words[at]))
+            if len(sizes) == words[at] and math.prod(sizes) == words[at + 12]:
+                shape = tuple(sizes)
+                dtype, width = DTYPES[index] if index < len(DTYPES) else (None, 0)
+                size = width * words[at + 12]
+        return TensorObject(address, words[self.first], words[self.first + 1], python, shape, dtype, size)
+
+    def read_storage(self, read: Read, address: int) -> StorageObject | None:
+        with contextlib.suppress(Unreadable):
+            return self.storage(address, struct.unpack(f"{STORAGE_WORDS}Q", read(address, 8 * STORAGE_WORDS)))
+        return None
+
+    def read_tensor(self, read: Read, address: int) -> TensorObject | None:
+        with contextlib.suppress(Unreadable):
+            return self.tensor(address, struct.unpack(f"{TENSOR_WORDS}Q", read(address, 8 * TENSOR_WORDS)), read)
+        return None
+
+
+def _fields(read: Read, address: int) -> tuple[int, ...]:
+    """The first two of a live tensor or storage, as first_field in tensors.c finds them; zeros for any other."""
+    with contextlib.suppress(Unreadable):
+        _, counts, *words = struct.unpack("5Q", read(address, 40))
+        if is_referenced(counts):
+            return tuple(words[0 < words[0] <= 0xFFFF :][:2])
+    return 0, 0
+
+
+def first_field(read: Read, address: int) -> int:
+    """A tensor's storage, or a storage's data."""
+    return _fields(read, address)[0]
+
+
+def data_of(read: Read, tensor: int) -> int:
+    return first_field(read, first_field(read, tensor))
+
+
+def gradient_of(read: Read, tensor: int) -> int:
+    """It follows a name, which is one word in the old C++ ABI."""
+    with contextlib.suppress(Unreadable):
+        meta = _fields(read, tensor)[1]
+        words: tuple[int, ...] = struct.unpack("6Q", read(meta, 48))
+        return words[5] if words[1] == meta + 24 else words[2]
+    return 0
+
+
+def wrapped_pointer(read: Read, address: int) -> int:
+    """The C++ object inside a Python tensor or storage; 0 if that has died, as it then keeps a stale pointer."""
+    references, _, first, second = struct.unpack("4Q", read(address, 32))
+    # Older wrappers have a flag ahead of the pointer.
+    return int(first if first >> 16 else second) if references else 0

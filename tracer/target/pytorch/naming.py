@@ -1,0 +1,125 @@
+"""Which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from symbolizer.memory import Unreadable
+from tracer.model.categories import Category
+from tracer.model.tables import Integers
+from tracer.target.objects.attributes import attributes_of, by_name, items_of
+from tracer.target.objects.graph import tracked_objects
+from tracer.target.objects.types import Form, Types
+from tracer.target.process.interpreter import UnknownPython, find_interpreter
+from tracer.target.process.pages import Pages
+from tracer.target.process.snapshot import Snapshot
+from tracer.target.pytorch.layout import gradient_of, wrapped_pointer
+
+_MAX_MODULES = 200_000
+_MAX_NAME = 400
+
+
+@dataclass
+class Names:
+    tensors: dict[int, tuple[str, Category]] = field(default_factory=dict)  # By the address of the TensorImpl.
+    modules: dict[int, str] = field(default_factory=dict)  # By the address of the Python object.
+
+
+def common_name(names: Sequence[str]) -> str:
+    """For a block that several tensors share, as those of a mapped checkpoint or a flat buffer do."""
+    if len(set(names)) == 1:
+        return names[0]
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    shared = [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
+    return ".".join([*shared, "*"]) if shared else f"[{len(set(names))} tensors]"
+
+
+def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
+    kinds = types.memory.words(objects + types.layout["PyObject.ob_type"])
+    lineages = {
+        address: {base.name for base in map(types.at, kind.bases) if base}
+        for address in np.unique(kinds).tolist()
+        if (kind := types.at(address))
+    }
+    return {
+        name: objects[np.isin(kinds, [kind for kind, names in lineages.items() if name in names])][
+            :_MAX_MODULES
+        ].tolist()
+        for name in ("Module", "Optimizer")
+    }
+
+
+class _Reader:
+    def __init__(self, types: Types) -> None:
+        self._types = types
+        self.names = Names()
+
+    def _tensor(self, address: int) -> int:
+        kind = self._types.of(address)
+        return wrapped_pointer(self._types.memory.read, address) if kind and kind.form is Form.TENSOR else 0
+
+    def _name(self, tensor: int, name: str, category: Category) -> None:
+        if tensor:
+            self.names.tensors.setdefault(tensor, (name[-_MAX_NAME:], category))
+
+    def _paths(self, children: dict[int, dict[str, int]]) -> Iterator[tuple[int, str]]:
+        """Each module with its path from a root. The largest model names what several share."""
+        inner = {child for own in children.values() for child in own.values()}
+        seen = set()
+        for root in sorted(children.keys() - inner, key=lambda module: -len(children[module])):
+            work = deque([(root, "")])
+            while work:
+                module, path = work.popleft()
+                if module in children and module not in seen:
+                    seen.add(module)
+                    yield module, path
+                    work += [(child, f"{path[-_MAX_NAME:]}{name}.") for name, child in children[module].items()]
+
+    def read_modules(self, modules: list[int]) -> None:
+        types = self._types
+        attributes = {module: own for module in modules if "_modules" in (own := attributes_of(types, module))}
+        children, parameters, buffers = (
+            {
+                module: by_name(types, items)
+                for module, items in zip(
+                    attributes, items_of(types, [own.get(name, 0) for own in attributes.values()]), strict=True
+                )
+            }
+            for name in ("_modules", "_parameters", "_buffers")
+        )
+        for module, path in self._paths(children):
+            kind = types.of(module)
+            self.names.modules[module] = path[:-1] or f"[{kind.name if kind else 'Module'}]"
+            for name, value in (parameters[module] | buffers[module]).items():
+                self._name(tensor := self._tensor(value), path + name, Category.PARAMETER)
+                gradient = gradient_of(types.memory.pages.process.read, tensor) if tensor else 0
+                self._name(gradient, f"{path}{name}.grad", Category.GRADIENT)
+
+    def read_optimizer(self, optimizer: int) -> None:
+        types = self._types
+        (states,) = items_of(types, [attributes_of(types, optimizer).get("state", 0)])
+        for (parameter, _), items in zip(states, items_of(types, [state for _, state in states]), strict=True):
+            owner, _ = self.names.tensors.get(self._tensor(parameter), ("[parameter]", None))
+            for name, value in by_name(types, items).items():
+                self._name(self._tensor(value), f"{owner}:{name}", Category.OPTIMIZER_STATE)
+
+
+def read_names(types: Types, objects: Integers) -> Names:
+    reader, instances = _Reader(types), _instances(types, objects)
+    reader.read_modules(instances["Module"])
+    for optimizer in instances["Optimizer"]:
+        reader.read_optimizer(optimizer)
+    return reader.names
+
+
+def find_names(pages: Pages) -> Names:
+    """None for a process with no Python that we know."""
+    with contextlib.suppress(UnknownPython, Unreadable):
+        if python := find_interpreter(pages.process, pages.mappings):
+            types = Types(Snapshot(pages), python)
+            return read_names(types, np.sort(tracked_objects(types)[0]))
+    return Names()
