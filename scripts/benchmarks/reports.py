@@ -9,9 +9,11 @@ import numpy as np
 from harness import COMMAND
 
 from tracer.capture.collector import BATCH_EVENTS
+from tracer.model.codes import Gauge, State
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
 from tracer.model.lifetimes import reopen
-from tracer.model.tables import ALLOCATION, ENDING, GAUGE, OPEN, Chunk, Gauge, State, empty, join, where
+from tracer.model.schema import ALLOCATION, ENDING, GAUGE, OPEN
+from tracer.model.tables import Chunk, empty, join, where
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 

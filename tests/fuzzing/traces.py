@@ -45,7 +45,7 @@ def unpacked(path):
 
 def packed(data):
     parts = (part for part in data.split(SEPARATOR) if len(part) >= _HEADER.size)
-    header = sections.FILE_HEADER.pack(sections.MAGIC, sections.VERSION)
+    header = sections.FILE_HEADER.pack(sections.MAGIC, 1)
     return header + b"".join(sections.pack(*_HEADER.unpack_from(part), part[_HEADER.size :]) for part in parts)
 
 

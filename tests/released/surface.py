@@ -12,8 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tensorsnoop
 from tracer.cli import agent_file, main
-from tracer.model import definitions, tables
+from tracer.model.codes import Domain, Evidence, Gauge, Outcome, Provider, State, WindowState
+from tracer.model.definitions import Origin
+from tracer.model.schema import LAYOUTS
 from tracer.store.format import sections
+from tracer.store.format.notes import FIELDS
 
 HERE = Path(__file__).parent
 TRACES = HERE / "traces"
@@ -59,24 +62,24 @@ def sql():
 
 def trace_format():
     yield f"magic: {sections.MAGIC!r}"
-    yield from (f"record {kind.name.lower()}: {kind.value}" for kind in sections.Kind)
-    for name, layout in tables.LAYOUTS.items():
+    yield from (f"section {kind.name.lower()}: {kind.value}" for kind in sections.Kind)
+    for name, layout in LAYOUTS.items():
         yield from (f"column {name}.{column}: {layout[column]}" for column in layout.names)
-    codes = {"state": tables.State, "source": tables.Source, "gauge": tables.Gauge, "outcome": tables.Outcome}
-    for column, members in (codes | {"stretch": tables.Stretch, "evidence": tables.Evidence}).items():
+    codes = {"state": State, "source": Provider, "gauge": Gauge, "outcome": Outcome, "domain": Domain}
+    for column, members in (codes | {"stretch": WindowState, "evidence": Evidence}).items():
         yield from (f"code {column}.{member.name.lower()}: {member.value}" for member in members)
-    yield from (f"code origin: {member.value}" for member in definitions.Origin)
-    for name in ("Recording", "Process", "Frame", "Stack", "Input", "Holding"):
-        kind = getattr(definitions, name)
-        for field in dataclasses.fields(kind):
-            yield _key_fact(kind, field.name, field)
+    yield from (f"code origin: {member.value}" for member in Origin)
+    for kind, names in FIELDS.items():
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        yield from (_key_fact(kind, key, fields[name]) for key, name in names.items())
 
 
 def _key_fact(kind, key, field):
     """A key that has its default is left out of a trace, so the default is part of the format."""
     hint = typing.get_type_hints(kind)[field.name]
+    spelled = inspect.formatannotation(hint).replace("Optional[int]", "int | None")
     default = "" if field.default is dataclasses.MISSING else f" = {field.default!r}"
-    return f"key {kind.__name__.lower()}.{key}: {inspect.formatannotation(hint)}{default}"
+    return f"key {kind.__name__.lower()}.{key}: {spelled}{default}"
 
 
 def metrics(text):

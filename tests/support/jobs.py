@@ -10,9 +10,11 @@ import numpy as np
 from click.testing import CliRunner
 
 from tracer.cli.main import tensorsnoop
+from tracer.model.codes import State, WindowState
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
 from tracer.model.errors import Failure
-from tracer.model.tables import ALLOCATION, ENDING, LAYOUTS, OPEN, Chunk, State, Stretch, project
+from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
+from tracer.model.tables import Chunk, project
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 
@@ -78,7 +80,9 @@ class Job:
         self.definitions.recording.budget = 0.01
         times = {"start_ns": [self.at(0), self.at(length)], "end_ns": [self.at(length), self.at(self.length)]}
         work = {"work_ns": [length * MS, (self.length - length) * MS], "seen_ns": [length * MS, 0]}
-        self.tables["windows"] = rows("windows", **times, **work, process=1, stretch=[Stretch.CLOSING, Stretch.RESTING])
+        self.tables["windows"] = rows(
+            "windows", **times, **work, process=1, stretch=[WindowState.CLOSING, WindowState.RESTING]
+        )
         return self
 
     def _allocations(self):

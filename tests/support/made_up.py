@@ -9,9 +9,10 @@ import numpy as np
 from click.testing import CliRunner
 
 from tracer.cli.main import tensorsnoop
-from tracer.model import tables
+from tracer.model.codes import Evidence, Gauge, Provider, State
 from tracer.model.definitions import Definitions, Frame, Holding, Input, Origin, Process, Recording, Signature, Stack
-from tracer.model.tables import OPEN, Chunk, Evidence, Gauge, Source, State
+from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
+from tracer.model.tables import Chunk, project
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 
@@ -45,7 +46,7 @@ def export(trace, form, path, *arguments):
 
 
 def rows_of(name, dicts):
-    rows = np.zeros(len(dicts), tables.LAYOUTS[name])
+    rows = np.zeros(len(dicts), LAYOUTS[name])
     for row, values in zip(rows, dicts, strict=True):
         for column, value in values.items():
             row[column] = value
@@ -76,7 +77,7 @@ def write(path, definitions, end_ns, chunks=7, **given):
             chunk = Chunk(before, now)
             for name, (rows, endings) in lifetimes.items():
                 born, ended = ((rows[column] > before) & (rows[column] <= now) for column in ("alloc_ns", "end_ns"))
-                chunk.tables |= {name: as_seen(rows[born]), endings: tables.project(rows[ended & ~born], tables.ENDING)}
+                chunk.tables |= {name: as_seen(rows[born]), endings: project(rows[ended & ~born], ENDING)}
             for name, rows in given.items():
                 times = rows[_TIMES[name]] if name in _TIMES else np.full(len(rows), end_ns)
                 chunk.tables[name] = rows[(times > before) & (times <= now)]
@@ -107,7 +108,7 @@ def _blocks(weight):
         thread = {"process": process, "tid": 99 + process}
         return {"alloc_ns": START + born_ms * MS, "bytes": size, "stack": stack, "weight": 1, **thread, **end, **more}
 
-    shared = {"source": Source.SHARED, "share": 9}
+    shared = {"source": Provider.SHARED, "share": 9}
     blocks = [
         block(0, None, 3 << 20, 5, census=1, tid=0, alloc_ns=START - 1),
         block(1015, 2050, 500_000, 4, process=2, state=State.LIVE, **shared),
@@ -166,7 +167,7 @@ def sprawling(path, stacks, blocks, depth=30):
     definitions.frames += [Frame(f"f{n}_{'x' * 80}", f"{'y' * 80}{n}.py", n, Origin.USER) for n in range(stacks)]
     paths = random.integers(first_frame, first_frame + stacks, (stacks, depth)).tolist()
     definitions.stacks += [Stack(tuple(path), ("aten::empty",)) for path in paths]
-    rows, end_ns = np.zeros(blocks, tables.ALLOCATION), START + 10**10
+    rows, end_ns = np.zeros(blocks, ALLOCATION), START + 10**10
     rows["id"] = rows["address"] = np.arange(1, blocks + 1)
     rows["alloc_ns"] = np.linspace(START + 1, end_ns - 10**9, blocks)
     rows["end_ns"] = rows["alloc_ns"] + random.integers(1, 10**8, blocks)

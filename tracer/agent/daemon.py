@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from tracer.agent.discovery import Discovery
-from tracer.agent.metrics import State
+from tracer.agent.metrics import Published
 from tracer.agent.rotation import Rotation, prepare_folder
 from tracer.agent.server import Server
 from tracer.agent.settings import Settings
@@ -37,7 +37,7 @@ class Agent:
         )
         self._server = Server(settings)
         prepare_folder(settings.folder)
-        self._totals = State()
+        self._totals = Published()
         self._is_ready = False
 
     def run(self, should_stop: Callable[[], bool]) -> None:
@@ -99,7 +99,7 @@ class Agent:
 
     def _publish(self, session: Session, watch: Watch, rotation: Rotation) -> None:
         totals = self._totals
-        self._server.state = State(
+        self._server.state = Published(
             watch.snapshot(),
             session.recording.start_ns,
             len(session.definitions.processes),

@@ -17,7 +17,7 @@ _ENDINGS = ("exit", "signal", "oom_kill", "exec", "unknown")
 
 
 @dataclass
-class State:
+class Published:
     """Replaced whole, so that the server's threads never see half of a change."""
 
     snapshot: Snapshot | None = None
@@ -80,7 +80,7 @@ def _of_jobs(snapshot: Snapshot, top_sites: int) -> Iterator[Metric]:
         yield family
 
 
-def families(state: State, top_sites: int) -> Iterator[Metric]:
+def families(state: Published, top_sites: int) -> Iterator[Metric]:
     yield GaugeMetricFamily("tensorsnoop_processes", "Processes that are traced.", state.processes)
     yield GaugeMetricFamily("tensorsnoop_trace_bytes", "The size of the traces on disk.", state.trace_bytes)
     yield CounterMetricFamily("tensorsnoop_trace_failures", "Traces that could not be written.", state.trace_failures)

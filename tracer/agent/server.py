@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import prometheus_client
 from prometheus_client.core import Metric
 
-from tracer.agent.metrics import State, families
+from tracer.agent.metrics import Published, families
 from tracer.agent.settings import Settings
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.live import Level
@@ -24,7 +24,7 @@ _TEXT = "text/plain; charset=utf-8"
 
 class Server(http.server.ThreadingHTTPServer):
     def __init__(self, settings: Settings) -> None:
-        self.state = State()
+        self.state = Published()
         self._settings = settings
         self._registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self._registry)

@@ -19,9 +19,10 @@ from tracer.capture.sources.gauges import Gauges
 from tracer.capture.sources.older_blocks import OlderBlocks
 from tracer.capture.sources.tensors.objects import TensorTracking
 from tracer.capture.stacks.decoder import Details
-from tracer.model import tables
+from tracer.model.codes import WindowState
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Stack
-from tracer.model.tables import ALLOCATION, ENDING, OP, OUT_OF_MEMORY, SAMPLE, Chunk, Integers, Stretch, Table, where
+from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS
+from tracer.model.tables import Chunk, Integers, Table, join, project, where
 from tracer.target.image import Image
 from tracer.target.process.live import LiveProcess
 
@@ -159,7 +160,7 @@ class Collector:
         chunk.tables["gauges"] = where(gauges, np.isin(gauges["process"], list(self.definitions.processes)))
         self.allocations += len(chunk["allocations"])
         chunk.tables["ops"] = _ops(where(events, (kinds >= Event.OP_RETURNED) & (kinds <= Event.OP_VANISHED)))
-        chunk.tables["samples"] = _stamped(where(events, kinds == Event.SAMPLE), SAMPLE)
+        chunk.tables["samples"] = _stamped(where(events, kinds == Event.SAMPLE), LAYOUTS["samples"])
         chunk.tables["out_of_memory"] = _failures(where(events, kinds == Event.OUT_OF_MEMORY))
         self.ops += len(chunk["ops"])
         self.samples += len(chunk["samples"])
@@ -177,7 +178,7 @@ class Collector:
         ended = [number for number, (time_ns, _, _) in self._ending.items() if time_ns <= horizon]
         if self.budget:
             windows = chunk.tables["windows"] = self.budget.take(chunk, horizon, ended, self.definitions.processes)
-            for closing in windows[windows["stretch"] == Stretch.CLOSING]:
+            for closing in windows[windows["stretch"] == WindowState.CLOSING]:
                 endings.append(self.lifetimes.close_window(int(closing["process"]), int(closing["end_ns"])))
         gone, self._gone = self._gone, defaultdict(list)
         endings += [self.lifetimes.doubt_some(number, ids, chunk.end_ns) for number, ids in gone.items() if ids]
@@ -189,7 +190,7 @@ class Collector:
             record.end_ns = min(max(time_ns, chunk.start_ns + 1, (record.last_allocation_ns or 0) + 1), chunk.end_ns)
             ends[number] = record.end_ns
             endings.append(self.lifetimes.end_process(number, record.end_ns))
-        chunk.tables["endings"] = settle(chunk["allocations"], tables.join(endings, ENDING))
+        chunk.tables["endings"] = settle(chunk["allocations"], join(endings, ENDING))
         if self.tensors:
             self.tensors.finish_chunk(chunk, ends, self.losses.is_in_doubt(Counter.TENSORS, horizon, bool(ended)))
         return ended
@@ -209,7 +210,7 @@ class Collector:
             if self.tensors:
                 self.tensors.look_at(number, census.tensors)
             found.append(rows)
-        return tables.join(found, ALLOCATION) if found else None
+        return join(found, ALLOCATION) if found else None
 
     def checkpoint(self) -> dict[str, Table]:
         return {"allocations": self.lifetimes.live()} | ({"tensors": self.tensors.live()} if self.tensors else {})
@@ -232,19 +233,19 @@ class Collector:
 
 
 def _ops(events: Table) -> Table:
-    ops = tables.project(events, OP)
+    ops = project(events, LAYOUTS["ops"])
     ops["start_ns"], ops["end_ns"], ops["self_ns"] = events["address"], events["time"], events["size"]
     ops["stack"], ops["signature"], ops["outcome"] = events["key"], events["extra"], events["kind"] - Event.OP_RETURNED
     return ops
 
 
 def _stamped(events: Table, layout: np.dtype[np.void]) -> Table:
-    rows = tables.project(events, layout)
+    rows = project(events, layout)
     rows["time_ns"], rows["stack"] = events["time"], events["key"]
     return rows
 
 
 def _failures(events: Table) -> Table:
-    failures = _stamped(events, OUT_OF_MEMORY)
+    failures = _stamped(events, LAYOUTS["out_of_memory"])
     failures["bytes"] = np.where(events["size"] < 0, np.iinfo(np.int64).max, events["size"])
     return failures

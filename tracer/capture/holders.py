@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tracer.capture.collector import Collector
 from tracer.model.census import Holders
+from tracer.model.codes import Provider
 from tracer.model.definitions import Holding
 from tracer.model.errors import Failure
-from tracer.model.tables import Source, Table
+from tracer.model.tables import Table
 from tracer.target.holders import find_holders
 from tracer.target.process.live import LiveProcess
 
@@ -54,7 +55,7 @@ def find_holdings(collector: Collector, between_chunks: Callable[[], None]) -> l
         for holder in search.result().holders:
             sizes = defaultdict(list)
             for storage in holder.storages:
-                address = storage.address & ~0xFFF if storage.source is Source.SHARED else storage.address
+                address = storage.address & ~0xFFF if storage.source is Provider.SHARED else storage.address
                 sizes[stacks.get((number, storage.device, address))].append(storage.bytes)
             viewed = holder.viewed_bytes / holder.bytes
             holdings += [

@@ -1,6 +1,5 @@
 """Reads the agent's TOML file, and names each mistake by its key and line."""
 
-import codecs
 import difflib
 import pwd
 import re
@@ -146,7 +145,7 @@ def _text_of(path: str) -> str:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise Failure(f"{path} is too large to be the agent's settings", _HELP)
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise Failure(f"cannot read {path}: {error.strerror}", f"Name the agent's settings with -c; {_HELP}") from None
     except UnicodeDecodeError as error:

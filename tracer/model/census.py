@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 
 from tracer.model.categories import Category
-from tracer.model.tables import Source
+from tracer.model.codes import Provider
 
 Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
 
@@ -16,7 +16,7 @@ class Storage:
     address: int
     bytes: int
     device: int
-    source: Source
+    source: Provider
     tensors: list[Shape] = field(default_factory=list)
     share: int = 0
     name: str | None = None

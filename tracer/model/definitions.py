@@ -3,6 +3,12 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+import msgspec
+
+# The bounds are checked when a trace is read.
+Int64 = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
 class Origin(enum.StrEnum):
@@ -21,18 +27,18 @@ class Origin(enum.StrEnum):
 
 NATIVE_ORIGINS = (Origin.NATIVE, Origin.INTERPRETER)
 # A function's name, file and line.
-Place = tuple[str | None, str | None, int | None]
+Place = tuple[str | None, str | None, Int64 | None]
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
     name: str | None
     file: str | None
-    line: int | None
+    line: Int64 | None
     origin: str
     source: str | None = None
     library: str | None = None
-    address: int | None = None  # As the library numbers it, and within the calling instruction.
+    address: Int64 | None = None  # As the library numbers it, and within the calling instruction.
     build_id: str | None = None
     inlined: tuple[Place, ...] = ()  # The calls that were inlined into it, innermost first.
     is_inlined: bool = False  # Only in the frames that reports make of those.
@@ -51,7 +57,7 @@ class Stack:
     cut: bool = False
     node: str | None = None  # The autograd node that was running.
     scanned: bool = False  # The callers of generated code were found by scanning, and not by rules.
-    module: int = 0  # The innermost nn.Module that was being called, as an index into Definitions.names.
+    module: Int64 = 0  # The innermost nn.Module that was being called, as an index into Definitions.names.
 
 
 NO_STACK = 0
@@ -61,7 +67,7 @@ NO_STACK = 0
 class Input:
     """A tensor among an op's arguments. A list has one for each of its items."""
 
-    argument: int
+    argument: Int64
     shape: tuple[int, ...] | None
     dtype: str | None
 
@@ -69,7 +75,7 @@ class Input:
 @dataclass(frozen=True, slots=True)
 class Signature:
     arguments: int
-    lists: tuple[int, ...] = ()  # The arguments that are lists of tensors.
+    lists: tuple[Int64, ...] = ()  # The arguments that are lists of tensors.
     inputs: tuple[Input, ...] = ()
     cut: bool = False
 
@@ -92,57 +98,58 @@ class Signature:
 class Process:
     """One program in one process: a PID that execs, or is used again, gets another."""
 
-    pid: int
-    parent_pid: int
+    pid: Int64
+    parent_pid: Int64
     command: str
     python: str | None
-    attached_ns: int
+    attached_ns: Int64
     # From when it could have allocated unseen, if it did not already have torch when recording began.
-    gap_start_ns: int | None = None
-    ops_attached_ns: int | None = None
+    gap_start_ns: Int64 | None = None
+    ops_attached_ns: Int64 | None = None
     forked: bool = False  # From another process of the recording.
     has_census: bool = False
     role: str = "main"  # Or "launcher", "rank", "worker" or "child".
-    rank: int | None = None  # A worker has its parent's.
+    rank: Int64 | None = None  # A worker has its parent's.
     host: str = ""
-    first_allocation_ns: int | None = None
-    last_allocation_ns: int | None = None
-    end_ns: int | None = None
+    first_allocation_ns: Int64 | None = None
+    last_allocation_ns: Int64 | None = None
+    end_ns: Int64 | None = None
     ending: str | None = None  # "exit", "signal", "oom_kill", "exec" or "unknown".
-    status: int | None = None  # The exit status or the signal's number.
+    status: Int64 | None = None  # The exit status or the signal's number.
 
 
 @dataclass(frozen=True)
 class Holding:
     """Blocks of one stack that one path held when the recording ended."""
 
-    process: int
-    stack: int
+    process: Int64
+    stack: Int64
     path: str
     kind: str
-    bytes: int
-    count: int
-    viewed_bytes: int
+    bytes: Int64
+    count: Int64
+    viewed_bytes: Int64
 
 
 @dataclass
 class Recording:
-    start_ns: int = 0
+    start_ns: Int64 = 0
     wall_time: float = 0.0
     host: str = ""
     kernel: str = ""
-    root_pid: int = 0
+    root_pid: Int64 = 0
     launched: bool = False
     memory: bool = True
     ops: bool = False
     native: bool = False
-    cpu_hertz: int = 0
+    cpu_hertz: Int64 = 0
     holders: bool = False
     tensors: bool = False
-    sample_bytes: int = 0
+    sample_bytes: Int64 = 0
     budget: float = 0.0  # As a fraction.
+    domains: list[str] = field(default_factory=list)  # Those besides tensors whose blocks are recorded.
     stopped_by: str | None = None  # None while it runs, and if the recorder was killed.
-    losses: dict[str, int] = field(default_factory=dict)
+    losses: dict[str, Int64] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 

@@ -1,50 +1,63 @@
-"""Keeps the rule of chunks as they are cut and joined: a row has its end only if that is in the same chunk."""
+"""A row has its end only if that is in the same chunk. These functions keep that rule as chunks are cut and joined."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
+from tracer.model.codes import State
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import ENDING, OPEN, Chunk, Integers, State, Table, project, where
-
-# A table of things that begin, and the table of their ends.
-BLOCKS, OBJECTS = ("allocations", "endings"), ("tensors", "tensor_endings")
-LIFETIME_TABLES = frozenset({*BLOCKS, *OBJECTS})
+from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OBJECTS, OPEN
+from tracer.model.tables import Chunk, Integers, Table, join, project, sorted_by, where
 
 
 def distinct_ids(rows: Table) -> Table:
-    """The first row with each ID, in the order of IDs."""
+    """Returns the first row with each ID, in the order of IDs."""
     return rows.take(np.unique(rows["id"], return_index=True)[1])
 
 
-def ended(ids: Integers, end_ns: int, state: State) -> Table:
-    endings = np.zeros(len(ids), ENDING)
-    endings["id"], endings["end_ns"], endings["state"] = ids, end_ns, state
-    return endings
-
-
 def reopen(born: Table, after_ns: int) -> Table:
-    """Takes the ends that come after a time out of their rows, and returns them."""
-    late = (born["end_ns"] > after_ns) & (born["end_ns"] != OPEN)
-    endings = project(where(born, late), ENDING)
+    """Takes the ends that come after a time out of their rows, and returns them as endings."""
+    late = np.flatnonzero((born["end_ns"] > after_ns) & (born["end_ns"] != OPEN))
+    endings = project(born.take(late), ENDING)
     born["end_ns"][late], born["state"][late] = OPEN, State.LIVE
     return endings
 
 
+def copy_ends(born: Table, endings: Table, ids: Integers) -> Integers:
+    """Ends the open rows that have an ending, and returns the endings' places. `ids` are theirs, and are sorted."""
+    unended = np.flatnonzero(born["end_ns"] == OPEN) if len(ids) else ids
+    at = np.minimum(np.searchsorted(ids, born["id"][unended]), len(ids) - 1)
+    found = ids[at] == born["id"][unended]
+    for column in ("end_ns", "state"):
+        born[column][unended[found]] = endings[column][at[found]]
+    return at[found]
+
+
 def settle(born: Table, endings: Table) -> Table:
     """Writes into `born` the endings that are its own, and returns the others."""
-    unended = np.flatnonzero(born["end_ns"] == OPEN)
-    _, rows, own = np.intersect1d(born["id"][unended], endings["id"], return_indices=True)
-    for column in ("end_ns", "state"):
-        born[column][unended[rows]] = endings[column][own]
-    return np.delete(endings, own)
+    order = np.argsort(endings["id"], kind="stable")
+    return np.delete(endings, order[copy_ends(born, endings.take(order), endings["id"][order])])
 
 
-def survivors(chunks: Iterable[Chunk]) -> dict[str, Integers]:
-    """The IDs that are live after the last chunk, by the name of their table."""
-    live = {names: LiveSet(ENDING, "id") for names in (BLOCKS, OBJECTS)}
+class LiveRows(LiveSet):
+    """The blocks, or the tensor objects, that are live after the chunks so far."""
+
+    def __init__(self) -> None:
+        super().__init__(ALLOCATION, "id")
+
+    def advance(self, born: Table, endings: Table) -> Table:
+        """Applies one chunk, and returns the whole rows of all that ended in it."""
+        found, earlier = self.remove(endings["id"])
+        earlier["end_ns"], earlier["state"] = endings["end_ns"][found], endings["state"][found]
+        is_open = born["end_ns"] == OPEN
+        self.add(where(born, is_open))
+        return join([earlier, where(born, ~is_open)], ALLOCATION)
+
+
+def survivors(chunks: Iterable[Chunk]) -> dict[str, Table]:
+    """Returns the rows that are live after the last chunk, in the order of IDs, by the name of their table."""
+    live = {names: LiveRows() for names in (BLOCKS, OBJECTS)}
     for chunk in chunks:
         for (born, endings), rows in live.items():
-            rows.remove(chunk[endings]["id"])
-            rows.add(project(where(chunk[born], chunk[born]["end_ns"] == OPEN), ENDING))
-    return {born: np.sort(rows.rows()["id"]) for (born, _), rows in live.items()}
+            rows.advance(chunk[born], chunk[endings])
+    return {born: sorted_by(rows.rows(), "id") for (born, _), rows in live.items()}

@@ -16,8 +16,13 @@ LOSSES = {
     "deep_ops": "ops were nested too deeply to be recorded",
     "processes": "child processes ended before their probes were live",
 }
-_EVENTS = ("allocations", "frees", "ops", "tensors", "samples")
+# Any other loss is one of events, also where a source names it and it is not listed above.
+_NOT_EVENTS = ("unplaced_frees", "stacks", "cut_stacks", "scanned_stacks", "op_names", "deep_ops", "processes")
 
 
 def lost_events(losses: Mapping[str, int]) -> int:
-    return sum(losses.get(name, 0) for name in _EVENTS)
+    return sum(count for name, count in losses.items() if name not in _NOT_EVENTS)
+
+
+def describe_losses(losses: Mapping[str, int]) -> list[str]:
+    return [f"{count:,} {LOSSES.get(name, f'losses of kind {name}')}" for name, count in losses.items()]

@@ -31,7 +31,7 @@ class Draft:
         return f".tensorsnoop-{secrets.token_hex(6)}"
 
     def append(self, data: bytes) -> None:
-        """All of it or none, so that a full disk leaves whole blocks."""
+        """All of it or none, so that a full disk leaves whole sections."""
         written = 0
         try:
             while written < len(data):

@@ -9,15 +9,14 @@ from typing import Self
 
 import numpy as np
 
+from tracer.model.codes import State
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
-from tracer.model.lifetimes import BLOCKS, distinct_ids
-from tracer.model.tables import ALLOCATION, ENDING, OPEN, Chunk, Source, State, Table, empty, join, project, where
+from tracer.model.lifetimes import distinct_ids
+from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OPEN, SCHEMA, TIME_COLUMNS, Role
+from tracer.model.tables import Chunk, Table, empty, join, project, where
 from tracer.store.format import columns, notes, sections
-from tracer.store.format.sections import Block, Damaged, Kind
-
-_MAX_BYTES = 1 << 56
-_MAX_WEIGHT = 1 << 40
+from tracer.store.format.sections import Damaged, Kind, Section
 
 
 class Trace:
@@ -25,8 +24,8 @@ class Trace:
 
     def __init__(self, path: str) -> None:
         self._begin(path, [path], Definitions())
-        self._checkpoints: list[Block] = []
-        self._censuses: list[Block] = []
+        self._checkpoints: list[Section] = []
+        self._censuses: list[Section] = []
         self._descriptor = _open(path)
         try:
             self._index()
@@ -40,6 +39,7 @@ class Trace:
         self.paths = paths
         self.definitions = definitions
         self.damage: str | None = None
+        self.has_unknown_codes = False
         # Is told the time that reading has reached.
         self.progress: Callable[[int], None] = lambda _: None
 
@@ -48,18 +48,18 @@ class Trace:
         self.version = _read_version(self._descriptor, self.path)
         self.end_ns, end = 0, sections.FILE_HEADER.size
         try:
-            for block in sections.scan(self._descriptor, end, self.size):
-                if block.kind == Kind.NOTES:
-                    notes.apply(sections.unpack(self._descriptor, block), self.definitions)
-                elif block.kind == Kind.CENSUS:
-                    self._censuses.append(block)
-                elif block.kind in (Kind.CHECKPOINT, Kind.CHUNK):
-                    if block.start_ns < self.end_ns:
-                        raise Damaged("its blocks are out of order")
-                    self.end_ns = block.end_ns
-                    if block.kind == Kind.CHECKPOINT:
-                        self._checkpoints.append(block)
-                end = block.offset + block.size
+            for section in sections.scan(self._descriptor, end, self.size):
+                if section.kind == Kind.NOTES:
+                    notes.apply(sections.unpack(self._descriptor, section), self.definitions)
+                elif section.kind == Kind.CENSUS:
+                    self._censuses.append(section)
+                elif section.kind in (Kind.CHECKPOINT, Kind.CHUNK):
+                    if section.start_ns < self.end_ns:
+                        raise Damaged("its sections are out of order")
+                    self.end_ns = section.end_ns
+                    if section.kind == Kind.CHECKPOINT:
+                        self._checkpoints.append(section)
+                end = section.offset + section.size
             if end < self.size:
                 self.damage = f"it is truncated after byte {end:,}"
         except Damaged as damage:
@@ -67,9 +67,11 @@ class Trace:
         self._whole_size = end
         if not self._checkpoints:
             raise Failure(
-                f"{self.path} has no whole block of events: {self.damage or 'it is truncated'}",
+                f"{self.path} has no whole section of events: {self.damage or 'it is truncated'}",
                 "Copy it again, or record again.",
             )
+        if self.version > sections.version_for(self.definitions.recording):
+            self.damage = "its format version does not fit its contents"
         self.start_ns = self._checkpoints[0].start_ns
         self._processes = np.array(sorted(self.definitions.processes), np.uint32)
         for process in self.definitions.processes.values():
@@ -108,68 +110,70 @@ class Trace:
 
     def stored_chunks(self, since_ns: int, tables: frozenset[str] | None, after_ns: int = -1) -> Iterator[Chunk]:
         """As `chunks`, but without what a census found later, and without those that end by `after_ns`."""
-        earlier = [block for block in self._checkpoints if block.start_ns < min(since_ns, self.end_ns + 1)]
-        block = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
+        earlier = [section for section in self._checkpoints if section.start_ns < min(since_ns, self.end_ns + 1)]
+        section = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
         rest = sections.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
         try:
-            for block in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
-                if block.end_ns > self.end_ns:
+            for section in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
+                if section.end_ns > self.end_ns:
                     return
-                if block.end_ns > after_ns:
-                    self.progress(block.end_ns)
-                    yield self._read(block, tables)
+                if section.end_ns > after_ns:
+                    self.progress(section.end_ns)
+                    yield self._read(section, tables)
         except Damaged as damage:
-            self._note(damage, block)
+            self._note(damage, section)
 
     def found_later(self, time_ns: int) -> Table:
         """Blocks that were live at a time, and that a census found only after it."""
         found = []
-        for block in self._censuses:
+        for section in self._censuses:
             try:
-                found += [self._read(block, None)["allocations"]] if block.end_ns > time_ns else []
+                found += [self._read(section, None)["allocations"]] if section.end_ns > time_ns else []
             except Damaged as damage:
-                self._note(damage, block)
+                self._note(damage, section)
                 break
         rows = join(found, ALLOCATION)
         return where(rows, rows["end_ns"] > time_ns)
 
-    def _note(self, damage: Damaged, block: Block) -> None:
-        self.damage = f"{damage} at byte {block.offset:,}"
-        self.end_ns = min(self.end_ns, block.start_ns)
+    def _note(self, damage: Damaged, section: Section) -> None:
+        self.damage = f"{damage} at byte {section.offset:,}"
+        self.end_ns = min(self.end_ns, section.start_ns)
 
-    def _read(self, block: Block, wanted: frozenset[str] | None) -> Chunk:
-        tables = columns.decode(sections.Payload(self._descriptor, block), wanted)
-        for table in tables.values():
-            self._validate(table, block)
-        return Chunk(block.start_ns, block.end_ns, tables)
+    def _read(self, section: Section, wanted: frozenset[str] | None) -> Chunk:
+        tables = columns.decode(sections.Payload(self._descriptor, section), wanted)
+        checked = {name: self._checked(name, table, section) for name, table in tables.items()}
+        return Chunk(section.start_ns, section.end_ns, checked)
 
-    def _validate(self, table: Table, block: Block) -> None:
-        names = table.dtype.names or ()
-        earliest = block.start_ns if block.kind == Kind.CHUNK else 0
-        bounds = {
-            "stack": (0, len(self.definitions.stacks) - 1),
-            "signature": (0, len(self.definitions.signatures) - 1),
-            "name": (0, len(self.definitions.names) - 1),
-            "weight": (1, _MAX_WEIGHT),
-            "cost_ns": (0, OPEN),
-            "bytes": (0, _MAX_BYTES if "id" in names else OPEN),
-            "state": (0, max(State)),
-            "source": (0, max(Source)),
-            "alloc_ns": (earliest, block.end_ns),
-            "time_ns": (earliest, block.end_ns),
-            "start_ns": (0, block.end_ns),
-            "end_ns": (earliest, OPEN if "alloc_ns" in names else block.end_ns),
+    def _checked(self, name: str, table: Table, section: Section) -> Table:
+        """Raises Damaged for what no recorder writes. Returns the rows whose codes this version understands."""
+        earliest = section.start_ns if section.kind == Kind.CHUNK else 0
+        bounds_by_role = {
+            Role.STACK: (0, len(self.definitions.stacks) - 1),
+            Role.SIGNATURE: (0, len(self.definitions.signatures) - 1),
+            Role.NAME: (0, len(self.definitions.names) - 1),
+            Role.MOMENT: (earliest, section.end_ns),
+            Role.START: (0, section.end_ns),
         }
-        for name in set(names) & set(bounds):
-            values = np.ascontiguousarray(table[name])
-            if not bounds[name][0] <= values.min() <= values.max() <= bounds[name][1]:
-                raise Damaged(f"a block has an impossible {name}")
-        if "id" in names and not (np.diff(table["id"]) > 0).all():
-            raise Damaged("a block's IDs are out of order")
-        if "alloc_ns" in names and (table["end_ns"] < table["alloc_ns"]).any():
-            raise Damaged("an allocation ends before it begins")
-        if "process" in names and not np.isin(table["process"], self._processes).all():
-            raise Damaged("a block names a process that is not defined")
+        understood = np.ones(len(table), bool)
+        for column in SCHEMA[name]:
+            values = table[column.name]
+            if bounds := column.bounds or bounds_by_role.get(column.role):
+                values = np.ascontiguousarray(values)
+                if not bounds[0] <= values.min() <= values.max() <= bounds[1]:
+                    raise Damaged(f"a section has an impossible {column.name}")
+            elif column.role is Role.ID and not (values[0] >= 0 and (np.diff(values) > 0).all()):
+                raise Damaged("a section's IDs are out of order")
+            elif column.role is Role.END and (values < table[TIME_COLUMNS[name]]).any():
+                raise Damaged("an allocation ends before it begins")
+            elif column.role is Role.PROCESS and not np.isin(values, self._processes).all():
+                raise Damaged("a section names a process that is not defined")
+            elif column.codes and values.max() >= column.codes:
+                self.has_unknown_codes = True
+                if column.unknown_code is None:
+                    understood &= values < column.codes
+                else:
+                    values[values >= column.codes] = column.unknown_code
+        return where(table, understood)
 
 
 def _open(path: str) -> int:

@@ -60,7 +60,7 @@ class Writer:
 
     def _begin(self, time_ns: int) -> _File:
         file = _File(self._output.draft())
-        header = sections.FILE_HEADER.pack(sections.MAGIC, sections.VERSION)
+        header = sections.FILE_HEADER.pack(sections.MAGIC, sections.version_for(self._definitions.recording))
         file.draft.append(header + file.news(self._definitions) + self._checkpoint(time_ns))
         file.preamble_size = file.draft.size
         return file

@@ -8,8 +8,8 @@ import numpy as np
 
 from symbolizer.memory import Unreadable, word
 from tracer.model.census import Hold, Holder, Holders, Storage
+from tracer.model.codes import Provider
 from tracer.model.definitions import Origin
-from tracer.model.tables import Source
 from tracer.target.objects.frames import running_frames
 from tracer.target.objects.graph import Graph
 from tracer.target.objects.labels import GLOBALS
@@ -47,13 +47,15 @@ class _Claims:
     def storage(self, found: StorageObject | None, path: Path, viewed_bytes: int | None = None) -> None:
         if found is None:
             return
-        storage = self._inventory.storage_of(found) or Storage(found.data, found.bytes, found.device, Source.ALLOCATOR)
+        storage = self._inventory.storage_of(found) or Storage(
+            found.data, found.bytes, found.device, Provider.ALLOCATOR
+        )
         if (storage.device, storage.address) not in self._claimed:
             self._claimed.add((storage.device, storage.address))
             holder = self.holders.setdefault(path, Holder("", path.kind))
             holder.storages.append(storage)
             # A mapped checkpoint has many tensors, and the first to be reached is not what pins it.
-            if storage.source is not Source.ALLOCATOR and len(storage.tensors) > 1:
+            if storage.source is not Provider.ALLOCATOR and len(storage.tensors) > 1:
                 viewed_bytes = None
             holder.viewed_bytes += min(storage.bytes, viewed_bytes or storage.bytes)
 

@@ -10,7 +10,9 @@ from harness import code_of, eventually, python_frames
 from tracer.capture.bpf import programs
 from tracer.capture.options import Options
 from tracer.capture.session import Session
-from tracer.model.tables import ALLOCATION, State, join
+from tracer.model.codes import State
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import join
 from tracer.target.process.live import LiveProcess
 
 

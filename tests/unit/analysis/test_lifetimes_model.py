@@ -16,7 +16,8 @@ from tracer.analysis.memory.usage import find_usage
 from tracer.analysis.replay.events import events
 from tracer.analysis.replay.view import Selection, View
 from tracer.capture.collector import strictly_rising
-from tracer.model.tables import OPEN, State
+from tracer.model.codes import State
+from tracer.model.schema import OPEN
 from tracer.store import writer
 from tracer.store.reader import Trace
 

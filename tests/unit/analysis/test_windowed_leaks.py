@@ -11,7 +11,9 @@ from tracer.analysis.leaks.ledger import Ledger
 from tracer.capture.blocks.lifetimes import Lifetimes
 from tracer.capture.blocks.pairing import settle
 from tracer.capture.options import Options
-from tracer.model.tables import ENDING, GAUGE, WINDOW, Chunk, Gauge, Stretch, estimated_bytes, join
+from tracer.model.codes import Gauge, WindowState
+from tracer.model.schema import ENDING, GAUGE, WINDOW
+from tracer.model.tables import Chunk, estimated_bytes, join
 
 STEP_NS, STEPS, SIZE = 10**6, 20_000, 4096
 
@@ -44,7 +46,7 @@ def kept_bytes_by_line(events, chance, growth_per_step):
         chunk.tables |= {
             "endings": settle(chunk["allocations"], endings),
             "windows": np.array(
-                [(opens, closes, 0, closes - time, closes - opens, len(seen), net, 1, Stretch.CLOSING)], WINDOW
+                [(opens, closes, 0, closes - time, closes - opens, len(seen), net, 1, WindowState.CLOSING)], WINDOW
             ),
             "gauges": np.array([(closes, growth_per_step * (closes - START) // STEP_NS, 1, 0, Gauge.ANONYMOUS)], GAUGE),
         }

@@ -8,7 +8,8 @@ from probes.layouts import Event
 from tracer.analysis.attribution.tensor_ids import TensorIds
 from tracer.capture.sources.tensors.block_index import BlockIndex
 from tracer.capture.sources.tensors.views import VIEW, Viewing
-from tracer.model.tables import ALLOCATION, LINK, OPEN, join
+from tracer.model.schema import ALLOCATION, LINK, OPEN
+from tracer.model.tables import join
 
 
 class Model:

@@ -18,7 +18,7 @@ def settings_of(tmp_path, content):
 
 def test_the_example_has_the_defaults_however_it_is_saved(tmp_path):
     text = (DEPLOY / "agent.toml").read_text()
-    for content in (text, text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
+    for content in (text, text.replace("\n", "\r\n").encode("utf-8-sig")):
         assert settings_of(tmp_path, content) == Settings((Rule(command=re.compile("python|torchrun")),))
 
 
@@ -43,6 +43,7 @@ def test_the_daemonsets_settings_are_sound(tmp_path):
         ("traces = 3\n" + TARGET, "line 1: traces: it must be a table"),
         ("targets = [3]\n", "line 1: targets: it must be a table"),
         ('budget = "1%"\n', "has no [[targets]]"),
+        (TARGET.encode("utf-16"), "line 1: it is not UTF-8"),
         (b"\n# caf\xe9\n", "line 2: it is not UTF-8"),
     ],
 )

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from jobs import MS, Block, Job, answer, frame, printed, rows
 
 from tracer.analysis.replay.view import View
+from tracer.model.codes import Gauge
 from tracer.model.definitions import Holding, Signature
 from tracer.model.errors import Failure
-from tracer.model.tables import LAYOUTS, OPEN, Gauge, join
+from tracer.model.schema import LAYOUTS, OPEN, SCHEMA, Role
+from tracer.model.tables import join
 from tracer.store import writer
 from tracer.store.format import sections
-from tracer.store.sets.numbering import ID_COLUMNS, TIME_COLUMNS
 from tracer.store.sets.opening import open_traces
 
 SUMS = ("allocations", "allocated_bytes", "frees", "freed_bytes", "live", "live_bytes", "census_blocks", "census_bytes")
@@ -247,9 +248,10 @@ def test_a_process_that_two_recorders_saw_is_pointed_out(tmp_path):
 
 
 def test_every_column_is_renumbered_or_known_to_need_nothing():
-    renumbered = {*ID_COLUMNS, *TIME_COLUMNS, "stack", "name", "signature", "process", "share"}
+    renumbered = {column.name for columns in SCHEMA.values() for column in columns if column.role is not Role.NUMBER}
     amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "work_ns", "seen_ns", "hits", "net_blocks"}
     codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "stretch"}
+    codes.add("domain")
     assert {column for layout in LAYOUTS.values() for column in layout.names} <= renumbered | amounts | codes
 
 

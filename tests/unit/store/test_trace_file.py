@@ -75,7 +75,7 @@ def test_a_changed_byte_never_goes_unnoticed(sample, data):
 def test_nonsense_with_valid_checksums_is_refused_or_read(sample, chance):
     parts = blocks_of(sample)
     for _ in range(5):
-        victim, content = chance.randrange(len(parts)), sections.FILE_HEADER.pack(sections.MAGIC, sections.VERSION)
+        victim, content = chance.randrange(len(parts)), sections.FILE_HEADER.pack(sections.MAGIC, 1)
         for index, (block, raw) in enumerate(parts):
             raw = bytearray(raw)
             if index == victim:

@@ -7,8 +7,10 @@ import numpy as np
 from tracer.analysis.attribution.sites import Phase, Sites
 from tracer.analysis.attribution.tensor_ids import TensorIds
 from tracer.model.categories import Category
+from tracer.model.codes import Evidence, Provider, State
 from tracer.model.definitions import Definitions
-from tracer.model.tables import LINK, MARK, Evidence, Integers, Source, State, Table, join, where
+from tracer.model.schema import LINK, MARK
+from tracer.model.tables import Integers, Table, join, where
 from tracer.store.reader import Trace
 
 _ROLES = Evidence.PARAMETER | Evidence.GRADIENT | Evidence.OPTIMIZER_STATE
@@ -70,7 +72,7 @@ class Labels:
         if not self._definitions.recording.tensors:
             return np.zeros(len(rows), np.int64)
         scratch = (self._evidence[rows["id"]] & Evidence.VIEWED == 0) & (rows["state"] == State.FREED)
-        return np.where(scratch & (rows["source"] == Source.ALLOCATOR), 0, self._ids.of(rows["id"]))
+        return np.where(scratch & (rows["source"] == Provider.ALLOCATOR), 0, self._ids.of(rows["id"]))
 
     def categories(self, rows: Table) -> Integers:
         """Values of Category."""

@@ -15,7 +15,8 @@ from tracer.analysis.replay.grouping import group
 from tracer.analysis.replay.timeline import SharedOnce, distinct_blocks
 from tracer.analysis.replay.view import Replay, View
 from tracer.analysis.time.steps import find_loops
-from tracer.model.tables import State, Table, estimated_bytes, where
+from tracer.model.codes import State
+from tracer.model.tables import Table, estimated_bytes, where
 
 MEASURES = ("allocated", "count", "growth", "peak", "time")
 

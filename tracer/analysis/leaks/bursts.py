@@ -6,7 +6,8 @@ import numpy as np
 
 from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.view import View
-from tracer.model.tables import State, Table, estimated_bytes, where
+from tracer.model.codes import State
+from tracer.model.tables import Table, estimated_bytes, where
 
 _LEAST_BLOCKS = 16
 _LEAST_PILING_NS = 500_000_000

@@ -13,8 +13,9 @@ from tracer.analysis.replay.grouping import Key, Tally
 from tracer.analysis.replay.timeline import changes
 from tracer.analysis.replay.view import Replay, View
 from tracer.model.census import Hold
+from tracer.model.codes import State
 from tracer.model.definitions import Holding, Process
-from tracer.model.tables import State, Table, estimated_bytes, where
+from tracer.model.tables import Table, estimated_bytes, where
 
 DEFAULT_MIN_GROWTH = 1 << 20
 # A program frees everything on its way out, leaks too. That is taken to last this long at most.

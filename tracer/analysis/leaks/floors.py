@@ -7,7 +7,8 @@ import numpy as np
 from tracer.analysis.leaks.trend import BINS
 from tracer.analysis.replay.grouping import Key, group
 from tracer.analysis.replay.timeline import Changes
-from tracer.model.tables import OPEN, Integers
+from tracer.model.schema import OPEN
+from tracer.model.tables import Integers
 
 
 @dataclass(frozen=True)

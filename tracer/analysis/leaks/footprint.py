@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracer.model.codes import DEVICE_GAUGES, Gauge
 from tracer.model.devices import CPU
-from tracer.model.tables import DEVICE_GAUGES, Gauge, Table
+from tracer.model.tables import Table
 
 _MOST_READINGS = 256
 _IN_USE = {Gauge.ANONYMOUS: 1, Gauge.SWAP: 1, Gauge.PRIVATE: 1, Gauge.HEAP_FREE: -1, Gauge.ALLOCATED: 1}

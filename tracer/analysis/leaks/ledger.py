@@ -9,21 +9,11 @@ from numpy.typing import NDArray
 
 from tracer.analysis.leaks.footprint import Footprints
 from tracer.analysis.replay.grouping import Key, group
+from tracer.model.codes import State, WindowState
 from tracer.model.devices import CPU
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import (
-    ALLOCATION,
-    OPEN,
-    Chunk,
-    Integers,
-    Mask,
-    State,
-    Stretch,
-    Table,
-    estimated_bytes,
-    join,
-    where,
-)
+from tracer.model.schema import ALLOCATION, OPEN
+from tracer.model.tables import Chunk, Integers, Mask, Table, estimated_bytes, join, where
 
 _MOST_SUSPECTS = 200_000
 _LEVELS_KEPT = 64
@@ -105,12 +95,12 @@ class Ledger:
         ended = where(ended, ended["census"] == 0)
         for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, net_blocks, process, stretch in chunk["windows"].tolist():
             account = self.accounts.setdefault(process, Account(start_ns))
-            account.attached_ns += 0 if stretch == Stretch.RESTING else end_ns - start_ns
+            account.attached_ns += 0 if stretch == WindowState.RESTING else end_ns - start_ns
             account.cost_ns += cost_ns
             account.work_ns += work_ns
             account.seen_ns += seen_ns
             account.open_net += net_blocks
-            if stretch == Stretch.CLOSING:
+            if stretch == WindowState.CLOSING:
                 account.close_window()
                 own = (ended["process"] == process) & (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN)
                 self._suspect(where(ended, own))

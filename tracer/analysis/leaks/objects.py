@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tracer.analysis.leaks.floors import Window
-from tracer.analysis.replay.view import OBJECTS, Replay, View
+from tracer.analysis.replay.view import Replay, View
+from tracer.model.codes import State
 from tracer.model.definitions import Origin
-from tracer.model.tables import ALLOCATION, Mask, State, Table, join, where
+from tracer.model.schema import ALLOCATION, OBJECTS
+from tracer.model.tables import Mask, Table, join, where
 
 _LEAST_PILE = 3
 # What PyTorch makes in here, other than for an op that the program called, is its own bookkeeping.

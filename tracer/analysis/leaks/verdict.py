@@ -8,9 +8,10 @@ import numpy as np
 from tracer.analysis.memory.peak import live_at
 from tracer.analysis.replay.timeline import distinct_blocks
 from tracer.analysis.replay.view import Selection, View
-from tracer.model import tables
+from tracer.model.codes import DEVICE_GAUGES, Gauge, Provider
 from tracer.model.devices import CPU
-from tracer.model.tables import DEVICE_GAUGES, GAUGE, Gauge, Source, Table, estimated_bytes, where
+from tracer.model.schema import GAUGE
+from tracer.model.tables import Table, empty, estimated_bytes, join, where
 
 PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
 # The first reading is taken as the probes go live, and the last just after they stop.
@@ -41,14 +42,14 @@ def _levels(view: View, readings: Table, kept: Table) -> Counter[str]:
     live = live_at(view, min(view.trace.end_ns, int(readings["read_ns"][0])))
     # Between windows nothing is known of a step's own blocks, so only what was kept stands for the traced ones.
     in_windows = np.isin(live["process"], [number for number, each in view.coverage.items() if each.has_gaps])
-    live = tables.join([where(live, ~in_windows | (live["census"] != 0)), kept], live.dtype)
+    live = join([where(live, ~in_windows | (live["census"] != 0)), kept], live.dtype)
     live = where(live, (live["device"] == CPU) & np.isin(live["process"], readings["process"]))
-    own = where(live, live["source"] != Source.SHARED)
+    own = where(live, live["source"] != Provider.SHARED)
     sizes = estimated_bytes(own)
     in_workers = np.isin(own["process"], readings["process"][readings["gauge"] == Gauge.PRIVATE])
     return Counter(
         tensors=int(sizes.sum()),
-        shared=int(estimated_bytes(distinct_blocks(where(live, live["source"] == Source.SHARED))).sum()),
+        shared=int(estimated_bytes(distinct_blocks(where(live, live["source"] == Provider.SHARED))).sum()),
         heap_in_use=total(Gauge.ANONYMOUS, Gauge.SWAP) - total(Gauge.HEAP_FREE) - int(sizes[~in_workers].sum()),
         heap_free=total(Gauge.HEAP_FREE),
         workers_private=total(Gauge.PRIVATE) - int(sizes[in_workers].sum()),
@@ -81,7 +82,7 @@ def added(whole: Verdict, part: Verdict) -> Verdict:
 def find_verdict(view: View, start_ns: int, end_ns: int, kept: Table) -> Verdict | None:
     """Between the first and the last reading within the times. Threads and devices have no share in it."""
     view = View(view.trace, Selection(view.selection.since_ns, view.selection.until_ns, pids=view.selection.pids))
-    first = last = tables.empty(GAUGE)
+    first = last = empty(GAUGE)
     devices = []
     end_ns += _SLACK_NS if end_ns >= view.trace.end_ns else 0
     for chunk in view.chunks(frozenset({"gauges"})):
@@ -105,7 +106,7 @@ def find_verdict(view: View, start_ns: int, end_ns: int, kept: Table) -> Verdict
     growth["other"] += untouched
     verdict = Verdict(int(first["read_ns"][0]), int(last["read_ns"][0]), growth, Gauge.HEAP_FREE in last["gauge"])
 
-    readings = tables.join(devices, GAUGE)
+    readings = join(devices, GAUGE)
     for gauge in (Gauge.ALLOCATED, Gauge.RESERVED):
         of_gauge = where(readings, readings["gauge"] == gauge)
         for device in np.unique(of_gauge["device"]).tolist():

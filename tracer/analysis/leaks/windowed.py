@@ -9,7 +9,9 @@ from tracer.analysis.leaks.exact import Kind, Leak, working_windows
 from tracer.analysis.leaks.ledger import Ledger, margin_of
 from tracer.analysis.replay.grouping import group
 from tracer.analysis.replay.view import View
-from tracer.model.tables import ALLOCATION, OPEN, REUSE, Chunk, State, Table, empty, estimated_bytes, where
+from tracer.model.codes import State
+from tracer.model.schema import ALLOCATION, LAYOUTS, OPEN
+from tracer.model.tables import Chunk, Table, empty, estimated_bytes, where
 
 _TABLES = frozenset({"allocations", "endings", "windows", "reuses", "gauges"})
 _LEAST_LEVELS = 5
@@ -35,7 +37,7 @@ def ledger_until(view: View, time_ns: int) -> Ledger:
             "endings": endings,
             "windows": windows,
             "gauges": view.within(chunk["gauges"], "read_ns"),
-            "reuses": chunk["reuses"] if chunk.end_ns <= last_ns else empty(REUSE),
+            "reuses": chunk["reuses"] if chunk.end_ns <= last_ns else empty(LAYOUTS["reuses"]),
         }
         ledger.add(Chunk(chunk.start_ns, min(chunk.end_ns, time_ns), chunk.tables | parts))
     return ledger

@@ -6,7 +6,8 @@ import numpy as np
 
 from tracer.analysis.replay.grouping import Key, Tally
 from tracer.analysis.replay.view import View
-from tracer.model.tables import Gauge, Table, where
+from tracer.model.codes import Gauge
+from tracer.model.tables import Table, where
 
 
 def readings(view: View) -> Iterator[Table]:

@@ -10,8 +10,8 @@ from tracer.analysis.memory.keys import Keys
 from tracer.analysis.replay.grouping import Tally
 from tracer.analysis.replay.timeline import SharedOnce, changes, distinct_blocks
 from tracer.analysis.replay.view import Replay, Step, View
-from tracer.model import tables
-from tracer.model.tables import ALLOCATION, Table, estimated_bytes
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Table, empty, estimated_bytes, sorted_by
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Peak:
     device: int | None = None
     bytes: int = 0
     time_ns: int | None = None
-    live: Table = field(default_factory=lambda: tables.empty(ALLOCATION))
+    live: Table = field(default_factory=lambda: empty(ALLOCATION))
     other_devices: dict[int, int] = field(default_factory=dict)
 
 
@@ -76,7 +76,7 @@ def live_at(view: View, time_ns: int) -> Table:
     replay = Replay(View(view.trace, dataclasses.replace(view.selection, since_ns=time_ns, until_ns=time_ns)))
     for _ in replay:
         pass
-    return tables.sorted_by(replay.live(), "id")
+    return sorted_by(replay.live(), "id")
 
 
 def find_peak(view: View) -> Peak:

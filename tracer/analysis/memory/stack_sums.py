@@ -11,7 +11,9 @@ from tracer.analysis.memory.usage import PARTS
 from tracer.analysis.replay.grouping import Key, Tally
 from tracer.analysis.replay.timeline import SharedOnce, distinct_blocks
 from tracer.analysis.replay.view import Replay, View
-from tracer.model.tables import ALLOCATION, Integers, Outcome, State, Table, estimated_bytes, join, where
+from tracer.model.codes import Outcome, State
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Integers, Table, estimated_bytes, join, where
 
 
 class Measure(enum.StrEnum):

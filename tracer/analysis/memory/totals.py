@@ -11,7 +11,9 @@ from tracer.analysis.replay.estimates import Interval, Variances
 from tracer.analysis.replay.grouping import Tally
 from tracer.analysis.replay.timeline import SharedOnce, distinct_blocks
 from tracer.analysis.replay.view import Replay, View
-from tracer.model.tables import ALLOCATION, State, Table, estimated_bytes, join, where
+from tracer.model.codes import State
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Table, estimated_bytes, join, where
 
 MEASURES = (
     "allocations",

@@ -11,8 +11,9 @@ from tracer.analysis.replay.estimates import Interval, Variances
 from tracer.analysis.replay.grouping import Tally
 from tracer.analysis.replay.timeline import SharedOnce
 from tracer.analysis.replay.view import Replay, View
+from tracer.model.codes import Outcome, State
 from tracer.model.definitions import Signature
-from tracer.model.tables import Outcome, State, Table, estimated_bytes, where
+from tracer.model.tables import Table, estimated_bytes, where
 
 # Counts are summed in these parts of one, as a sampled block stands for a fraction more than itself.
 PARTS = 1024

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.model.codes import WindowState
 from tracer.model.definitions import Process
-from tracer.model.tables import Integers, Stretch, Table, where
+from tracer.model.tables import Integers, Table, where
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ def coverage_of(stretches: Table, number: int, process: Process, start_ns: int, 
     own = where(own, own["start_ns"] <= end_ns)
     inside = np.minimum(own["end_ns"], end_ns) - np.maximum(own["start_ns"], start_ns)
     part = (inside + 1) / np.maximum(own["end_ns"] - own["start_ns"] + 1, 1)
-    follows_open = np.concatenate(([False], own["stretch"][:-1] == Stretch.OPEN))[: len(own)]
-    opens = np.flatnonzero((own["stretch"] != Stretch.RESTING) & ~follows_open)
+    follows_open = np.concatenate(([False], own["stretch"][:-1] == WindowState.OPEN))[: len(own)]
+    opens = np.flatnonzero((own["stretch"] != WindowState.RESTING) & ~follows_open)
     seen_ns = np.add.reduceat(own["seen_ns"] * part, opens).astype(np.int64)
     cost_ns, hits, work_ns = (int((own[column] * part).sum()) for column in ("cost_ns", "hits", "work_ns"))
-    has_gaps = bool((own["stretch"] != Stretch.OPEN).any())
+    has_gaps = bool((own["stretch"] != WindowState.OPEN).any())
     return Coverage(start_ns, end_ns, has_gaps, cost_ns, hits, work_ns, own["start_ns"][opens], seen_ns)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracer.analysis.replay.view import View
-from tracer.model import tables
-from tracer.model.tables import ENDING, OPEN, Chunk, Table, join, where
+from tracer.model.schema import ENDING, OPEN
+from tracer.model.tables import Chunk, Table, join, sorted_by, where
 
 _TIME_COLUMNS = {"ops": "end_ns", "out_of_memory": "time_ns", "samples": "time_ns"}
 
@@ -18,7 +18,7 @@ def _late_endings(view: View) -> Table:
         last_id = int(chunk["allocations"]["id"].max(initial=last_id))
     for chunk in view.trace.chunks(view.start_ns, frozenset({"endings"})):
         found.append(where(chunk["endings"], chunk["endings"]["id"] <= last_id))
-    return tables.sorted_by(join(found, ENDING), "id")
+    return sorted_by(join(found, ENDING), "id")
 
 
 def events(view: View) -> Iterator[Chunk]:

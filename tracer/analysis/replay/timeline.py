@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.analysis.replay.view import Step
-from tracer.model.tables import ALLOCATION, Integers, Mask, Table, estimated_bytes, join, where
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Integers, Mask, Table, estimated_bytes, join, where
 
 _REMEMBERED_FILES = 1 << 20
 

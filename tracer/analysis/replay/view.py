@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 from tracer.analysis.attribution.labels import Labels
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.replay.coverage import Coverage, coverage_of
-from tracer.model import tables
+from tracer.model.codes import State
 from tracer.model.devices import device_name
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import ALLOCATION, ENDING, OPEN, WINDOW, Chunk, State, Table, join, where
+from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OPEN, WINDOW
+from tracer.model.tables import Chunk, Table, empty, join, project, sorted_by, where
 from tracer.store.reader import Trace
-
-BLOCKS, OBJECTS = ("allocations", "endings"), ("tensors", "tensor_endings")
 
 
 @dataclass(frozen=True)
@@ -154,12 +153,12 @@ class Replay:
             return
         for chunk in view.chunks(frozenset(self._names)):
             born, endings = view.select(chunk[self._names[0]]), chunk[self._names[1]]
-            carried = tables.empty(ALLOCATION)
+            carried = empty(ALLOCATION)
             if not started:
                 _, _, born, endings = self._advance(born, endings, view.start_ns - 1)
                 if chunk.end_ns < view.start_ns:
                     continue
-                started, carried = True, tables.sorted_by(self._live.rows(), "id")
+                started, carried = True, sorted_by(self._live.rows(), "id")
             born, ended, _, _ = self._advance(born, endings, min(chunk.end_ns, view.end_ns))
             if (found := born["census"] != 0).any():
                 carried, born = join([carried, where(born, found)], ALLOCATION), where(born, ~found)
@@ -175,7 +174,7 @@ class Replay:
         outlives = born["end_ns"] > until_ns
         postponed = outlives & (born["end_ns"] != OPEN)
         if postponed.any():
-            later_endings = join([later_endings, tables.project(born[postponed], ENDING)], ENDING)
+            later_endings = join([later_endings, project(born[postponed], ENDING)], ENDING)
             born["end_ns"][postponed], born["state"][postponed] = OPEN, State.LIVE
 
         found, earlier = self._live.remove(endings["id"])

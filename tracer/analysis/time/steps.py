@@ -9,7 +9,8 @@ from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.timeline import changes
 from tracer.analysis.replay.view import Replay, View
 from tracer.model.definitions import Origin
-from tracer.model.tables import ALLOCATION, Integers, Mask, Table, join, where
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Integers, Mask, Table, join, where
 
 _LEAST_STEPS = 3
 _SAMPLE_ROWS = 200_000

@@ -7,9 +7,10 @@ from tracer.capture.blocks.reuse import Suspects
 from tracer.capture.blocks.wrapping import Wrapping, inside_blocks
 from tracer.capture.options import Options
 from tracer.capture.sources.census import OpeningCensus
-from tracer.model import tables
 from tracer.model.census import Census
-from tracer.model.tables import ALLOCATION, OPEN, Mask, Source, State, Table, where
+from tracer.model.codes import Provider, State
+from tracer.model.schema import ALLOCATION, OPEN
+from tracer.model.tables import Mask, Table, join, where
 
 
 class Lifetimes:
@@ -21,7 +22,7 @@ class Lifetimes:
         self.live = self._pairing.live
 
     def pair(self, events: Table) -> dict[str, Table]:
-        is_wrap = events["source"] == Source.WRAPPED
+        is_wrap = events["source"] == Provider.WRAPPED
         paired = self._pair_with_wraps(events, is_wrap) if is_wrap.any() else self._pairing.pair(events)
         self.census.watch(paired["allocations"], paired["older_frees"])
         return paired | {"reuses": self._suspects.reuses(paired["allocations"], paired["older_frees"])}
@@ -32,20 +33,20 @@ class Lifetimes:
 
         def is_inside(wraps: Table) -> Mask:
             earlier = with_ends(before, paired["endings"])
-            return inside_blocks(wraps, tables.join([earlier, paired["allocations"]], ALLOCATION))
+            return inside_blocks(wraps, join([earlier, paired["allocations"]], ALLOCATION))
 
         self.census.watch_wraps(events[is_wrap])
         wrapped = self._pairing.pair(self._wrapping.as_blocks(events[is_wrap], is_inside))
-        return {name: tables.join([table, wrapped[name]], table.dtype) for name, table in paired.items()}
+        return {name: join([table, wrapped[name]], table.dtype) for name, table in paired.items()}
 
     def adopt_census(self, process: int, alloc_ns: int, stack: int) -> tuple[Table, Census]:
         rows, census = self.census.take(process)
-        wrapped = np.flatnonzero(rows["source"] == Source.WRAPPED)
+        wrapped = np.flatnonzero(rows["source"] == Provider.WRAPPED)
         traced = [self._wrapping.covers(process, int(row["address"]), int(row["bytes"])) for row in rows[wrapped]]
         rows = np.delete(rows, wrapped[np.array(traced, bool)])
         rows["alloc_ns"], rows["stack"] = alloc_ns, stack
         self._pairing.adopt(rows)
-        self._wrapping.adopt(where(rows, (rows["source"] == Source.WRAPPED) & (rows["end_ns"] == OPEN)))
+        self._wrapping.adopt(where(rows, (rows["source"] == Provider.WRAPPED) & (rows["end_ns"] == OPEN)))
         return rows, census
 
     def close_window(self, process: int, time_ns: int) -> Table:

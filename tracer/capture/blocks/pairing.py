@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from probes.layouts import Event
-from tracer.model import tables
+from tracer.model.codes import Provider, State
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import ALLOCATION, ENDING, OLDER_FREE, OPEN, Integers, Source, State, Table, join, where
+from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
+from tracer.model.tables import Integers, Table, join, project, sorted_by, where
 
 
 def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
@@ -22,7 +23,7 @@ def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
 
 
 def _endings(rows: Table, end_ns: Integers | int, state: Integers | State) -> Table:
-    endings = tables.project(rows, ENDING)
+    endings = project(rows, ENDING)
     endings["end_ns"], endings["state"] = end_ns, state
     return endings
 
@@ -72,19 +73,19 @@ class Pairing:
             ends_previous[np.flatnonzero(first)[found]] = True
             unmatched.append(indices[~ends_previous & (kinds[indices] == Event.FREE)])
         older = events.take(np.sort(np.concatenate([np.zeros(0, np.int64), *unmatched])))
-        older_frees = tables.project(older, OLDER_FREE)
+        older_frees = project(older, LAYOUTS["older_frees"])
         older_frees["time_ns"], older_frees["bytes"] = older["time"], older["size"]
         return {"allocations": born, "endings": join(endings, ENDING), "older_frees": older_frees}
 
     def _begin(self, events: Table) -> Table:
-        born = tables.project(events, ALLOCATION)
+        born = project(events, ALLOCATION)
         born["id"] = np.arange(1, len(born) + 1) + self._last_id
         born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
         born["end_ns"], born["weight"], born["signature"] = OPEN, 1, events["extra"]
         if self._sample_bytes:
             chance = -np.expm1(-born["bytes"] / self._sample_bytes)
-            born["weight"] = np.where(born["source"] == Source.ALLOCATOR, 1 / chance, 1)
-        born["share"][born["source"] != Source.SHARED] = 0
+            born["weight"] = np.where(born["source"] == Provider.ALLOCATOR, 1 / chance, 1)
+        born["share"][born["source"] != Provider.SHARED] = 0
         self._last_id += len(born)
         return born
 
@@ -110,7 +111,7 @@ class Pairing:
 
 def settle(born: Table, endings: Table) -> Table:
     """Writes the endings of blocks in `born` into their rows, and returns the others in the order of IDs."""
-    endings = tables.sorted_by(endings, "id")
+    endings = sorted_by(endings, "id")
     if not len(born):
         return endings
     own = where(endings, endings["id"] >= born["id"][0])
@@ -121,7 +122,7 @@ def settle(born: Table, endings: Table) -> Table:
 
 def with_ends(live: Table, endings: Table) -> Table:
     """Blocks that were live ahead of a batch, with the ends that it gave them."""
-    rows = tables.sorted_by(live, "id")
+    rows = sorted_by(live, "id")
     endings = where(endings, np.isin(endings["id"], rows["id"]))
     rows["end_ns"][np.searchsorted(rows["id"], endings["id"])] = endings["end_ns"]
     return rows

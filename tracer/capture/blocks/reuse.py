@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tracer.model import tables
-from tracer.model.tables import ALLOCATION, REUSE, Table, join, where
+from tracer.model.schema import ALLOCATION, LAYOUTS
+from tracer.model.tables import Table, join, project, sorted_by, where
 
 _MOST = 100_000
 
@@ -14,8 +14,8 @@ class Suspects:
 
     def add(self, process: int, rows: Table) -> None:
         rows = join([self._by_process.get(process, rows[:0]), rows], ALLOCATION)
-        newest = tables.sorted_by(rows, "id")[-_MOST:] if len(rows) > _MOST else rows
-        self._by_process[process] = tables.sorted_by(newest, "address")
+        newest = sorted_by(rows, "id")[-_MOST:] if len(rows) > _MOST else rows
+        self._by_process[process] = sorted_by(newest, "address")
 
     def forget(self, process: int) -> None:
         self._by_process.pop(process, None)
@@ -37,6 +37,6 @@ class Suspects:
             lasts = np.maximum(firsts, np.searchsorted(rows["address"], ends))
             covers = np.bincount(firsts, minlength=len(rows) + 1) - np.bincount(lasts, minlength=len(rows) + 1)
             reused = np.cumsum(covers)[:-1] > 0
-            found.append(tables.project(rows[reused], REUSE))
+            found.append(project(rows[reused], LAYOUTS["reuses"]))
             self._by_process[process] = where(rows, ~reused)
-        return tables.sorted_by(join(found, REUSE), "id")
+        return sorted_by(join(found, LAYOUTS["reuses"]), "id")

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probes.layouts import EVENT, Event
-from tracer.model import tables
-from tracer.model.tables import Mask, Source, Table, where
+from tracer.model.codes import Provider
+from tracer.model.tables import Mask, Table, empty, sorted_by, where
 
 _REMEMBERED_BORROWS = 10_000
 
@@ -74,7 +74,7 @@ class _Buffers:
 
 def inside_blocks(wraps: Table, blocks: Table) -> Mask:
     """Which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
-    blocks = tables.sorted_by(where(blocks, blocks["source"] != Source.WRAPPED), "address")
+    blocks = sorted_by(where(blocks, blocks["source"] != Provider.WRAPPED), "address")
     starts = np.ascontiguousarray(blocks["address"])
     ends = starts + blocks["bytes"].astype(np.uint64)
     first = np.searchsorted(np.maximum.accumulate(ends), wraps["address"], "right")
@@ -114,7 +114,7 @@ class Wrapping:
             for kind, piece in () if ignored[at] else self._changes(*event):
                 sources.append(at)
                 changes.append((kind, piece.start, piece.end - piece.start, piece.device))
-        blocks = events.take(sources) if sources else tables.empty(EVENT)
+        blocks = events.take(sources) if sources else empty(EVENT)
         for name, values in zip(("kind", "address", "size", "device"), zip(*changes, strict=True), strict=False):
             blocks[name] = values
         # A borrow is an allocation and its end at once.

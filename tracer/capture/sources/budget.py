@@ -13,9 +13,10 @@ import numpy as np
 from probes.layouts import METER
 from tracer.capture.bpf.syscall import Map
 from tracer.capture.processes.attachment import Attachment
-from tracer.model import tables
+from tracer.model.codes import WindowState
 from tracer.model.definitions import Process
-from tracer.model.tables import WINDOW, Chunk, Stretch, Table, join, where
+from tracer.model.schema import WINDOW
+from tracer.model.tables import Chunk, Table, empty, join, where
 
 # Of the budget. The rest is a margin for what is not measured.
 PROBES_SHARE, READING_SHARE = 0.7, 0.2
@@ -84,13 +85,15 @@ class Governor:
         """For what is paced on a share of its own."""
         self._other_ns += nanoseconds
 
-    def _add_row(self, now: _Reading, end_ns: int, stretch: Stretch) -> None:
+    def _add_row(self, now: _Reading, end_ns: int, stretch: WindowState) -> None:
         told, end_ns = self._told, max(self._row_ns, end_ns)
         spent_ns, hits = now.spent_ns - told.spent_ns, now.hits - told.hits
         # Work and not time, as a server that idles with its window open has not been seen at work for that long.
         work_ns = max(now.cpu_ns - told.cpu_ns - spent_ns, (now.cpu_ns - told.cpu_ns) // 20)
         # The reading came some hits after the close.
-        seen = {Stretch.OPEN: 1.0, Stretch.CLOSING: max(0, now.seen_hits - told.hits) / max(1, hits)}.get(stretch, 0.0)
+        seen = {WindowState.OPEN: 1.0, WindowState.CLOSING: max(0, now.seen_hits - told.hits) / max(1, hits)}.get(
+            stretch, 0.0
+        )
         net_blocks = now.allocations - told.allocations - now.frees + told.frees
         costs = (spent_ns + self._other_ns, work_ns, round(work_ns * seen), hits, net_blocks)
         self._rows.append((self._row_ns, end_ns, *costs, self._attachment.number, stretch))
@@ -119,7 +122,7 @@ class Governor:
             self._attachment.enable()
         links_ns, now = time.thread_time_ns() - began + sum(each.result() for each in self._closing), self._read()
         self.charge(links_ns)
-        self._add_row(now, time.monotonic_ns(), Stretch.RESTING)
+        self._add_row(now, time.monotonic_ns(), WindowState.RESTING)
         self._open(now.paid_up_ns + links_ns * now.scale)
         return True
 
@@ -128,10 +131,10 @@ class Governor:
         if now.closed_ns:
             self.pause()
         if self._at_close:
-            self._add_row(self._at_close, self._at_close.closed_ns, Stretch.CLOSING)
+            self._add_row(self._at_close, self._at_close.closed_ns, WindowState.CLOSING)
             self._at_close = None
         else:
-            self._add_row(now, now_ns, Stretch.OPEN if self._closing is None else Stretch.RESTING)
+            self._add_row(now, now_ns, WindowState.OPEN if self._closing is None else WindowState.RESTING)
         rows, self._rows = self._rows, []
         return np.array(rows, WINDOW)
 
@@ -144,7 +147,7 @@ class Budget:
         self._meters = meters
         self._budget = budget
         self._trap_ns = trap_ns
-        self._waiting = tables.empty(WINDOW)
+        self._waiting = empty(WINDOW)
         self.governors: dict[int, Governor] = {}
 
     def govern(self, attachment: Attachment, forget_code: Callable[[], None]) -> None:
@@ -172,7 +175,7 @@ class Budget:
         """The rows that are due, fitted into the chunk."""
         due = (self._waiting["end_ns"] <= horizon_ns) | np.isin(self._waiting["process"], ended)
         rows, self._waiting = where(self._waiting, due).copy(), where(self._waiting, ~due)
-        for at in np.flatnonzero(rows["stretch"] == Stretch.CLOSING).tolist():
+        for at in np.flatnonzero(rows["stretch"] == WindowState.CLOSING).tolist():
             # Another thread may have been in the middle of a hit.
             rows["end_ns"][at] = max(rows["end_ns"][at], processes[int(rows["process"][at])].last_allocation_ns or 0)
         rows["end_ns"] = np.clip(rows["end_ns"], chunk.start_ns + 1, chunk.end_ns)

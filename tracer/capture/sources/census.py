@@ -10,10 +10,11 @@ import numpy as np
 
 from probes.layouts import Event
 from tracer.capture.sources.budget import READING_COST, READING_SHARE
-from tracer.model import tables
 from tracer.model.census import Census
+from tracer.model.codes import Provider, State
 from tracer.model.errors import Failure
-from tracer.model.tables import ALLOCATION, OPEN, Source, State, Table, join, where
+from tracer.model.schema import ALLOCATION, OPEN
+from tracer.model.tables import Table, empty, join, project, sorted_by, where
 from tracer.target.process.live import LiveProcess
 from tracer.target.pytorch.census import take_census
 
@@ -26,7 +27,7 @@ class _Pending:
     census: Future[Census]
     parent: int | None
     # The first event at each address since the probes went live.
-    touched: Table = field(default_factory=lambda: tables.empty(_TOUCH))
+    touched: Table = field(default_factory=lambda: empty(_TOUCH))
     unwrapped: set[int] = field(default_factory=set)
 
 
@@ -48,7 +49,7 @@ def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
 
 
 def _touches(rows: Table, time_column: str, freed: bool) -> Table:
-    touches = tables.project(rows, _TOUCH)
+    touches = project(rows, _TOUCH)
     touches["time_ns"], touches["freed"] = rows[time_column], freed
     return touches
 
@@ -86,7 +87,7 @@ class OpeningCensus:
         for number, pending in self._pending.items():
             born, older = (where(rows, rows["process"] == number) for rows in (allocations, older_frees))
             new = join([_touches(born, "alloc_ns", False), _touches(older, "time_ns", True)], _TOUCH)
-            touched = join([pending.touched, tables.sorted_by(new, "time_ns")], _TOUCH)
+            touched = join([pending.touched, sorted_by(new, "time_ns")], _TOUCH)
             pending.touched = touched.take(np.unique(touched["address"], return_index=True)[1])
 
     def take(self, number: int) -> tuple[Table, Census]:
@@ -95,14 +96,14 @@ class OpeningCensus:
         census, touched = pending.census.result(), pending.touched
         # A forked worker has its parent's blocks at the same addresses, and the same pages behind them.
         inherited = self._addresses.get(pending.parent or 0, set())
-        storages = [s for s in census.storages if s.source is Source.SHARED or (s.address, s.bytes) not in inherited]
-        storages = [s for s in storages if s.source is not Source.WRAPPED or s.address not in pending.unwrapped]
+        storages = [s for s in census.storages if s.source is Provider.SHARED or (s.address, s.bytes) not in inherited]
+        storages = [s for s in storages if s.source is not Provider.WRAPPED or s.address not in pending.unwrapped]
         self._addresses[number] = {(each.address, each.bytes) for each in census.storages} if self._pending else set()
         rows = np.zeros(len(storages), ALLOCATION)
         for name in ("address", "bytes", "device", "source", "share"):
             rows[name] = [getattr(storage, name) for storage in storages]
         # A storage may begin after a header, within the mapping that the probes will report.
-        rows["address"] &= ~np.where(rows["source"] == Source.SHARED, 0xFFF, 0).astype(np.uint64)
+        rows["address"] &= ~np.where(rows["source"] == Provider.SHARED, 0xFFF, 0).astype(np.uint64)
         rows["process"], rows["census"], rows["end_ns"], rows["weight"] = number, True, OPEN, 1
         if len(touched):
             first = touched.take(np.minimum(np.searchsorted(touched["address"], rows["address"]), len(touched) - 1))

@@ -11,8 +11,9 @@ import numpy as np
 
 from symbolizer.memory import Unreadable
 from tracer.capture.bpf.syscall import Map
-from tracer.model import tables
-from tracer.model.tables import GAUGE, Gauge, Table
+from tracer.model.codes import Gauge
+from tracer.model.schema import GAUGE
+from tracer.model.tables import Table, join
 from tracer.target.process.glibc import free_resident_bytes
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
@@ -103,7 +104,7 @@ class Gauges:
 
     def take(self) -> Table:
         taken, self._taken = self._taken, []
-        return tables.join(taken, GAUGE)
+        return join(taken, GAUGE)
 
     def close(self) -> None:
         self._thread.shutdown()

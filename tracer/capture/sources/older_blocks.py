@@ -8,9 +8,10 @@ import numpy as np
 
 from probes.layouts import BLOCK
 from tracer.capture.bpf.syscall import Map
-from tracer.model import tables
 from tracer.model.census import Census
-from tracer.model.tables import OPEN, Source, Table, where
+from tracer.model.codes import Provider
+from tracer.model.schema import OPEN
+from tracer.model.tables import Table, project, where
 from tracer.target.process.live import LiveProcess
 from tracer.target.pytorch.layout import first_field
 
@@ -30,13 +31,13 @@ class OlderBlocks:
     def adopt(self, number: int, rows: Table, census: Census) -> None:
         rows = where(rows, rows["end_ns"] == OPEN)
         by_address = {
-            each.address & ~0xFFF if each.source is Source.SHARED else each.address: each for each in census.storages
+            each.address & ~0xFFF if each.source is Provider.SHARED else each.address: each for each in census.storages
         }
         storages = (by_address[address] for address in rows["address"].tolist())
         self._storages[number] = deque(
             (block, each.owner, each.address) for block, each in zip(rows["id"].tolist(), storages, strict=True)
         )
-        for key in tables.project(where(rows, rows["source"] == Source.ALLOCATOR), BLOCK) if self._watched else ():
+        for key in project(where(rows, rows["source"] == Provider.ALLOCATOR), BLOCK) if self._watched else ():
             # With a full map, the block stays live for ever. It is never taken for growth.
             with contextlib.suppress(OSError):
                 assert self._watched

@@ -17,7 +17,7 @@ from tracer.cli.output import DEFAULT_TRACE, say
 from tracer.cli.quantities import Seconds, Size
 from tracer.cli.signals import Signals
 from tracer.model.errors import Failure
-from tracer.model.losses import LOSSES
+from tracer.model.losses import describe_losses
 from tracer.reports.parts import text
 from tracer.store.output import Output
 from tracer.target.process.live import LiveProcess
@@ -66,8 +66,8 @@ def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) 
 
 
 def _report(recorder: Recorder, progress: Progress, path: str, console: _Console) -> None:
-    for name, count in recorder.recording.losses.items():
-        console.say(f"warning: {count:,} {LOSSES[name]}")
+    for loss in describe_losses(recorder.recording.losses):
+        console.say(f"warning: {loss}")
     flag = "" if path == DEFAULT_TRACE else f" -i {path}"
     reader = "leaks" if recorder.recording.memory else "report"
     console.say(f"wrote {path}: {_summary(progress)}. Next: tensorsnoop {reader}{flag}")

@@ -10,7 +10,7 @@ from tracer.analysis.leaks.windowed import find_windowed_leaks
 from tracer.analysis.memory.totals import count_older_frees
 from tracer.analysis.replay.view import View
 from tracer.model.devices import device_name
-from tracer.model.tables import OPEN
+from tracer.model.schema import OPEN
 from tracer.reports.commands.why import advice, describe
 from tracer.reports.parts import text
 from tracer.reports.parts.header import Context, Json, frame_json, site_json

@@ -10,8 +10,9 @@ from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.events import events
 from tracer.analysis.replay.view import View
 from tracer.model.categories import Category
+from tracer.model.codes import Outcome, Provider, State
 from tracer.model.devices import device_name
-from tracer.model.tables import Outcome, Source, State, Table, sorted_by
+from tracer.model.tables import Table, sorted_by
 from tracer.reports.parts import text
 from tracer.reports.parts.header import Context, Json, frame_json, site_text
 from tracer.reports.parts.keys import signature_json, signature_text
@@ -87,7 +88,7 @@ class ScriptReport:
             "alloc_ns": None if row["census"] else row["alloc_ns"],
             "free_ns": row["end_ns"] if row["state"] == State.FREED else None,
             "state": _STATES[row["state"]],
-            "source": Source(row["source"]).name.lower(),
+            "source": Provider(row["source"]).name.lower(),
             "weight": 1 if row["weight"] == 1 else row["weight"],
             "origin": "census" if row["census"] else "traced",
             **row["labels"],

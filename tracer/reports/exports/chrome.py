@@ -11,8 +11,9 @@ from tracer.analysis.replay.timeline import SharedOnce, changes
 from tracer.analysis.replay.view import Replay, Step, View
 from tracer.analysis.time.steps import find_loops
 from tracer.model.categories import Category
+from tracer.model.codes import Outcome, State
 from tracer.model.devices import device_name
-from tracer.model.tables import Outcome, State, Table, where
+from tracer.model.tables import Table, where
 from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts import text

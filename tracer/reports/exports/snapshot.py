@@ -13,9 +13,11 @@ import numpy as np
 from tracer.analysis.replay.timeline import changes
 from tracer.analysis.replay.view import Replay, Step, View
 from tracer.model.categories import Category
+from tracer.model.codes import State
 from tracer.model.definitions import Frame
 from tracer.model.devices import CPU, device_name
-from tracer.model.tables import ALLOCATION, State, Table, estimated_bytes, join, sorted_by, where
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Table, estimated_bytes, join, sorted_by, where
 from tracer.reports.exports import pickling
 from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.pickling import integer, sequence, string

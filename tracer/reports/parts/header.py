@@ -10,8 +10,9 @@ from tracer.analysis.replay.estimates import Interval
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import NATIVE_ORIGINS, Frame
 from tracer.model.devices import device_name
-from tracer.model.losses import LOSSES, lost_events
-from tracer.model.tables import OUT_OF_MEMORY, Table, empty, join
+from tracer.model.losses import LOSSES, describe_losses, lost_events
+from tracer.model.schema import LAYOUTS
+from tracer.model.tables import Table, empty, join
 from tracer.reports.parts import text
 from tracer.reports.parts.processes import ending_text, who_text
 
@@ -65,10 +66,10 @@ class Context:
         self._recording = view.definitions.recording
         self._failures: list[Json] = []
         self._failure_count = 0
-        latest = empty(OUT_OF_MEMORY)
+        latest = empty(LAYOUTS["out_of_memory"])
         for failures in view.rows("out_of_memory", "time_ns"):
             self._note_failures(failures)
-            latest = join([latest, failures], OUT_OF_MEMORY)[-_MAX_FAILURES:]
+            latest = join([latest, failures], LAYOUTS["out_of_memory"])[-_MAX_FAILURES:]
         self._post_mortems = find_post_mortems(view, latest)
 
     def _note_failures(self, failures: Table) -> None:
@@ -94,11 +95,12 @@ class Context:
 
     def warnings(self) -> Iterator[str]:
         if self._view.trace.damage:
-            yield f"the trace is incomplete, as {self._view.trace.damage}; the blocks before that are used"
+            yield f"the trace is incomplete, as {self._view.trace.damage}; the sections before that are used"
         elif self._recording.stopped_by is None:
             yield "the recording is still running, or its recorder was killed; this is what it has written"
-        for name, count in self._recording.losses.items():
-            yield f"{count:,} {LOSSES.get(name, f'losses of kind {name}')}"
+        if self._view.trace.has_unknown_codes:
+            yield "a newer tensorsnoop wrote rows of kinds that this one passes over; upgrade to see them"
+        yield from describe_losses(self._recording.losses)
         if lost_events(self._recording.losses):
             yield "record with a larger --buffer-size to lose fewer events"
         yield from self._recording.warnings

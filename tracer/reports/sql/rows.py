@@ -11,10 +11,10 @@ from tracer.analysis.memory.gauges import readings
 from tracer.analysis.memory.stack_sums import sample_period_ns
 from tracer.analysis.replay.events import events
 from tracer.analysis.replay.timeline import SharedOnce
-from tracer.analysis.replay.view import OBJECTS, Replay, View
+from tracer.analysis.replay.view import Replay, View
 from tracer.analysis.time.steps import STEP, find_loops
-from tracer.model import tables
-from tracer.model.tables import ALLOCATION, Table, empty, join, where
+from tracer.model.schema import ALLOCATION, GAUGE, LAYOUTS, OBJECTS
+from tracer.model.tables import Table, empty, join, where
 
 Batch = dict[str, NDArray[Any]]
 # DuckDB writes whole row groups straight to its file, and smaller inserts to its log first.
@@ -76,16 +76,18 @@ def _steps(view: View) -> Iterator[Batch]:
 
 
 def _samples(view: View) -> Iterator[Batch]:
-    for rows in _gathered(view.rows("samples", "time_ns"), tables.SAMPLE):
+    for rows in _gathered(view.rows("samples", "time_ns"), LAYOUTS["samples"]):
         yield _batch(rows, cpu_ns=np.full(len(rows), sample_period_ns(view)))
 
 
 ROWS: dict[str, Callable[[View], Iterator[Batch]]] = {
     "allocations": _allocations,
-    "ops": lambda view: map(_batch, _gathered(view.rows("ops", "end_ns"), tables.OP)),
+    "ops": lambda view: map(_batch, _gathered(view.rows("ops", "end_ns"), LAYOUTS["ops"])),
     "tensors": _tensors,
     "steps": _steps,
     "samples": _samples,
-    "gauges": lambda view: map(_batch, _gathered(readings(view), tables.GAUGE)),
-    "out_of_memory": lambda view: map(_batch, _gathered(view.rows("out_of_memory", "time_ns"), tables.OUT_OF_MEMORY)),
+    "gauges": lambda view: map(_batch, _gathered(readings(view), GAUGE)),
+    "out_of_memory": lambda view: map(
+        _batch, _gathered(view.rows("out_of_memory", "time_ns"), LAYOUTS["out_of_memory"])
+    ),
 }

@@ -7,7 +7,7 @@ import enum
 from dataclasses import dataclass
 
 from tracer.model.categories import Category
-from tracer.model.tables import Gauge, Outcome, Source, State
+from tracer.model.codes import Gauge, Outcome, Provider, State
 
 # What rows refer to by number. They are in the schema `raw`, as the rows are.
 LOOKUPS = {
@@ -64,7 +64,7 @@ TABLES = {
     "allocations": _events(
         "allocations",
         f"""r.id, d.name AS device, r.address, r.bytes, {_BEGAN} AS alloc_ns, {_ENDED} AS free_ns, {_STATE},
-        {_words("source", Source)} AS source, r.weight::DOUBLE AS weight, r.counted,
+        {_words("source", Provider)} AS source, r.weight::DOUBLE AS weight, r.counted,
         nullif(r.tensor_id, 0) AS tensor_id, {_words("category", Category, Category.UNKNOWN)} AS category,
         n.text AS name, m.text AS module, g.shapes, {_SITE}, {_TID}""",
         "id",

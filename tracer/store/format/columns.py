@@ -8,27 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.model.tables import LAYOUTS, OPEN, Table
+from tracer.model.schema import BLOCKS, LAYOUTS, OBJECTS, OPEN, SCHEMA, TIME_COLUMNS, Column, Role
+from tracer.model.tables import Table
 from tracer.store.format.sections import MAX_RAW_BYTES, Damaged, Payload
 
 _LENGTH = struct.Struct("<I")
 _STEPS = "steps"
-_DEFAULTS = {"weight": 1}  # For any other column it is 0.
-# A column is stored as the steps between its rows, or as its distance from an earlier column.
-_CODINGS = {
-    ("allocations", "id"): _STEPS,
-    ("allocations", "alloc_ns"): _STEPS,
-    ("allocations", "end_ns"): "alloc_ns",
-    ("endings", "id"): _STEPS,
-    ("tensors", "id"): _STEPS,
-    ("tensors", "alloc_ns"): _STEPS,
-    ("tensors", "end_ns"): "alloc_ns",
-    ("marks", "id"): _STEPS,
-    ("ops", "end_ns"): _STEPS,
-    ("ops", "start_ns"): "end_ns",
-    ("older_frees", "time_ns"): _STEPS,
-    ("samples", "time_ns"): _STEPS,
-}
+
+
+def _coding(table: str, column: Column) -> str | None:
+    """A column is stored as it is, as the steps between its rows, or as its distance from the row's moment."""
+    if column.role is Role.ID or (column.role is Role.MOMENT and table not in (BLOCKS[1], OBJECTS[1])):
+        return _STEPS
+    names = [each.name for each in SCHEMA[table]]
+    if column.role in (Role.START, Role.END) and names.index(TIME_COLUMNS[table]) < names.index(column.name):
+        return TIME_COLUMNS[table]
+    return None
 
 
 def encode(tables: Mapping[str, Table]) -> bytes:
@@ -36,15 +31,15 @@ def encode(tables: Mapping[str, Table]) -> bytes:
     index, parts = [], []
     for name, table in sorted(tables.items(), key=lambda item: item[1].nbytes):
         columns = []
-        for column in table.dtype.names or ():
-            values, coding = table[column], _CODINGS.get((name, column))
-            if (values == _DEFAULTS.get(column, 0)).all():
+        for column in SCHEMA[name]:
+            values, coding = table[column.name], _coding(name, column)
+            if (values == column.default).all():
                 continue
             if coding == _STEPS:
                 values = np.diff(values, prepend=0)
             elif coding:
                 values = np.where(values == OPEN, OPEN, values - table[coding])
-            columns.append([column, values.itemsize, coding])
+            columns.append([column.name, values.itemsize, coding])
             parts.append(np.ascontiguousarray(values).view(np.uint8).reshape(len(table), -1).T.tobytes())
         if len(table):
             index.append([name, len(table), columns])
@@ -72,8 +67,9 @@ def decode(payload: Payload, wanted: frozenset[str] | None = None) -> dict[str, 
             table, decoded = None, dict[str, NDArray[Any]]()
             if name in LAYOUTS and (wanted is None or name in wanted):
                 table = tables[name] = np.zeros(rows, LAYOUTS[name])
-                for column in _DEFAULTS.keys() & set(table.dtype.names or ()):
-                    table[column] = _DEFAULTS[column]
+                for declared in SCHEMA[name]:
+                    if declared.default:
+                        table[declared.name] = declared.default
             for column, width, coding in columns:
                 start, at = at, at + rows * width
                 if not start < at <= payload.size:

@@ -1,4 +1,4 @@
-"""The framing of a trace: a header, then checksummed and compressed blocks. See docs/format.md."""
+"""The framing of a trace: a header, then checksummed and compressed sections. See docs/format.md."""
 
 import contextlib
 import enum
@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import zstandard
 
+from tracer.model.definitions import Recording
+
 MAGIC = b"TNSRSNP\n"
-VERSION = 1
+VERSION = 2
 FILE_HEADER = struct.Struct("<8sI")
 MAX_RAW_BYTES = 1 << 30
 _FIELDS = struct.Struct("<IIIqq")
@@ -26,11 +28,16 @@ class Kind(enum.IntEnum):
     CENSUS = 4
 
 
+def version_for(recording: Recording) -> int:
+    """Returns the oldest version that is read right. A reader of version 1 would take every block for a tensor."""
+    return 2 if recording.domains else 1
+
+
 class Damaged(Exception):
-    """A block cannot be what a recorder wrote."""
+    """A section cannot be what a recorder wrote."""
 
 
-class Block(NamedTuple):
+class Section(NamedTuple):
     kind: int
     size: int
     raw_size: int
@@ -46,35 +53,35 @@ def pack(kind: Kind, start_ns: int, end_ns: int, raw: bytes) -> bytes:
     return fields + _CHECKSUMS.pack(zlib.crc32(fields), zlib.crc32(payload)) + payload
 
 
-def scan(descriptor: int, offset: int, size: int) -> Iterator[Block]:
-    """The whole blocks between two offsets, without their payloads."""
+def scan(descriptor: int, offset: int, size: int) -> Iterator[Section]:
+    """The whole sections between two offsets, without their payloads."""
     while len(header := os.pread(descriptor, _HEADER_BYTES, offset)) == _HEADER_BYTES:
         header_checksum, checksum = _CHECKSUMS.unpack_from(header, _FIELDS.size)
         if zlib.crc32(header[: _FIELDS.size]) != header_checksum:
-            raise Damaged("a block's header fails its checksum")
+            raise Damaged("a section's header fails its checksum")
         kind, length, raw_size, start_ns, end_ns = _FIELDS.unpack_from(header)
         if not 0 <= start_ns <= end_ns < 1 << 62:
-            raise Damaged("a block's times are impossible")
-        block = Block(kind, length, raw_size, start_ns, end_ns, checksum, offset + _HEADER_BYTES)
-        offset = block.offset + block.size
+            raise Damaged("a section's times are impossible")
+        section = Section(kind, length, raw_size, start_ns, end_ns, checksum, offset + _HEADER_BYTES)
+        offset = section.offset + section.size
         if offset > size:
             return
-        yield block
+        yield section
 
 
 class Payload:
     """Decompresses only as far as it is read: a pass over one small table need not pay for the large ones."""
 
-    def __init__(self, descriptor: int, block: Block) -> None:
-        if max(block.size, block.raw_size) > MAX_RAW_BYTES:
-            raise Damaged("a block is impossibly large")
-        payload = os.pread(descriptor, block.size, block.offset)
-        if zlib.crc32(payload) != block.checksum:
-            raise Damaged("a block fails its checksum")
+    def __init__(self, descriptor: int, section: Section) -> None:
+        if max(section.size, section.raw_size) > MAX_RAW_BYTES:
+            raise Damaged("a section is impossibly large")
+        payload = os.pread(descriptor, section.size, section.offset)
+        if zlib.crc32(payload) != section.checksum:
+            raise Damaged("a section fails its checksum")
         with _decompressing():
-            if zstandard.frame_content_size(payload) != block.raw_size:
-                raise Damaged("a block is not the size that it claims")
-        self.size = block.raw_size
+            if zstandard.frame_content_size(payload) != section.raw_size:
+                raise Damaged("a section is not the size that it claims")
+        self.size = section.raw_size
         self._stream = zstandard.ZstdDecompressor().stream_reader(payload)
 
     def read(self, offset: int, count: int) -> bytes:
@@ -84,7 +91,7 @@ class Payload:
                 self._stream.seek(offset)
                 if len(raw := self._stream.read(count)) == count:
                     return raw
-        raise Damaged("a block is shorter than its contents")
+        raise Damaged("a section is shorter than its contents")
 
 
 @contextlib.contextmanager
@@ -92,8 +99,8 @@ def _decompressing() -> Iterator[None]:
     try:
         yield
     except zstandard.ZstdError as error:
-        raise Damaged(f"a block does not decompress ({error})") from None
+        raise Damaged(f"a section does not decompress ({error})") from None
 
 
-def unpack(descriptor: int, block: Block) -> bytes:
-    return Payload(descriptor, block).read(0, block.raw_size)
+def unpack(descriptor: int, section: Section) -> bytes:
+    return Payload(descriptor, section).read(0, section.raw_size)

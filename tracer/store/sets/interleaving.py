@@ -3,12 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tracer.model.lifetimes import BLOCKS, OBJECTS, reopen, settle
-from tracer.model.tables import LAYOUTS, OPEN, Chunk, Table, join, where
-
-# The first of these that a table has decides a row's chunk. A row without any goes into the next one.
-_TIMES = ("alloc_ns", "time_ns", "read_ns", "end_ns")
-_TIME_OF = {name: next((c for c in _TIMES if c in (layout.names or ())), None) for name, layout in LAYOUTS.items()}
+from tracer.model.lifetimes import reopen, settle
+from tracer.model.schema import BLOCKS, LAYOUTS, OBJECTS, OPEN, TIME_COLUMNS
+from tracer.model.tables import Chunk, Table, join, where
 
 
 class _Stream:
@@ -31,7 +28,7 @@ class _Stream:
     def take(self, until_ns: int) -> dict[str, Table]:
         taken, held, self._held = {}, self._held, defaultdict(list)
         for name, tables in held.items():
-            rows, time = join(tables, LAYOUTS[name]) if tables[1:] else tables[0], _TIME_OF[name]
+            rows, time = join(tables, LAYOUTS[name]) if len(tables) > 1 else tables[0], TIME_COLUMNS.get(name)
             if time and (later := rows[time] > until_ns).any():
                 self._held[name].append(where(rows, later))
                 rows = where(rows, ~later)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tracer.model.definitions import Definitions, Recording
-from tracer.model.lifetimes import BLOCKS, LIFETIME_TABLES, OBJECTS, ended, survivors
-from tracer.model.tables import Chunk, Integers, State, where
+from tracer.model.lifetimes import survivors
+from tracer.model.schema import BLOCKS, ENDING, LIFETIME_TABLES, OBJECTS
+from tracer.model.tables import Chunk, Table, project, where
 from tracer.store.reader import Trace
 from tracer.store.sets.clocks import Alignment, align
 from tracer.store.sets.interleaving import interleave
@@ -48,8 +49,8 @@ class _Part(Trace):
 
     def renumbered(self, since_ns: int, tables: frozenset[str] | None) -> Iterator[Chunk]:
         for chunk in self.own.chunks(since_ns - self._shift_ns, tables):
-            for rows in chunk.tables.values():
-                self._numbers.apply(rows)
+            for name, rows in chunk.tables.items():
+                self._numbers.apply(name, rows)
             yield Chunk(chunk.start_ns + self._shift_ns, chunk.end_ns + self._shift_ns, chunk.tables)
 
     def close(self) -> None:
@@ -63,7 +64,7 @@ class Merged(Trace):
         common, aligned = Definitions(), align(traces)
         numbering = Numbering(common)
         self._parts = [_Part(alignment, numbering, common) for alignment in aligned]
-        self._survivors: dict[_Part, dict[str, Integers]] = {}
+        self._survivors: dict[_Part, dict[str, Table]] = {}
         self._begin(traces[0].path, [path for trace in traces for path in trace.paths], common)
         self.start_ns = min(part.start_ns for part in self._parts)
         self.end_ns = max(part.end_ns for part in self._parts)
@@ -85,6 +86,7 @@ class Merged(Trace):
 
     def _look_for_damage(self) -> None:
         self.damage = "; ".join(filter(None, (part.own.damage for part in self._parts))) or None
+        self.has_unknown_codes = any(part.own.has_unknown_codes for part in self._parts)
 
     def _confine(self, part: _Part) -> None:
         """A process is judged by the time for which it was recorded, and not by that of the others."""
@@ -137,16 +139,16 @@ class Merged(Trace):
                 lots = samples["time_ns"].astype(np.uint64) * _GOLDEN_RATIO
                 chunk.tables["samples"] = where(samples, lots < kept * 2.0**64)
             # Before its own recording, nothing is known of what a census found.
-            for name, _ in (BLOCKS, OBJECTS) if index == 0 and part.start_ns > self.start_ns else ():
-                rows = chunk[name]
-                rows["alloc_ns"][rows["census"] != 0] = part.start_ns
+            if index == 0 and part.start_ns > self.start_ns:
+                for rows in (chunk["allocations"], chunk["tensors"]):
+                    rows["alloc_ns"][rows["census"] != 0] = part.start_ns
             yield chunk
         last = Chunk(part.end_ns, part.end_ns)
         if (replaced_ns := self._replaced_ns(part)) and (tables is None or tables & LIFETIME_TABLES):
             if part not in self._survivors:
                 self._survivors[part] = survivors(part.renumbered(part.end_ns + 1, LIFETIME_TABLES))
             for name, endings in (BLOCKS, OBJECTS):
-                last.tables[endings] = ended(self._survivors[part][name], replaced_ns, State.LIVE)
+                last.tables[endings] = project(self._survivors[part][name], ENDING, end_ns=replaced_ns)
         yield last
 
 
@@ -165,6 +167,7 @@ def _combined(recordings: Sequence[Recording]) -> Recording:
     combined = dataclasses.replace(recordings[0], losses=dict(losses), warnings=warnings)
     for field in (*_FEATURES, "launched", "sample_bytes", "budget"):
         setattr(combined, field, max(getattr(each, field) for each in recordings))
+    combined.domains = sorted({domain for each in recordings for domain in each.domains})
     combined.cpu_hertz = min(rates, default=0)
     combined.stopped_by = combined.stopped_by if all(each.stopped_by for each in recordings) else None
     return combined

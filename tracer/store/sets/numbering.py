@@ -8,10 +8,9 @@ import numpy as np
 
 from tracer.model.definitions import Definitions, Process
 from tracer.model.errors import Failure
-from tracer.model.tables import OPEN, Table
+from tracer.model.schema import OPEN, SCHEMA, TIME_ROLES, Role
+from tracer.model.tables import Table
 
-ID_COLUMNS = frozenset({"id", "owner", "block", "successor"})
-TIME_COLUMNS = frozenset({"alloc_ns", "start_ns", "end_ns", "time_ns", "read_ns"})
 # The IDs of the Nth recording begin at N times this, so that a person can read them.
 IDS_PER_RECORDING = 10**13
 # Odd, so multiplying by it permutes the 32-bit numbers and leaves 0 alone.
@@ -44,26 +43,26 @@ class Renumbering:
     first_id: int
     boot: int
     processes: dict[int, int]
-    indices: dict[str, list[int]]  # By column.
+    indices: dict[Role, list[int]]
 
     def __post_init__(self) -> None:
-        self._indices = {column: np.array(numbers, np.uint32) for column, numbers in self.indices.items()}
+        self._indices = {role: np.array(numbers, np.uint32) for role, numbers in self.indices.items()}
         self._processes = np.array(sorted(self.processes.items()), np.uint32).reshape(-1, 2).T.copy()
 
-    def apply(self, rows: Table) -> None:
-        for column in rows.dtype.names or () if len(rows) else ():
-            values = rows[column]
-            if column in ID_COLUMNS:
-                if not 0 <= values.min() <= values.max() < IDS_PER_RECORDING:
+    def apply(self, table: str, rows: Table) -> None:
+        for column in SCHEMA[table]:
+            values = rows[column.name]
+            if column.role in (Role.ID, Role.BLOCK):
+                if not 0 <= values.min(initial=0) <= values.max(initial=0) < IDS_PER_RECORDING:
                     raise Failure("a trace has IDs too large to be read with others", "Read them one at a time.")
                 np.add(values, self.first_id, out=values, where=values != 0)
-            elif column in TIME_COLUMNS and self.shift_ns:
+            elif column.role in TIME_ROLES and self.shift_ns:
                 np.add(values, self.shift_ns, out=values, where=values != OPEN)
-            elif column in self._indices:
-                values[:] = self._indices[column][values]
-            elif column == "process":
+            elif column.role in self._indices:
+                values[:] = self._indices[column.role][values]
+            elif column.role is Role.PROCESS:
                 values[:] = self._processes[1][np.searchsorted(self._processes[0], values)]
-            elif column == "share" and self.boot:
+            elif column.role is Role.SHARE and self.boot:
                 # It is made from an inode's number, which means nothing on another host.
                 values *= np.uint32(pow(_SCRAMBLER, self.boot, 1 << 32))
 
@@ -92,7 +91,7 @@ class Numbering:
             for each in own.holdings
             if each.process in processes
         ]
-        indices = {"stack": stacks, "name": names, "signature": self._signatures.numbers(own.signatures)}
+        indices = {Role.STACK: stacks, Role.NAME: names, Role.SIGNATURE: self._signatures.numbers(own.signatures)}
         self._recordings += 1
         return Renumbering(shift_ns, (self._recordings - 1) * IDS_PER_RECORDING, boot, processes, indices)
 

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracer.model.codes import State
 from tracer.model.errors import Failure
-from tracer.model.lifetimes import BLOCKS, LIFETIME_TABLES, OBJECTS, distinct_ids, ended, survivors
-from tracer.model.tables import ALLOCATION, Chunk, State, Table, join, where
+from tracer.model.lifetimes import distinct_ids, survivors
+from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, LIFETIME_TABLES, OBJECTS
+from tracer.model.tables import Chunk, Table, join, project, where
 from tracer.store.reader import Trace
 
 # What a checkpoint says about its blocks, and what may be said twice.
@@ -53,6 +55,7 @@ class Rotation(Trace):
     def _look_at_files(self) -> None:
         self.end_ns = max(file.end_ns for file in self._files)
         self.damage = "; ".join(f"{file.damage} (in {file.path})" for file in self._files if file.damage) or None
+        self.has_unknown_codes = any(file.has_unknown_codes for file in self._files)
 
     def close(self) -> None:
         for file in self._files:
@@ -97,10 +100,13 @@ class Rotation(Trace):
             tables = {name: checkpoint[name] for name in _REPEATABLE}
             for name, endings in (BLOCKS, OBJECTS):
                 rows = checkpoint[name]
-                known = [live[name], *([self.found_later(start_ns)["id"]] if name == "allocations" else [])]
-                tables[name] = born = where(rows, ~np.isin(rows["id"], np.concatenate(known)))
+                known = live[name]["id"]
+                if name == "allocations":
+                    known = np.concatenate([known, self.found_later(start_ns)["id"]])
+                tables[name] = born = where(rows, ~np.isin(rows["id"], known))
                 born["alloc_ns"] = np.maximum(born["alloc_ns"], start_ns + 1)
-                tables[endings] = ended(live[name][~np.isin(live[name], rows["id"])], start_ns + 1, State.UNKNOWN)
+                gone = where(live[name], ~np.isin(live[name]["id"], rows["id"]))
+                tables[endings] = project(gone, ENDING, end_ns=start_ns + 1, state=State.UNKNOWN)
             self._bridges[start_ns] = Chunk(start_ns, after.start_ns, tables)
         return self._bridges[start_ns]
 

@@ -12,9 +12,9 @@ import numpy as np
 from probes.layouts import share_of
 from symbolizer.memory import Read, Unreadable
 from tracer.model.census import Census, Storage
+from tracer.model.codes import Provider
 from tracer.model.devices import CPU
 from tracer.model.errors import Failure
-from tracer.model.tables import Source
 from tracer.target.process.glibc import chunk_size
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages, Words
@@ -127,11 +127,11 @@ def _source(pages: Pages, found: StorageObject) -> Storage:
     deleter, mapping = pages.mapping_at(found.deleter), pages.mapping_at(found.data)
     in_c10 = deleter is not None and deleter.name.startswith("libc10.so")
     if found.context == found.data and (in_c10 or found.device != CPU):
-        return Storage(found.data, found.bytes, found.device, Source.ALLOCATOR)
+        return Storage(found.data, found.bytes, found.device, Provider.ALLOCATOR)
     by_torch = deleter is not None and deleter.name.startswith(("libtorch_cpu", "libshm"))
     if by_torch and found.device == CPU and mapping and mapping.file[1]:
-        return Storage(found.data, found.bytes, CPU, Source.SHARED, share=share_of(*mapping.file))
-    return Storage(found.data, found.bytes, found.device, Source.WRAPPED)
+        return Storage(found.data, found.bytes, CPU, Provider.SHARED, share=share_of(*mapping.file))
+    return Storage(found.data, found.bytes, found.device, Provider.WRAPPED)
 
 
 def _merged(pages: Pages, objects: Iterable[StorageObject]) -> list[Storage]:

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.model.tables import Integers, Source, Table
+from tracer.model.codes import Provider
+from tracer.model.tables import Integers, Table
 
 
 class BlockIndex:
@@ -14,7 +15,7 @@ class BlockIndex:
         self._addresses, ranks = np.unique(self._blocks["address"], return_inverse=True)
         self._times = np.sort(self._blocks["alloc_ns"])
         self._keys = self._key(ranks, self._blocks["alloc_ns"])
-        self._foreign_starts = np.unique(blocks["address"][blocks["source"] != Source.ALLOCATOR])
+        self._foreign_starts = np.unique(blocks["address"][blocks["source"] != Provider.ALLOCATOR])
 
     def _key(self, ranks: Integers, times: Integers) -> Integers:
         return ranks * (len(self._times) + 1) + np.searchsorted(self._times, times, "right")

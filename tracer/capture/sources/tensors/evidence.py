@@ -3,9 +3,10 @@
 import numpy as np
 
 from probes.layouts import Event, Seen
-from tracer.model import tables
+from tracer.model.codes import Evidence, Provider, State
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import MARK, OPEN, Evidence, Integers, Source, State, Table, join, where
+from tracer.model.schema import MARK, OPEN
+from tracer.model.tables import Integers, Table, join, sorted_by, where
 
 _SCOPED = np.dtype([("id", "i8"), ("scope", "u8")])
 
@@ -18,7 +19,7 @@ def marks(ids: Integers, evidence: Evidence, owners: Integers | int = 0) -> Tabl
 
 def merged(rows: Table) -> Table:
     """One row for each block, in the order of IDs."""
-    rows = tables.sorted_by(rows, "id")
+    rows = sorted_by(rows, "id")
     starts = np.flatnonzero(np.diff(rows["id"], prepend=0))
     result = rows.take(starts)
     for column, merge in (("evidence", np.bitwise_or), ("owner", np.maximum), ("name", np.maximum)):
@@ -51,7 +52,7 @@ class Scopes:
     def marks(self, events: Table, born: Table, endings: Table) -> Table:
         """`events` are the batch's allocations and frees, each of which has a time of its own."""
         times = events["time"].astype(np.int64)
-        scopes = np.where(events["source"] == Source.ALLOCATOR, events["share"], 0).astype(np.int64)
+        scopes = np.where(events["source"] == Provider.ALLOCATOR, events["share"], 0).astype(np.int64)
 
         def scope_at(moments: Integers) -> Integers:
             at = np.minimum(np.searchsorted(times, moments), len(times) - 1)

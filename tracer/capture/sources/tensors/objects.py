@@ -14,9 +14,10 @@ from tracer.capture.sources.tensors.block_index import BlockIndex
 from tracer.capture.sources.tensors.names import Readings
 from tracer.capture.sources.tensors.views import VIEW, Viewing
 from tracer.capture.stacks.module_names import ModuleNames
-from tracer.model import tables
+from tracer.model.codes import Evidence, State
 from tracer.model.definitions import Definitions
-from tracer.model.tables import ALLOCATION, ENDING, LINK, MARK, Chunk, Evidence, Integers, State, Table, join, where
+from tracer.model.schema import ALLOCATION, ENDING, LINK, MARK
+from tracer.model.tables import Chunk, Integers, Table, join, project, where
 from tracer.target.pytorch.naming import common_name
 
 
@@ -109,7 +110,7 @@ class TensorTracking:
             evidence.marks(blocks[is_gradient], Evidence.GRADIENT, owners),
             evidence.marks(owners, Evidence.PARAMETER),
         ]
-        views = tables.project(events, VIEW)
+        views = project(events, VIEW)
         views["block"], views["generation"] = blocks, events["share"]
         followed.readings.watch(events["address"][events["kind"] <= Event.TENSOR_DESTROY])
         return join(marks, MARK), followed.viewing.follow(where(views, ~is_gradient))

@@ -3,9 +3,9 @@
 import numpy as np
 
 from probes.layouts import Event
-from tracer.model import tables
 from tracer.model.live_set import LiveSet
-from tracer.model.tables import LINK, Table, join, where
+from tracer.model.schema import LINK
+from tracer.model.tables import Table, empty, join, sorted_by, where
 
 # `generation` is the number of events that had been lost. A tensor is known to be the same only within one.
 VIEW = np.dtype([("address", "u8"), ("block", "i8"), ("generation", "u4"), ("kind", "u1")], align=True)
@@ -21,9 +21,9 @@ class Viewing:
     def follow(self, views: Table) -> Table:
         """`views` are in the order of time, with a block of 0 where there was none."""
         if not len(views):
-            return tables.empty(LINK)
+            return empty(LINK)
         _, earlier = self._last.remove(np.unique(views["address"]))
-        rows = tables.sorted_by(join([earlier, views], VIEW), "address")
+        rows = sorted_by(join([earlier, views], VIEW), "address")
         new_address = np.concatenate(([True], rows["address"][1:] != rows["address"][:-1]))
         new_tensor = (
             new_address | (rows["kind"] == Event.TENSOR_CREATE) | np.roll(rows["kind"] == Event.TENSOR_DESTROY, 1)
