@@ -7,10 +7,12 @@ import secrets
 import stat
 from collections.abc import Iterator
 
+from tracer.log import survived
+
 
 def folder() -> str:
     # sudo may keep the caller's HOME, and root must not trust what another user can write.
-    with contextlib.suppress(KeyError):
+    with survived("find the home folder", KeyError):
         return os.environ.get("TENSORSNOOP_CACHE_DIR") or os.path.join(
             pwd.getpwuid(os.geteuid()).pw_dir, ".cache", "tensorsnoop"
         )
@@ -44,7 +46,7 @@ def problem() -> str | None:
 
 
 def load(name: str) -> bytes | None:
-    with contextlib.suppress(OSError), _opened() as directory:
+    with survived("read from the cache", OSError), _opened() as directory:
         descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
         with open(descriptor, "rb") as file:
             return file.read() if _is_private(descriptor) else None
@@ -53,7 +55,7 @@ def load(name: str) -> bytes | None:
 
 def save(name: str, data: bytes) -> None:
     """Best effort: without a cache, work is only repeated."""
-    with contextlib.suppress(OSError), _opened() as directory:
+    with survived("write to the cache", OSError), _opened() as directory:
         draft = f".{secrets.token_hex(8)}"
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
         try:
@@ -62,3 +64,4 @@ def save(name: str, data: bytes) -> None:
             os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
         except OSError:
             os.unlink(draft, dir_fd=directory)
+            raise

@@ -1,12 +1,12 @@
 """Finds the file that has a library's debug information."""
 
-import contextlib
 import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from symbolizer.elf import BadElf, ElfFile, explain
+from tracer.log import survived
 
 _MAX_SEARCHED = 1000
 _SYSTEM_FOLDER = "/usr/lib/debug"
@@ -35,7 +35,7 @@ def _debug_link(elf: ElfFile | None) -> tuple[str, int] | None:
 
 def _build_id(path: str) -> str | None:
     if os.path.isfile(path):
-        with contextlib.suppress(OSError, BadElf), ElfFile.open(path) as elf:
+        with survived("read a debug file's build ID", OSError, BadElf), ElfFile.open(path) as elf:
             return elf.build_id
     return None
 
@@ -50,7 +50,7 @@ def _candidates(library: Library, linked: str | None) -> Iterator[str]:
         for each in filter(None, (linked, f"{name}.debug", name)):
             yield from (f"{base}/{each}", f"{base}{folder}/{each}")
         # A file may have any name, if its build ID is right.
-        with contextlib.suppress(OSError):
+        with survived("list a debug folder", OSError):
             others = (f"{base}/{each}" for each in sorted(os.listdir(base))[:_MAX_SEARCHED])
             yield from (path for path in others if library.build_id and _build_id(path) == library.build_id)
     if linked and library.root is not None:

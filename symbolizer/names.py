@@ -4,6 +4,8 @@ import re
 
 import pycxxfilt
 
+from tracer.log import survived
+
 MAX_LENGTH = 200
 _CLONE = re.compile(r"(\.(cold|isra|part|constprop|lto_priv|localalias|llvm)(\.\d+)*)+$")
 _TOKEN = re.compile(
@@ -35,8 +37,7 @@ def shorten(demangled: str) -> str:
 
 def readable(symbol: str) -> str:
     symbol = _CLONE.sub("", symbol.partition("@")[0])
-    try:
+    demangled = None
+    with survived("demangle a symbol", ValueError):
         demangled = pycxxfilt.demangle(symbol) if symbol.startswith("_Z") else None
-    except ValueError:
-        demangled = None
     return (shorten(demangled or symbol) if demangled or "<" in symbol else symbol)[:MAX_LENGTH]

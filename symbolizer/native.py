@@ -1,6 +1,5 @@
 """From a library's addresses to frames, in batches. Answers are plain data, cached by build ID."""
 
-import contextlib
 import functools
 import json
 import re
@@ -13,6 +12,7 @@ from symbolizer.dwarf import DebugInfo, Place
 from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.names import readable
 from symbolizer.symbols import SymbolIndex
+from tracer.log import survived
 
 _CACHE_VERSION = 1
 
@@ -31,7 +31,7 @@ class _Answers:
     known: dict[int, list[Place]] = field(default_factory=dict)
 
     def load(self) -> "_Answers":
-        with contextlib.suppress(ValueError, TypeError):
+        with survived("use cached names", ValueError, TypeError):
             for address, places in json.loads((self.name and cache.load(self.name)) or b""):
                 self.known[address] = [Place(*place) for place in places]
         return self

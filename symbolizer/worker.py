@@ -3,7 +3,6 @@
 A hostile name or line table can take a demangler or a DWARF reader any amount of both.
 """
 
-import contextlib
 import ctypes
 import dataclasses
 import json
@@ -17,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from symbolizer.debug_files import Library
+from tracer.log import survived
 
 MEMORY_BYTES = 2 << 30
 NAMES_SECONDS = 20
@@ -48,7 +48,7 @@ class Worker:
 
     def resolve(self, library: Library, addresses: Sequence[int], lines: bool) -> Answer:
         if (library.path, lines) not in self._failed and not self._closed:
-            with contextlib.suppress(OSError, ValueError):
+            with survived("get names from the helper", OSError, ValueError):
                 request = [dataclasses.asdict(library), list(addresses), lines]
                 places, has_lines, warning = self._ask(request, LINES_SECONDS if lines else NAMES_SECONDS)
                 return Answer([[tuple(place) for place in each] for each in places], has_lines, warning)
@@ -60,7 +60,7 @@ class Worker:
 
     def readable(self, symbols: list[str]) -> list[str]:
         """Short names for symbols, or the symbols themselves if that takes too much."""
-        with contextlib.suppress(OSError, ValueError):
+        with survived("demangle in the helper", OSError, ValueError):
             return list(self._ask([None, symbols, False], NAMES_SECONDS))
         self._stop()
         return symbols

@@ -1,7 +1,6 @@
 """From a frame's raw words to its function, file and line."""
 
 import bisect
-import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +8,7 @@ from symbolizer.cpython.layout import Layout
 from symbolizer.cpython.lines import line_ranges
 from symbolizer.cpython.objects import read_bytes, read_string
 from symbolizer.memory import Read, Unreadable, word
+from tracer.log import survived
 
 MAX_LINE_TABLE = 4 << 20
 
@@ -45,7 +45,7 @@ def read_code(read: Read, layout: Layout, address: int) -> Code:
         return word(read, address + layout[f"PyCodeObject.{name}"], size)
 
     inline, line_table = layout.minor >= 11, b""
-    with contextlib.suppress(Unreadable):
+    with survived("read a line table", Unreadable):
         line_table = read_bytes(read, layout, member("co_linetable"), MAX_LINE_TABLE)
     return Code(
         layout.minor,

@@ -1,11 +1,11 @@
 """Finds the PyTorch processes that the rules ask for. It reads the memory map of no other process."""
 
-import contextlib
 import fnmatch
 import os
 from collections.abc import Container, Iterator, Sequence
 
 from tracer.agent.settings import Rule
+from tracer.log import survived
 from tracer.target.process.live import LiveProcess
 
 
@@ -42,7 +42,7 @@ class Discovery:
         """Parents first, so that a child is followed as its parent's."""
         sizes, found = {}, []
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            with contextlib.suppress(OSError, IndexError):
+            with survived("match a process against the rules", OSError, IndexError):
                 if pid != os.getpid() and pid not in followed and any(_matches(pid, rule) for rule in self._rules):
                     sizes[pid] = _text(pid, "statm").partition(" ")[0]
                     if sizes[pid] not in ("0", self._sizes.get(pid)):

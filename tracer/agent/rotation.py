@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tracer.agent.settings import Settings
 from tracer.capture.collector import Collector
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.model.tables import Chunk
 from tracer.store.output import Output
@@ -45,7 +46,7 @@ class Rotation:
         self.failures = 0
 
     def _list(self) -> dict[str, int]:
-        with contextlib.suppress(OSError), os.scandir(self._settings.folder) as entries:
+        with survived("list the traces", OSError), os.scandir(self._settings.folder) as entries:
             ours = [each for each in entries if _NAME.fullmatch(each.name) and each.is_file(follow_symlinks=False)]
             return dict(sorted((each.path, each.stat(follow_symlinks=False).st_size) for each in ours))
         return {}
@@ -61,7 +62,7 @@ class Rotation:
         )
         while self._older and sum(self._older.values()) > room:
             oldest = next(iter(self._older))
-            with contextlib.suppress(OSError):
+            with survived("remove an old trace", OSError):
                 os.unlink(oldest)
             del self._older[oldest]
 
@@ -105,7 +106,7 @@ class Rotation:
         if self._open:
             (output, writer), recording = self._open, self._collector.definitions.recording
             recording.stopped_by = reason
-            with contextlib.suppress(Failure):
+            with survived("write a trace's last notes", Failure):
                 writer.write_notes()
             writer.close()
             output.close()

@@ -11,6 +11,7 @@ import click
 
 from tracer.cli.output import say
 from tracer.cli.pager import no_pager_option
+from tracer.cli.verbose import verbose_option
 from tracer.model.errors import Failure
 
 COMMANDS = (
@@ -50,6 +51,8 @@ class _Commands(click.Group):
         command: click.Command = getattr(importlib.import_module(f"tracer.cli.commands.{cmd_name}"), cmd_name)
         if cmd_name not in _NEVER_PAGED and no_pager_option not in command.params:
             command.params.append(no_pager_option)
+        if verbose_option not in command.params:
+            command.params.append(verbose_option)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -67,7 +70,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    params=[no_pager_option],
+    params=[no_pager_option, verbose_option],
     epilog=_COMPLETION,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -1,6 +1,5 @@
 """The one way out to the terminal, so that nothing from a target reaches it raw."""
 
-import contextlib
 import json
 import os
 import sys
@@ -11,6 +10,7 @@ import click
 
 from tracer.cli import pager, progress
 from tracer.cli.colour import coloured, wants_colour
+from tracer.log import survived
 from tracer.reports.parts.text import clean
 
 DEFAULT_TRACE = "tensorsnoop.data"
@@ -32,7 +32,7 @@ class Report(Protocol):
 def say(message: str) -> None:
     line = f"tensorsnoop: {clean(message)}"
     # A recording must outlive its terminal.
-    with contextlib.suppress(OSError):
+    with survived("print a message", OSError):
         progress.make_way()
         print(coloured(line) if wants_colour(sys.stderr) else line, file=sys.stderr, flush=True)
 

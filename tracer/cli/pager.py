@@ -1,6 +1,5 @@
 """Results that do not fit on the terminal go through PAGER."""
 
-import contextlib
 import itertools
 import os
 import shlex
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 
 import click
 
+from tracer.log import survived
 from tracer.model.errors import Failure
 
 _UNWANTED = "tensorsnoop.no_pager"
@@ -61,6 +61,6 @@ def _page(lines: Iterator[str]) -> None:
     except ValueError as error:
         raise Failure(f"PAGER is not a command ({error})", "Mend it, or use --no-pager.") from None
     # A reader may quit at any line.
-    with contextlib.suppress(BrokenPipeError), click.get_pager_file() as pager:
+    with survived("write to the pager", BrokenPipeError), click.get_pager_file() as pager:
         for line in lines:
             pager.write(line)

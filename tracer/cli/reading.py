@@ -1,6 +1,5 @@
 """What the commands that read a trace have in common."""
 
-import contextlib
 import functools
 import re
 import resource
@@ -15,6 +14,7 @@ from tracer.cli import progress
 from tracer.cli.debug_info import add_debug_info, debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, json_option
 from tracer.cli.quantities import Moment, MomentType
+from tracer.log import survived
 from tracer.model.devices import TYPE_NAMES
 from tracer.model.errors import Failure
 from tracer.store.reader import Trace
@@ -84,7 +84,7 @@ def takes_filters(command: Callable[..., None]) -> Callable[..., None]:
 
 def open_input(paths: Sequence[str], bar: progress.Bar, label: str = "reading") -> Trace:
     # Every file stays open, so that an agent cannot remove it meanwhile, and a folder may hold thousands.
-    with contextlib.suppress(OSError, ValueError):
+    with survived("raise the limit on open files", OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     trace = open_traces(paths, lambda fraction: bar.update("opening", fraction))
     progress.follow(trace, bar, label)

@@ -1,10 +1,10 @@
 """Creates the trace file safely. Root is often writing into a folder that someone else controls."""
 
-import contextlib
 import os
 import secrets
 import stat
 
+from tracer.log import log, survived
 from tracer.model.errors import Failure
 
 
@@ -17,11 +17,12 @@ class Draft:
         self.size = 0
         try:
             self._descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
-        except OSError:
+        except OSError as error:
+            log.debug("could not make a file with no name: %s", error)
             self._name = self._hidden_name()
             self._descriptor = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         # Some file systems have neither modes nor owners.
-        with contextlib.suppress(PermissionError):
+        with survived("set the trace's mode and owner", PermissionError):
             os.fchmod(self._descriptor, 0o600)
             if owner:
                 os.fchown(self._descriptor, *owner)
@@ -37,7 +38,7 @@ class Draft:
             while written < len(data):
                 written += os.pwrite(self._descriptor, memoryview(data)[written:], self.size + written)
         except OSError:
-            with contextlib.suppress(OSError):
+            with survived("cut off half a section", OSError):
                 os.ftruncate(self._descriptor, self.size)
             raise
         self.size += written
@@ -53,7 +54,7 @@ class Draft:
     def close(self) -> None:
         os.close(self._descriptor)
         if self._name:
-            with contextlib.suppress(OSError):
+            with survived("remove a draft", OSError):
                 os.unlink(self._name, dir_fd=self._folder)
 
 
@@ -77,7 +78,7 @@ class Output:
             raise self.failure(error) from None
 
     def _require_replaceable(self, name: str, shown: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with survived("find an earlier file", FileNotFoundError):
             mode = os.stat(name, dir_fd=self._folder, follow_symlinks=False).st_mode
             # Renaming onto a link replaces the link, and leaves what it points to alone.
             if not stat.S_ISREG(mode) and not (stat.S_ISLNK(mode) and name != self._name):
@@ -92,7 +93,7 @@ class Output:
 
     def publish(self, draft: Draft, keep_old: bool) -> None:
         if keep_old:
-            with contextlib.suppress(FileNotFoundError):
+            with survived("keep an earlier trace", FileNotFoundError):
                 os.rename(self._name, f"{self._name}.old", src_dir_fd=self._folder, dst_dir_fd=self._folder)
         draft.publish(self._name)
 

@@ -7,6 +7,7 @@ from collections import deque
 import numpy as np
 
 from symbolizer.memory import Unreadable, word
+from tracer.log import survived
 from tracer.model.census import Hold, Holder, Holders, Storage
 from tracer.model.codes import Provider
 from tracer.model.definitions import Origin
@@ -69,12 +70,12 @@ class _Claims:
     def wrapper(self, address: int, slot: int | None, form: Form, path: Path) -> None:
         """A Python object with a C++ one inside. Its slot is read anew, as a loop may replace it every step."""
         layout = self._inventory.layout
-        with contextlib.suppress(Unreadable):
+        with survived("read a tensor's slot again", Unreadable):
             now = word(self._read, slot) & ~1 if slot and form is Form.TENSOR else address
             if word(self._read, now + 8) == self._memory.word(address + 8):
                 address = now
         # The slot may have been in a list's storage that has been freed since. The object itself is then still good.
-        with contextlib.suppress(Unreadable):
+        with survived("read a tensor's wrapper", Unreadable):
             pointer = wrapped_pointer(self._read, address)
             if form is Form.TENSOR:
                 self.tensor(self.autograd.tensor_at(pointer), path)

@@ -1,11 +1,11 @@
 """The program that a process is running: its PyTorch libraries, its Python and their probe sites."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from probes.layouts import Site
 from symbolizer.elf import BadElf, ElfFile, explain
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.target.probing.entries import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
 from tracer.target.probing.ops import OpSearch
@@ -86,9 +86,9 @@ class Inspector:
             self._add_python(process, image)
         except (UnknownPython, BadElf, OSError) as error:
             image.warnings.append(f"{error}, so allocations are recorded without Python stacks")
-        with contextlib.suppress(BadElf, OSError):
+        with survived("probe the loader", BadElf, OSError):
             self._add_loader(process, image)
-        with contextlib.suppress(BadElf, OSError):
+        with survived("probe wrapped buffers", BadElf, OSError):
             self._add_wrapping(process, image)
         return image
 
@@ -142,7 +142,7 @@ class Inspector:
             return [ProbedFile(elf, [sites.mark] if sites.mark else [], sites.marked)], missing
         files = [ProbedFile(elf, sites.probes)]
         if runtime := lowest_mapping(mappings, "libstdc++", "libc++abi"):
-            with contextlib.suppress(BadElf, OSError):
+            with survived("probe the C++ runtime", BadElf, OSError):
                 elf = self._open(process, runtime)
                 files.append(ProbedFile(elf, catch_probes(elf)))
         return files, sites.warnings

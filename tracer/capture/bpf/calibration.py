@@ -11,6 +11,7 @@ from symbolizer.elf import BadElf
 from tracer.capture.bpf.programs import Programs
 from tracer.capture.bpf.syscall import libc
 from tracer.capture.processes.attachment import close_links
+from tracer.log import survived
 from tracer.target.image import lowest_mapping
 from tracer.target.probing.entries import entry_probe
 from tracer.target.process.live import LiveProcess
@@ -35,7 +36,10 @@ def _call_ns(name: str) -> float:
 
 def trap_ns(programs: Programs) -> int:
     """Where it cannot be measured, it is taken to be as dear as a single step."""
-    with contextlib.suppress(OSError, BadElf), contextlib.closing(LiveProcess(os.getpid())) as process:
+    with (
+        survived("measure the cost of a trap", OSError, BadElf),
+        contextlib.closing(LiveProcess(os.getpid())) as process,
+    ):
         mapping = lowest_mapping(process.mappings("/libc"), "libc.so", "libc-2")
         with process.open_file(mapping) if mapping else contextlib.nullcontext() as elf:
             for symbol in elf.find_symbols("|".join(_FUNCTIONS).encode()) if elf else ():

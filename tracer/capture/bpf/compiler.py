@@ -1,6 +1,5 @@
 """bcc compiles the probes once for each kernel and kind of recording. Later runs load the result without LLVM."""
 
-import contextlib
 import ctypes
 import hashlib
 import json
@@ -13,6 +12,7 @@ from typing import Any
 import probes
 from symbolizer import cache
 from tracer.capture.bpf import bcc_loader, btf
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.target.arch import host
 
@@ -30,10 +30,10 @@ def compiled_probes(left_out: Collection[str] = ()) -> Compiled:
     settings = {"OUR_PID_NAMESPACE": os.stat("/proc/self/ns/pid").st_ino}
     inputs = hashlib.blake2b(digest_size=16)
     inputs.update(os.fsencode(probes.source(host.BPF_PRELUDE, settings, left_out) + bcc_loader.find()))
-    with contextlib.suppress(OSError), open("/sys/kernel/btf/vmlinux", "rb") as types:
+    with survived("read the kernel's BTF", OSError), open("/sys/kernel/btf/vmlinux", "rb") as types:
         inputs.update(types.read())
     name = f"probes-{inputs.hexdigest()}.json"
-    with contextlib.suppress(ValueError, TypeError):
+    with survived("use the cached programs", ValueError, TypeError):
         return Compiled(**json.loads(cache.load(name) or b""))
     compiled = _compile_apart(settings, left_out)
     cache.save(name, json.dumps(asdict(compiled)).encode())

@@ -4,6 +4,7 @@ import fcntl
 import struct
 
 from tracer.capture.bpf.syscall import open_perf_event
+from tracer.log import log
 from tracer.model.errors import Failure
 from tracer.target.process.live import LiveProcess
 
@@ -20,7 +21,8 @@ def sample_threads(process: LiveProcess, program: int, hertz: int) -> list[int]:
     for thread in process.threads():
         try:
             events.append(open_perf_event(attributes, thread))
-        except ProcessLookupError:
+        except ProcessLookupError as error:
+            log.debug("could not sample a thread: %s", error)
             continue
         except OSError as error:
             raise Failure(

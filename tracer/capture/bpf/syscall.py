@@ -1,12 +1,12 @@
 """The bpf() system call."""
 
-import contextlib
 import ctypes
 import errno
 import os
 import struct
 from collections.abc import Iterator, Sequence
 
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.target.arch import host
 
@@ -89,7 +89,7 @@ def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
     except OSError as error:
         # Again for the log, whose overflow would hide the cause.
         log = ctypes.create_string_buffer(1 << 20)
-        with contextlib.suppress(OSError):
+        with survived("load a program at the second try", OSError):
             return load(log)
         lines = log.value.decode(errors="replace").splitlines()[-60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :]
         raise Failure(

@@ -1,17 +1,17 @@
 """Starts the command of `record -- COMMAND`, as the user who called sudo."""
 
-import contextlib
 import os
 import pwd
 import subprocess
 from collections.abc import Sequence
 from typing import Any
 
+from tracer.log import survived
 from tracer.model.errors import Failure
 
 
 def sudo_caller() -> tuple[int, int] | None:
-    with contextlib.suppress(KeyError, ValueError):
+    with survived("tell who called sudo", KeyError, ValueError):
         return int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"])
     return None
 
@@ -27,7 +27,7 @@ def launch(command: Sequence[str]) -> subprocess.Popen[bytes]:
     identity: dict[str, Any] = {}
     if (caller := sudo_caller()) and caller[0] != 0:
         identity = {"user": caller[0], "group": caller[1], "extra_groups": []}
-        with contextlib.suppress(KeyError):
+        with survived("find the caller's account", KeyError):
             account = pwd.getpwuid(caller[0])
             identity["extra_groups"] = os.getgrouplist(account.pw_name, caller[1])
             own = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}

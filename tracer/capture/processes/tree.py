@@ -1,6 +1,5 @@
 """Follows processes and their descendants through forks, imports of torch, execs and exits."""
 
-import contextlib
 import itertools
 import os
 import struct
@@ -17,6 +16,7 @@ from tracer.capture.collector import Collector
 from tracer.capture.options import Options
 from tracer.capture.processes.attachment import FEW_SITES, Attachment
 from tracer.capture.sources.gauges import Subject
+from tracer.log import survived
 from tracer.model.definitions import Process
 from tracer.model.errors import Failure
 from tracer.target.image import Image, Inspector
@@ -106,7 +106,7 @@ class Tree:
             member = work.pop()
             for pid in member.process.children():
                 if pid not in self._members:
-                    with contextlib.suppress(OSError):
+                    with survived("follow a child", OSError):
                         child = LiveProcess(pid)
                         if child.alive:
                             work.append(self._add(child, member.process.pid, None if first else self._rescan_ns))
@@ -155,7 +155,7 @@ class Tree:
     def _leave_alone(self, pid: int, borrows_memory: bool) -> None:
         self._programs.followed.delete(struct.pack("I", pid))
         for member in () if borrows_memory else self._members.values():
-            with contextlib.suppress(OSError):
+            with survived("clean a child of breakpoints", OSError):
                 if member.attachment:
                     member.attachment.clean_child(pid)
 
@@ -185,7 +185,7 @@ class Tree:
         if size != member.size_when_checked or now > self._rescan_ns + _RESCAN_NS * 0.9:
             member.size_when_checked = size
             try:
-                with contextlib.suppress(OSError):
+                with survived("open a process's memory", OSError):
                     member.process.reopen_memory()
                 image = self._inspector.image(member.process)
             except Failure as failure:

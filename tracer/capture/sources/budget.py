@@ -1,6 +1,5 @@
 """`--budget`: keeps each process's probes attached for as long as it can afford them, in windows at random times."""
 
-import contextlib
 import random
 import struct
 import time
@@ -13,6 +12,7 @@ import numpy as np
 from probes.layouts import METER
 from tracer.capture.bpf.syscall import Map
 from tracer.capture.processes.attachment import Attachment
+from tracer.log import survived
 from tracer.model.codes import WindowState
 from tracer.model.definitions import Process
 from tracer.model.schema import WINDOW
@@ -68,7 +68,7 @@ class Governor:
         self._open(self._row_ns - _FIRST_CREDIT_NS)
 
     def _cpu_ns(self) -> int:
-        with contextlib.suppress(OSError):
+        with survived("read a process's processor time", OSError):
             return max(self._told.cpu_ns, time.clock_gettime_ns(~self._attachment.pid << 3 | _SCHEDULER_CLOCK))
         return self._told.cpu_ns
 
@@ -164,7 +164,7 @@ class Budget:
         opened, unrecorded = [], self._waiting["process"].tolist()
         for number, governor in self.governors.items():
             # The process has gone, and the notice of that is on its way.
-            with contextlib.suppress(ProcessLookupError):
+            with survived("open a window", ProcessLookupError):
                 opened += [number] * (number not in unrecorded and governor.resume_if_due())
         return opened
 

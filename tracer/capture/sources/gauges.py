@@ -11,6 +11,7 @@ import numpy as np
 
 from symbolizer.memory import Unreadable
 from tracer.capture.bpf.syscall import Map
+from tracer.log import survived
 from tracer.model.codes import Gauge
 from tracer.model.schema import GAUGE
 from tracer.model.tables import Table, join
@@ -37,7 +38,10 @@ def _kilobytes(text: str) -> dict[str, int]:
 
 
 def _host_readings(subject: Subject) -> dict[Gauge, int]:
-    with contextlib.suppress(OSError, Unreadable, KeyError), contextlib.closing(LiveProcess(subject.pid)) as process:
+    with (
+        survived("read a process's memory use", OSError, Unreadable, KeyError),
+        contextlib.closing(LiveProcess(subject.pid)) as process,
+    ):
         status = _kilobytes(process.text("status"))
         if subject.forked:
             # Its RSS is mostly its parent's pages. Only those that it has copied or made are its own.

@@ -1,6 +1,5 @@
 """Blocks from the census whose frees may pass unseen, under sampling or a budget. Their storages are read again."""
 
-import contextlib
 import time
 from collections import deque
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from probes.layouts import BLOCK
 from tracer.capture.bpf.syscall import Map
+from tracer.log import survived
 from tracer.model.census import Census
 from tracer.model.codes import Provider
 from tracer.model.schema import OPEN
@@ -39,7 +39,7 @@ class OlderBlocks:
         )
         for key in project(where(rows, rows["source"] == Provider.ALLOCATOR), BLOCK) if self._watched else ():
             # With a full map, the block stays live for ever. It is never taken for growth.
-            with contextlib.suppress(OSError):
+            with survived("watch an older block", OSError):
                 assert self._watched
                 self._watched.set(key.tobytes(), b"\1")
 

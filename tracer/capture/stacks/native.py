@@ -1,6 +1,5 @@
 """One process's native stacks: finishes those that the kernel could not, and teaches it their rules."""
 
-import contextlib
 import struct
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from symbolizer.cfi import Base, Rule
 from symbolizer.elf import BadElf
 from symbolizer.unwind import Position, StackCopy, Unwinder
 from tracer.capture.bpf.programs import Programs
+from tracer.log import survived
 from tracer.target.arch import host
 from tracer.target.process.modules import AddressSpace, Module
 
@@ -62,7 +62,7 @@ class NativeStacks:
             bits[layouts.code_filter_bits(np.arange(each.start >> 16, (end >> 16) + 1, dtype=np.uint64))] = True
         value = struct.pack("Q", self._filter_loads) + np.packbits(bits, bitorder="little").tobytes()
         # Without a filter, raw stacks are only sent more often.
-        with contextlib.suppress(OSError):
+        with survived("update the code filter", OSError):
             self._programs.maps["code_filters"].set(self._key, value)
 
     def _rule_at(self, pc: int, may_be_new: bool = True) -> Rule:
@@ -71,7 +71,7 @@ class NativeStacks:
 
     def _may_return_to(self, pc: int) -> bool:
         found = self.space.locate(pc, may_be_new=False)
-        with contextlib.suppress(BadElf):
+        with survived("read a call site", BadElf):
             return bool(found and found[0].elf and host.calls_code_without_rules(found[0].elf.read_at(found[1] - 8, 8)))
         return False
 

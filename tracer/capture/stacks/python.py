@@ -1,6 +1,5 @@
 """One process's Python stacks: how the kernel walks them, and what its raw frames mean."""
 
-import contextlib
 import os
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from probes import layouts
 from symbolizer.cpython.code import Code, Markers, read_code
 from symbolizer.memory import Unreadable, with_copies
 from tracer.capture.stacks.catalog import Catalog
+from tracer.log import survived
 from tracer.model.definitions import Frame, Origin
 from tracer.target.process.interpreter import Interpreter
 from tracer.target.process.live import LiveProcess
@@ -77,7 +77,7 @@ class PythonStacks:
         copies = [(int(record[name]["address"]), copy[: record[name]["size"]]) for name, copy in contents.items()]
         address, code = copies[0][0], None
         # Only what was not resident, or too long, is missing from the copies.
-        with contextlib.suppress(Unreadable):
+        with survived("read a code object", Unreadable):
             code = read_code(with_copies(copies, self._process.read), self._layout, address)
         self.codes[address] = code, {}
         self.is_data_worker |= bool(code and code.name == "_worker_loop" and "/torch/utils/data/" in code.file)

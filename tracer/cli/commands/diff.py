@@ -10,6 +10,7 @@ from tracer.cli import progress
 from tracer.cli.output import json_option, limit_option, print_report, say
 from tracer.cli.quantities import Span, SpanType, parse_nanoseconds, parse_number, parse_percentage, parse_size
 from tracer.cli.reading import Filters, open_input, require_memory, takes_filters
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.reports.commands.diff import DiffReport
 from tracer.store.reader import Trace
@@ -103,7 +104,7 @@ def diff(
         limits = [each for given in thresholds for each in _checkable(given, common_measures(*views))]
         report = DiffReport(find_diff(*views, per_second), limits, limit, per_second)
         # The verdict stands even if nobody reads the report to its end.
-        with contextlib.suppress(BrokenPipeError):
+        with survived("print the whole report", BrokenPipeError):
             print_report(report, as_json)
     if report.exceeded:
         if as_json:

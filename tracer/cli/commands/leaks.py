@@ -1,4 +1,3 @@
-import contextlib
 import sys
 
 import click
@@ -8,6 +7,7 @@ from tracer.analysis.replay.view import View
 from tracer.cli.output import limit_option, print_report, say
 from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_memory
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.reports.commands.leaks import LeaksReport
 
@@ -40,7 +40,7 @@ def leaks(
     report = LeaksReport(view, min_growth, limit, within)
     excess = None if fail_over is None else report.excess(fail_over)
     # The status stands even if whoever reads the report has stopped.
-    with contextlib.suppress(*[BrokenPipeError] * bool(excess)):
+    with survived("print the whole report", BrokenPipeError):
         print_report(report, as_json)
     if excess:
         say(excess)

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from tracer.cli.debug_info import debug_dir_option
 from tracer.cli.output import DEFAULT_TRACE, say
 from tracer.cli.quantities import Seconds, Size
 from tracer.cli.signals import Signals
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.model.losses import describe_losses
 from tracer.reports.parts import text
@@ -40,7 +40,7 @@ class _Console:
 
     def _status(self, line: str) -> None:
         if self._is_terminal:
-            with contextlib.suppress(OSError):
+            with survived("print the status line", OSError):
                 columns = os.get_terminal_size(2).columns or 80
                 print(f"\r\033[K{line[: columns - 1]}\r", end="", file=sys.stderr, flush=True)
 

@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import json
 import sys
@@ -18,6 +17,7 @@ from tracer.cli.budgeting import budget_option, sample_option
 from tracer.cli.output import json_option, pid_option, print_lines, say
 from tracer.cli.quantities import Seconds
 from tracer.cli.signals import Signals
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.reports.commands.top import ORDERS, TopReport
 from tracer.reports.parts.processes import ending_text
@@ -70,7 +70,7 @@ def _show(
         while not (stop.wait(0.1) or failures or signals.received):
             pass
         if not stop.is_set():
-            with contextlib.suppress(RuntimeError):
+            with survived("close the screen", RuntimeError):
                 screen.call_from_thread(screen.exit)
 
     thread = threading.Thread(target=collect)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.store.format.sections import MAGIC
 from tracer.store.output import Output
@@ -25,7 +26,7 @@ def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _is_trace(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with survived("read the file that an export replaces", OSError), open(path, "rb") as file:
         return file.read(len(MAGIC)) == MAGIC
     return False
 
@@ -47,7 +48,7 @@ def save_file(path: str, pieces: Iterable[bytes], owner: Owner) -> int:
 
 def _give(path: Path, owner: Owner) -> None:
     # Some file systems have no owners.
-    with contextlib.suppress(PermissionError):
+    with survived("set an export's owner", PermissionError):
         if owner:
             os.chown(path, *owner, follow_symlinks=False)
 
@@ -66,7 +67,7 @@ def _move_in(staging: Path, folder: Path, stem: str, owner: Owner) -> int:
     stale = {old for table in {file.parts[0] for file in files} for old in (folder / table).rglob(f"{stem}.*")}
     size = sum((staging / file).stat().st_size for file in files)
     for parent in parents:
-        with contextlib.suppress(FileExistsError):
+        with survived("make a folder", FileExistsError):
             parent.mkdir()
             _give(parent, owner)
     for file in files:
@@ -83,7 +84,7 @@ def save_folder(path: str, fill: Callable[[Path], None], stem: str, owner: Owner
     try:
         _require_folder(folder)
         with contextlib.ExitStack() as undo:
-            with contextlib.suppress(FileExistsError):
+            with survived("make the export's folder", FileExistsError):
                 folder.mkdir(0o700)
                 undo.callback(_remove_if_empty, folder)
                 _give(folder, owner)
@@ -96,5 +97,5 @@ def save_folder(path: str, fill: Callable[[Path], None], stem: str, owner: Owner
 
 
 def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
+    with survived("remove the export's folder", OSError):
         folder.rmdir()

@@ -1,10 +1,10 @@
 """Processes by their role and rank. Workers that each last an epoch add up to one."""
 
-import contextlib
 import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from tracer.log import survived
 from tracer.model.definitions import Process
 from tracer.reports.parts import text
 
@@ -17,7 +17,7 @@ def ending_text(process: Process) -> str | None:
     if process.ending == "oom_kill":
         return "was killed by the kernel's OOM killer"
     if process.ending == "signal":
-        with contextlib.suppress(ValueError):
+        with survived("name a signal", ValueError):
             return f"was killed by {signal.Signals(process.status or 0).name}"
         return f"was killed by signal {process.status}"
     return None

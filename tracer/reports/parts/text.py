@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from tracer.log import survived
 from tracer.model.definitions import Frame, Stack
 
 _BYTE_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -42,10 +43,9 @@ def short_path(path: str) -> str:
     for marker in ("/site-packages/", "/dist-packages/"):
         if marker in path:
             return path.rpartition(marker)[2]
-    try:
+    with survived("find the working folder", OSError):
         return path.removeprefix(os.getcwd().rstrip("/") + "/") if os.getcwd() != "/" else path
-    except OSError:
-        return path
+    return path
 
 
 def place(frame: Frame | None) -> str:

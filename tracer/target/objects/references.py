@@ -1,12 +1,12 @@
 """Where objects keep their references, worked out for many objects at once."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from symbolizer.memory import Unreadable, word
+from tracer.log import survived
 from tracer.model.tables import Integers
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
@@ -156,7 +156,7 @@ class References:
             # All four keep their number of items in the same place.
             containers = containers[self._field(containers, "PyVarObject.ob_size") >= _WORTH_CHECKING]
             for address, items in zip(containers.tolist(), memory.words(containers + offset).tolist(), strict=True):
-                with contextlib.suppress(Unreadable):
+                with survived("check whether a container has moved", Unreadable):
                     now = word(read, address + offset)
                     # The copy of the items' page may also be older than the move that the header shows.
                     if now != items or read(items, 16) != memory.read(items, 16):

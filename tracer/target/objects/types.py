@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from symbolizer.cpython.objects import read_string
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.target.process.interpreter import Interpreter
 from tracer.target.process.snapshot import Snapshot
 
@@ -118,11 +119,10 @@ class Types:
         return names
 
     def string(self, address: int, limit: int = 80) -> str | None:
-        try:
+        with survived("read a string", Unreadable):
             is_string = self.field(address, "PyObject.ob_type") == self.python.symbols["PyUnicode_Type"]
             return read_string(self.memory.read, self.layout, address, limit) if is_string else None
-        except Unreadable:
-            return None
+        return None
 
     def _strings(self, address: int) -> list[str]:
         items = address + self.layout["PyTupleObject.ob_item"]

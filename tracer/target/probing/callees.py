@@ -1,11 +1,11 @@
 """Which calls go to a function that is known by name: directly, through the PLT or through the GOT."""
 
-import contextlib
 import functools
 
 import numpy as np
 
 from symbolizer.elf import RELOCATION, BadElf, ElfFile
+from tracer.log import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
 
@@ -26,7 +26,7 @@ class Callees:
                 )
 
     def _read_stub(self, address: int) -> bool:
-        with contextlib.suppress(BadElf):
+        with survived("read a PLT stub", BadElf):
             return host.plt_slot(self._elf.read_at(address, 16), address) in self._slots
         return False
 

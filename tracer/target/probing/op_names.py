@@ -1,10 +1,10 @@
 """Which op, or which autograd node, a function of libtorch is."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 
 from symbolizer.elf import BadElf, ElfFile, Symbol
+from tracer.log import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
 
@@ -26,7 +26,7 @@ def node_name(symbol: str) -> str | None:
 def _strings_loaded(elf: ElfFile, instructions: list[Instruction]) -> Iterator[str]:
     for instruction in instructions:
         if instruction.flow is Flow.NEXT and instruction.target is not None:
-            with contextlib.suppress(BadElf):
+            with survived("read a string that an op loads", BadElf):
                 yield elf.string(elf.file_offset(instruction.target), 128)
 
 
@@ -43,7 +43,7 @@ class OpNamer:
     def _strings_in_helper(self, address: int) -> list[str]:
         if address not in self._helpers:
             self._helpers[address] = []
-            with contextlib.suppress(BadElf):
+            with survived("read an op's helper", BadElf):
                 code = host.decode(self._elf.read_at(address, 256), address)
                 self._helpers[address] = list(_strings_loaded(self._elf, code))
         return self._helpers[address]

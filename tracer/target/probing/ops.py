@@ -1,6 +1,5 @@
 """The entry, the exits and the name of every op in libtorch_cpu."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
@@ -13,6 +12,7 @@ from probes.layouts import Passing, Site
 from symbolizer import cache
 from symbolizer.elf import BadElf, ElfFile, Symbol
 from symbolizer.worker import start_helper
+from tracer.log import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow
 from tracer.target.probing.callees import Callees
@@ -126,7 +126,7 @@ def _from_json(offset: int, site: int, *rest: Any) -> OpProbe:
 
 def _trusted(elf: ElfFile, answer: bytes | None) -> OpSites | None:
     """A probe inside an instruction would corrupt the target, so a build ID alone is not believed."""
-    with contextlib.suppress(ValueError, TypeError, BadElf):
+    with survived("use the saved search for ops", ValueError, TypeError, BadElf):
         functions, digest, probes, warnings, mark, marked = json.loads(answer or b"")
         if _digest(elf, functions) == digest:
             return OpSites(

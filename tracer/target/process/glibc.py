@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from symbolizer.memory import Unreadable
+from tracer.log import log
 from tracer.target.process.pages import PAGE, Pages
 
 _BINS = 127
@@ -65,7 +66,8 @@ def _free_chunks(pages: Pages, bins: int) -> Iterator[tuple[int, int]]:
                     break
                 yield chunk, size & ~7
                 previous, chunk = chunk, following
-        except Unreadable:
+        except Unreadable as error:
+            log.debug("could not follow one of malloc's bins: %s", error)
             continue
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from symbolizer.cpython.layout import Layout, known_layouts
 from symbolizer.elf import BadElf, ElfFile
 from symbolizer.memory import Unreadable, word
+from tracer.log import log
 from tracer.target.process.live import LiveProcess, Mapping, load_bias
 
 _SYMBOLS = rb"_PyRuntime|Py_Version|Py\w+_Type|Py_NewRef|Py_IsInitialized|_Py_DecRefShared"
@@ -32,7 +33,8 @@ class Interpreter:
 def _find_file(process: LiveProcess, mappings: list[Mapping]) -> tuple[Mapping, int, dict[str, int], str] | None:
     try:
         executable = os.readlink(process.path("exe")).removesuffix(" (deleted)")
-    except OSError:
+    except OSError as error:
+        log.debug("could not find a process's executable: %s", error)
         return None
     for mapping in mappings:
         if mapping.offset == 0 and (mapping.path == executable or mapping.name.startswith("libpython")):
@@ -44,7 +46,8 @@ def _find_file(process: LiveProcess, mappings: list[Mapping]) -> tuple[Mapping, 
                     # An executable may hold copies of libpython's variables, but not its functions.
                     if "Py_IsInitialized" in symbols:
                         return mapping, bias, symbols, _version(elf, bias, symbols)
-            except (OSError, BadElf):
+            except (OSError, BadElf) as error:
+                log.debug("could not search a file for Python: %s", error)
                 continue
     return None
 

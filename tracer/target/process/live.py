@@ -10,6 +10,7 @@ from typing import Self
 
 from symbolizer.elf import ElfFile
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.model.errors import Failure
 
 
@@ -55,7 +56,7 @@ class LiveProcess:
         try:
             process = cls(pid)
         except (OSError, OverflowError):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+            with survived("tell whether a PID is a thread", OSError), open(f"/proc/{pid}/status") as status:
                 owner = next(line.split()[1] for line in status if line.startswith("Tgid:"))
                 if owner != str(pid):
                     raise Failure(f"{pid} is a thread of process {owner}", f"Use -p {owner}.") from None
@@ -96,11 +97,9 @@ class LiveProcess:
 
     def text(self, name: str) -> str:
         """A file under /proc/PID, or nothing if the process has gone."""
-        try:
-            with open(self.path(name), "rb") as file:
-                return os.fsdecode(file.read())
-        except OSError:
-            return ""
+        with survived(f"read {name} of process {self.pid}", OSError), open(self.path(name), "rb") as file:
+            return os.fsdecode(file.read())
+        return ""
 
     def status(self, key: str) -> list[str]:
         return next((line.split()[1:] for line in self.text("status").split("\n") if line.startswith(f"{key}:")), [])
@@ -124,7 +123,7 @@ class LiveProcess:
         return [parse_mapping(line) for line in self.text("maps").split("\n") if line and containing in line]
 
     def threads(self) -> list[int]:
-        with contextlib.suppress(OSError):
+        with survived("list threads", OSError):
             return list(map(int, os.listdir(self.path("task"))))
         return []
 
@@ -134,7 +133,7 @@ class LiveProcess:
 
     def hold_root(self) -> None:
         """Lets `find` work even after the process has exited."""
-        with contextlib.suppress(OSError):
+        with survived("open a process's root folder", OSError):
             self._working_folder = os.readlink(self.path("cwd"))
             root = os.open(self.path("root"), os.O_PATH)
             if self._root is not None:
@@ -169,7 +168,7 @@ class LiveProcess:
 
     def read_into(self, buffer: memoryview, address: int) -> int:
         """As many bytes as there are; none if the memory or the process has gone."""
-        with contextlib.suppress(OSError):
+        with survived("scan memory", OSError):
             if self._memory is None:
                 self.reopen_memory()
             began = time.thread_time_ns()

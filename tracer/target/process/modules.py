@@ -1,7 +1,6 @@
 """The files whose code a process runs, and which of them is at an address."""
 
 import bisect
-import contextlib
 import functools
 import os
 import time
@@ -12,6 +11,7 @@ from symbolizer.cfi import Base, Rule, UnwindTable
 from symbolizer.debug_files import Library
 from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.target.arch import host
 from tracer.target.process.live import LiveProcess, Mapping
 
@@ -118,7 +118,7 @@ class AddressSpace:
         if "/" not in name or not 0 < bias < dynamic:
             return
         inode = 0
-        with contextlib.suppress(OSError), self._process.find(name) as path:
+        with survived("find a library that was loaded", OSError), self._process.find(name) as path:
             inode = os.stat(path).st_ino
         there = [old for old in self._regions if old.start < dynamic and old.end > bias]
         if any(old.inode == inode for old in there):
@@ -163,7 +163,7 @@ class AddressSpace:
             return ElfFile(file, _VDSO)
         for mapping in self._process.mappings(f" {region.inode} "):
             if mapping.file[1] == region.inode and region.start <= mapping.start < region.end:
-                with contextlib.suppress(OSError):
+                with survived("open a mapped library", OSError):
                     return self._process.open_file(mapping)
         with self._process.find(region.path) as path:
             if os.stat(path).st_ino != region.inode or not os.path.isfile(path):

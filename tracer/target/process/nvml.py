@@ -5,23 +5,23 @@ from collections import Counter
 
 import pynvml
 
+from tracer.log import survived
+
 
 @functools.cache
 def _is_present() -> bool:
-    try:
+    with survived("start NVML", pynvml.NVMLError):
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return False
-    return True
+        return True
+    return False
 
 
 def bytes_by_pid() -> Counter[int]:
     """Over all GPUs, as a process may number them in its own way."""
     used: Counter[int] = Counter()
-    try:
+    with survived("ask NVML what each process has", pynvml.NVMLError):
         for index in range(pynvml.nvmlDeviceGetCount() if _is_present() else 0):
             for each in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index)):
                 used[each.pid] += each.usedGpuMemory or 0
-    except pynvml.NVMLError:
-        return Counter()
-    return used
+        return used
+    return Counter()

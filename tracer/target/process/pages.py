@@ -1,7 +1,6 @@
 """Reads only memory that is resident, so that looking raises neither a process's RSS nor its private pages."""
 
 import bisect
-import contextlib
 import mmap
 import os
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from symbolizer.elf import BadElf
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.target.process.live import LiveProcess, Mapping
 
 Words = NDArray[np.uint64]
@@ -48,7 +48,7 @@ class Pages:
         """One for each page that the span touches; zero where the kernel has none."""
         first, count = start // PAGE, (end + PAGE - 1) // PAGE - start // PAGE
         data = b""
-        with contextlib.suppress(OSError, OverflowError):
+        with survived("read the page map", OSError, OverflowError):
             data = os.pread(self._pagemap, 8 * count, 8 * first)
         return np.frombuffer(data.ljust(8 * count, b"\0"), np.uint64)
 
@@ -69,7 +69,7 @@ class Pages:
         data, at = bytearray(size), address
         for start, end in [*self.resident_spans(address, address + size), (address + size, address + size)]:
             data[at - address : start - address] = self._from_files(at, start)
-            with contextlib.suppress(Unreadable):
+            with survived("read resident memory", Unreadable):
                 data[start - address : end - address] = self.process.read(start, end - start) if end > start else b""
             at = end
         return bytes(data)
@@ -80,7 +80,7 @@ class Pages:
         for mapping in self.mappings[first : bisect.bisect_left(self._starts, end)] if data else ():
             low, high = max(start, mapping.start), min(end, mapping.end)
             if low < high and mapping.file[1] and mapping.permissions[::3] == "rp":
-                with contextlib.suppress(OSError, BadElf):
+                with survived("read a mapped file", OSError, BadElf):
                     part = self.process.read_mapped_file(mapping, low - mapping.start, high - low)
                     data[low - start : low - start + len(part)] = part
         return data

@@ -1,12 +1,12 @@
 """Whose code a Python file is, and what a line of it says."""
 
-import contextlib
 import functools
 import os
 import re
 import stat
 import time
 
+from tracer.log import survived
 from tracer.model.definitions import Origin
 from tracer.target.process.live import LiveProcess
 
@@ -42,7 +42,7 @@ class Sources:
         return lines[number - 1].decode(errors="replace").strip()[:_MAX_LINE] if 0 < number <= len(lines) else None
 
     def _read(self, file: str) -> list[bytes]:
-        with contextlib.suppress(OSError, ValueError), self._process.find(file) as path:
+        with survived("quote a source file", OSError, ValueError), self._process.find(file) as path:
             if self._may_quote(file, path):
                 with open(path, "rb") as source:
                     return source.read(_MAX_FILE_BYTES).splitlines()

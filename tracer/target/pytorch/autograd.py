@@ -3,13 +3,13 @@
 These structs change with every release, so their words are told apart by what they point to.
 """
 
-import contextlib
 import functools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.target.process.snapshot import Snapshot
 from tracer.target.pytorch.census import Inventory
 from tracer.target.pytorch.layout import TensorObject
@@ -54,7 +54,7 @@ class Autograd:
         """The heap as it is now, since a graph may grow with every step. Files come from the snapshot."""
         mapping = self._memory.pages.mapping_at(address)
         if mapping is None or not mapping.file[1]:
-            with contextlib.suppress(Unreadable):
+            with survived("read an autograd object", Unreadable):
                 return struct.unpack(f"{count}Q", self._memory.pages.process.read(address, 8 * count))
         return struct.unpack(f"{count}Q", self._memory.read(address, 8 * count))
 

@@ -1,6 +1,5 @@
 """c10::StorageImpl and c10::TensorImpl, whose offsets are worked out from the objects of each process."""
 
-import contextlib
 import math
 import os
 import struct
@@ -13,6 +12,7 @@ import numpy as np
 
 from symbolizer.elf import BadElf
 from symbolizer.memory import Read, Unreadable
+from tracer.log import survived
 from tracer.model.devices import CPU
 from tracer.target.process.live import LiveProcess, Mapping, load_bias
 from tracer.target.process.pages import Pages
@@ -80,7 +80,7 @@ def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
     with_code = {mapping.file for mapping in pages.mappings if "x" in mapping.permissions and mapping.file[1]}
     for mapping in pages.mappings:
         if mapping.offset == 0 and mapping.file in with_code:
-            with contextlib.suppress(OSError, BadElf):
+            with survived("search a library for vtables", OSError, BadElf):
                 for name, distance in _vtables_in(pages.process, mapping):
                     (storages if "Storage" in name else tensors).add(mapping.start + distance + 16)
     return storages, tensors
@@ -134,7 +134,7 @@ class TensorLayout:
         if (at := self.sizes) is not None:
             sizes, index, python = words[at + 1 :][: words[at]], words[at + 13] & 0xFFFF, words[at - 1] & ~7
             if _INLINE_DIMENSIONS < words[at] <= _MAX_DIMENSIONS:
-                with contextlib.suppress(Unreadable):
+                with survived("read a tensor's sizes", Unreadable):
                     sizes = struct.unpack(f"{words[at]}Q", read(words[at + 1], 8 * words[at]))
             if len(sizes) == words[at] and math.prod(sizes) == words[at + 12]:
                 shape = tuple(sizes)
@@ -143,19 +143,19 @@ class TensorLayout:
         return TensorObject(address, words[self.first], words[self.first + 1], python, shape, dtype, size)
 
     def read_storage(self, read: Read, address: int) -> StorageObject | None:
-        with contextlib.suppress(Unreadable):
+        with survived("read a storage", Unreadable):
             return self.storage(address, struct.unpack(f"{STORAGE_WORDS}Q", read(address, 8 * STORAGE_WORDS)))
         return None
 
     def read_tensor(self, read: Read, address: int) -> TensorObject | None:
-        with contextlib.suppress(Unreadable):
+        with survived("read a tensor", Unreadable):
             return self.tensor(address, struct.unpack(f"{TENSOR_WORDS}Q", read(address, 8 * TENSOR_WORDS)), read)
         return None
 
 
 def _fields(read: Read, address: int) -> tuple[int, ...]:
     """The first two of a live tensor or storage, as first_field in tensors.c finds them; zeros for any other."""
-    with contextlib.suppress(Unreadable):
+    with survived("read a tensor or a storage", Unreadable):
         _, counts, *words = struct.unpack("5Q", read(address, 40))
         if is_referenced(counts):
             return tuple(words[0 < words[0] <= 0xFFFF :][:2])
@@ -173,7 +173,7 @@ def data_of(read: Read, tensor: int) -> int:
 
 def gradient_of(read: Read, tensor: int) -> int:
     """It follows a name, which is one word in the old C++ ABI."""
-    with contextlib.suppress(Unreadable):
+    with survived("read a gradient", Unreadable):
         meta = _fields(read, tensor)[1]
         words: tuple[int, ...] = struct.unpack("6Q", read(meta, 48))
         return words[5] if words[1] == meta + 24 else words[2]

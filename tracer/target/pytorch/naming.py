@@ -1,6 +1,5 @@
 """Which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.model.categories import Category
 from tracer.model.tables import Integers
 from tracer.target.objects.attributes import attributes_of, by_name, items_of
@@ -118,7 +118,7 @@ def read_names(types: Types, objects: Integers) -> Names:
 
 def find_names(pages: Pages) -> Names:
     """None for a process with no Python that we know."""
-    with contextlib.suppress(UnknownPython, Unreadable):
+    with survived("read the names of tensors", UnknownPython, Unreadable):
         if python := find_interpreter(pages.process, pages.mappings):
             types = Types(Snapshot(pages), python)
             return read_names(types, np.sort(tracked_objects(types)[0]))

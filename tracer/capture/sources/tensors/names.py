@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from symbolizer.memory import Unreadable
+from tracer.log import survived
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
 from tracer.target.pytorch.layout import data_of
@@ -29,7 +30,7 @@ class Reading:
 
 def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> Reading:
     reading, began = Reading(began_ns), time.thread_time()
-    with contextlib.suppress(OSError, Unreadable), contextlib.closing(LiveProcess(pid)) as process:
+    with survived("read the names of tensors", OSError, Unreadable), contextlib.closing(LiveProcess(pid)) as process:
         with contextlib.closing(Pages(process)) as pages:
             reading.names = find_names(pages) if with_names else Names()
         tensors = [*reading.names.tensors, *others[:_MAX_TENSORS]]
