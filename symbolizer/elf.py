@@ -115,11 +115,13 @@ class ElfFile:
             raise BadElf("it is truncated")
         return data
 
+    def segment_at(self, address: int) -> Segment | None:
+        return next((load for load in self.loads if 0 <= address - load.address < load.file_size), None)
+
     def file_offset(self, address: int) -> int:
-        for load in self.loads:
-            if 0 <= address - load.address < load.file_size:
-                return address - load.address + load.offset
-        raise BadElf(f"address {address:#x} is in none of its segments")
+        if (load := self.segment_at(address)) is None:
+            raise BadElf(f"address {address:#x} is in none of its segments")
+        return address - load.address + load.offset
 
     def read_at(self, address: int, size: int) -> bytes:
         return self.read(self.file_offset(address), size)

@@ -43,16 +43,15 @@ def collector_speed(folder, target):
     for name in ("record", "ops", "tensors"):
         options = Options(ring_bytes=256 << 20, census=False, ops=name != "record", tensors=name == "tensors")
         with Session(options, lambda message: print(message, file=sys.stderr)) as session:
-            session.tree.follow(LiveProcess(target.pid), is_root=True)
-            while not session.tree.attached or session.tree.awaits_ops:
-                session.tree.update()
+            session.follow(LiveProcess(target.pid), is_root=True)
+            while not session.attached or session.attacher.is_searching:
+                session.update()
             writer = Writer(Output(str(folder / "trace")), session.definitions, session.collector.checkpoint)
             # The first round learns the stacks.
             for milliseconds in (200, 2500):
                 target.ask(f"measure {milliseconds}")
-                events, size, began = session.collector.ring.pending, writer.size, time.thread_time()
-                for chunk in session.chunks(last=True):
-                    writer.write(chunk)
+                events, size, began = session.capture.programs.events.pending, writer.size, time.thread_time()
+                session.collector.drain(writer.write, last=True)
             rate = events / (time.thread_time() - began) / 1e6
             print(
                 f"  {name:<10}{rate:5.1f} million events a second, {(writer.size - size) / events:.1f} bytes each",

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from probes.layouts import EVENT, Event
-from tracer.capture.blocks.pairing import Pairing, settle
+from probes.events import BLOCK_EVENT, BlockEvent
+from tracer.capture.blocks.lifetimes import Lifetimes
+from tracer.capture.blocks.pairing import close_chunk
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
+from tracer.model.schema import BLOCKS
 from tracer.model.tables import Chunk
 from tracer.store.output import Output
 from tracer.store.writer import Writer
@@ -15,8 +17,8 @@ PID = 100
 
 def as_events(rows):
     """From (nanoseconds after START, kind, address, bytes, line), and optionally a process and a device."""
-    events = np.zeros(len(rows), EVENT)
-    for name, column in zip(("time", "kind", "address", "size", "key"), zip(*rows, strict=True), strict=False):
+    events = np.zeros(len(rows), BLOCK_EVENT.layout)
+    for name, column in zip(("time", "kind", "address", "size", "stack"), zip(*rows, strict=True), strict=False):
         events[name] = column
     events["process"] = [row[5] if len(row) > 5 else 1 for row in rows]
     events["device"] = [row[6] if len(row) > 6 else 0 for row in rows]
@@ -29,9 +31,9 @@ def from_lifetimes(lifetimes):
     """From (seconds at allocation, seconds at free or None, bytes, line)."""
     rows = []
     for address, (born, died, size, line) in enumerate(lifetimes, 1):
-        rows.append((int(born * 1e9), Event.ALLOCATE, address, size, line))
+        rows.append((int(born * 1e9), BlockEvent.ALLOCATE, address, size, line))
         if died is not None:
-            rows.append((int(died * 1e9), Event.FREE, address, 0, 0))
+            rows.append((int(died * 1e9), BlockEvent.FREE, address, 0, 0))
     return [(time + order, *rest) for order, (time, *rest) in enumerate(sorted(rows), 1)]
 
 
@@ -44,12 +46,13 @@ def write_trace(path, rows, per_chunk=1000, end_ns=None, name="f", file="job.py"
         definitions.stacks.append(Stack((line - 1,), (name,)))
     for number in (1, 2):
         definitions.processes[number] = Process(PID + number - 1, 1, name, "3.11", START, first_allocation_ns=START)
-    pairing, output = Pairing(), Output(str(path))
-    writer, time_ns = Writer(output, definitions, lambda: {"allocations": pairing.live()}, **options), START
+    lifetimes, output = Lifetimes(), Output(str(path))
+    writer, time_ns = Writer(output, definitions, lambda: {"allocations": lifetimes.live()}, **options), START
     for at in range(0, len(events), per_chunk):
         batch = events[at : at + per_chunk]
-        chunk = Chunk(time_ns, int(batch["time"][-1]), pairing.pair(batch))
-        chunk.tables["endings"] = settle(chunk["allocations"], chunk["endings"])
+        chunk = Chunk(time_ns, int(batch["time"][-1]))
+        lifetimes.pair(batch, chunk)
+        close_chunk(chunk, BLOCKS, [])
         writer.write(chunk)
         time_ns = chunk.end_ns
     writer.write(Chunk(time_ns, max(time_ns, START + (end_ns or 0)) + 1))

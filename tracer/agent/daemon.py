@@ -1,18 +1,19 @@
-"""The agent's loop: find processes, drain their events, and keep the traces and the metrics current."""
+"""The agent: a session whose sinks find processes, write traces and keep the metrics current."""
 
 import gc
-import time
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable
 
 from tracer.agent.discovery import Discovery
 from tracer.agent.metrics import Published
-from tracer.agent.rotation import Rotation, prepare_folder
+from tracer.agent.rotation import RotatingWriter, prepare_folder
 from tracer.agent.server import Server
 from tracer.agent.settings import Settings
 from tracer.analysis.live import Watch
 from tracer.capture.options import Options
-from tracer.capture.session import Session
+from tracer.capture.session import Session, Sink
 from tracer.model.tables import Chunk
 from tracer.reports.parts.processes import ending_text, who_text
 
@@ -24,88 +25,66 @@ _SNAPSHOT_SECONDS = 15.0
 _MOST_STACKS = 100_000
 
 
-class Agent:
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
-        self._settings = settings
-        self._say = say
-        self._options = Options(
-            budget=settings.budget,
-            sample_bytes=settings.sample_bytes,
-            native=settings.native,
-            census=settings.census,
-            ring_bytes=_RING_BYTES,
+class _Publisher(Sink):
+    """Keeps the server's figures current. `totals` has the counts that outlast a session."""
+
+    def __init__(self, session: Session, rotation: RotatingWriter, server: Server, totals: Published) -> None:
+        self._session, self._rotation, self._server, self._totals = session, rotation, server, totals
+        self._watch = Watch(session.definitions, server.settings.growth_seconds)
+        self._ticks = 0
+        self._ticks_per_snapshot = math.ceil(
+            min(_SNAPSHOT_SECONDS, server.settings.growth_seconds / 12) / _FLUSH_SECONDS
         )
-        self._server = Server(settings)
-        prepare_folder(settings.folder)
-        self._totals = Published()
-        self._is_ready = False
 
-    def run(self, should_stop: Callable[[], bool]) -> None:
-        while not should_stop():
-            with Session(self._options, self._say) as session:
-                if not self._is_ready:
-                    self._say(f"serving {self._server.url}/metrics, writing to {self._settings.folder}")
-                    self._is_ready = True
-                self._serve(session, should_stop)
-            self._totals.losses.update(session.recording.losses)
-            # Its rings stay mapped until it is collected.
-            del session
-            gc.collect()
+    def update(self) -> str | None:
+        session = self._session
+        is_over = session.recording.start_ns and not (session.definitions.processes or session.tree.processes)
+        return "rotation" if is_over or len(session.definitions.stacks) >= _MOST_STACKS else None
 
-    def _serve(self, session: Session, should_stop: Callable[[], bool]) -> None:
-        """Until it is told to stop, or has reason to start afresh."""
-        settings, tree, definitions = self._settings, session.tree, session.definitions
-        discovery, watch = Discovery(settings.rules), Watch(definitions, settings.growth_seconds)
-        rotation, scan_at, flush_at, snapshot_at = Rotation(settings, session.collector, self._say), 0.0, 0.0, 0.0
-
-        def flush(last: bool = False) -> None:
-            rotation.turn_over_if_due()
-            for chunk in session.chunks(last) if definitions.processes else ():
-                rotation.write(chunk)
-                watch.add(chunk)
-                self._note_ends(session, chunk)
-
-        while not should_stop() and len(definitions.stacks) < _MOST_STACKS:
-            now = time.monotonic()
-            if now >= scan_at:
-                scan_at = now + settings.scan_seconds
-                for process in discovery.new_processes(tree):
-                    self._say(f"following process {process.pid}: {process.command[:200]}")
-                    tree.follow(process, is_root=False)
-            tree.update()
-            if tree.attached:
-                session.collector.gauges.read_if_due(tree.subjects)
-            if now >= flush_at or session.is_filling:
-                flush_at = now + min(_FLUSH_SECONDS, settings.growth_seconds / 12)
-                flush()
-                if now >= snapshot_at:
-                    snapshot_at = now + min(_SNAPSHOT_SECONDS, settings.growth_seconds / 12)
-                    self._publish(session, watch, rotation)
-                if session.recording.start_ns and not (definitions.processes or tree.processes):
-                    break
-            session.wait(min(_LONGEST_WAIT_SECONDS, settings.scan_seconds))
-        tree.silence()
-        flush(last=True)
-        rotation.close("signal" if should_stop() else "rotation")
-        self._totals.trace_failures += rotation.failures
-
-    def _note_ends(self, session: Session, chunk: Chunk) -> None:
+    def write(self, chunk: Chunk) -> None:
+        self._watch.add(chunk)
         self._totals.out_of_memory += len(chunk["out_of_memory"])
-        for process in session.definitions.processes.values():
-            if process.ending:
-                self._totals.endings[process.ending] += 1
-                if process.role != "worker" or process.ending == "oom_kill":
-                    self._say(f"{who_text([process])} {ending_text(process) or 'ended'}")
+        for process in chunk.ended.values():
+            self._totals.endings[process.ending or "unknown"] += 1
+            if process.role != "worker" or process.ending == "oom_kill":
+                self._session.capture.say(f"{who_text([process])} {ending_text(process) or 'ended'}")
 
-    def _publish(self, session: Session, watch: Watch, rotation: Rotation) -> None:
-        totals = self._totals
+    def tick(self) -> None:
+        self._ticks += 1
+        if (self._ticks - 1) % self._ticks_per_snapshot:
+            return
+        session, totals = self._session, self._totals
         self._server.state = Published(
-            watch.snapshot(),
+            self._watch.snapshot(),
             session.recording.start_ns,
             len(session.definitions.processes),
             totals.losses + Counter(session.recording.losses),
             totals.endings.copy(),
             totals.out_of_memory,
-            rotation.size,
-            totals.trace_failures + rotation.failures,
+            self._rotation.size,
+            totals.trace_failures + self._rotation.failures,
         )
+
+
+def run_agent(settings: Settings, say: Callable[[str], None], should_stop: Callable[[], bool]) -> None:
+    chosen = {name: getattr(settings, name) for name in ("budget", "sample_bytes", "native", "census")}
+    server, totals = Server(settings), Published()
+    prepare_folder(settings.folder)
+    for number in itertools.count():
+        with Session(Options(ring_bytes=_RING_BYTES, **chosen), say) as session:
+            if number == 0:
+                say(f"serving {server.url}/metrics, writing to {settings.folder}")
+            rotation = RotatingWriter(settings, session.collector)
+            session.sinks += [Discovery(session, settings), rotation, _Publisher(session, rotation, server, totals)]
+            period = min(_FLUSH_SECONDS, settings.growth_seconds / 12)
+            reason = session.run(should_stop, period, min(_LONGEST_WAIT_SECONDS, settings.scan_seconds))
+            session.silence()
+            session.flush(last=True)
+            rotation.close(reason)
+        if reason == "signal":
+            return
+        totals.losses.update(session.recording.losses)
+        totals.trace_failures += rotation.failures
+        # Its rings stay mapped until it is collected.
+        del session, rotation
+        gc.collect()

@@ -2,9 +2,10 @@
 
 import fnmatch
 import os
-from collections.abc import Container, Iterator, Sequence
+import time
 
-from tracer.agent.settings import Rule
+from tracer.agent.settings import Rule, Settings
+from tracer.capture.session import Session, Sink
 from tracer.log import survived
 from tracer.target.process.live import LiveProcess
 
@@ -32,14 +33,17 @@ def _matches(pid: int, rule: Rule) -> bool:
     )
 
 
-class Discovery:
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = rules
+class Discovery(Sink):
+    def __init__(self, session: Session, settings: Settings) -> None:
+        self._session, self._rules, self._period = session, settings.rules, settings.scan_seconds
+        self._due = 0.0
         # The size of each matching process when it last had no torch. Loading a library changes it.
         self._sizes: dict[int, str] = {}
 
-    def new_processes(self, followed: Container[int]) -> Iterator[LiveProcess]:
-        """Parents first, so that a child is followed as its parent's."""
+    def update(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due, followed = time.monotonic() + self._period, self._session.tree.processes
         sizes, found = {}, []
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
             with survived("match a process against the rules", OSError, IndexError):
@@ -48,9 +52,11 @@ class Discovery:
                     if sizes[pid] not in ("0", self._sizes.get(pid)):
                         found.append(LiveProcess(pid))
         self._sizes = sizes
+        # Parents come first, so that a child is followed as its parent's.
         for process in sorted(found, key=lambda process: (process.start_seconds, process.pid)):
             if process.pid not in followed and process.mappings("/libc10.so"):
                 del self._sizes[process.pid]
-                yield process
+                self._session.capture.say(f"following process {process.pid}: {process.command[:200]}")
+                self._session.follow(process)
             else:
                 process.close()

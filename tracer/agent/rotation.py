@@ -4,10 +4,10 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable
 
 from tracer.agent.settings import Settings
 from tracer.capture.collector import Collector
+from tracer.capture.session import Sink
 from tracer.log import survived
 from tracer.model.errors import Failure
 from tracer.model.tables import Chunk
@@ -33,13 +33,13 @@ def prepare_folder(folder: str) -> None:
         raise Failure(cause, "Name another `folder` under [traces].") from None
 
 
-class Rotation:
+class RotatingWriter(Sink):
     """A disk that is full loses traces for a while, and stops nothing else."""
 
-    def __init__(self, settings: Settings, collector: Collector, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, collector: Collector) -> None:
         self._settings = settings
         self._collector = collector
-        self._say = say
+        self._definitions = collector.capture.definitions
         self._open: tuple[Output, Writer] | None = None
         self._next_at = 0.0
         self._older = self._list()
@@ -68,28 +68,25 @@ class Rotation:
 
     def _fail(self, failure: Failure) -> None:
         self.failures += 1
-        self._say(f"warning: {failure.cause}; trying again in {_RETRY_SECONDS} s")
+        self._collector.capture.say(f"warning: {failure.cause}; trying again in {_RETRY_SECONDS} s")
         self.close(None)
         self._next_at = time.monotonic() + _RETRY_SECONDS
 
-    def turn_over_if_due(self) -> None:
-        """Between chunks, as a file begins with what is live."""
+    def update(self) -> None:
+        """Begins the next file if that is due. It is done between chunks, as a file begins with what is live."""
         is_full = self._open and self._open[1].size >= 0.8 * self._settings.max_size / _FILES_AT_LEAST
-        if not self._collector.definitions.processes:
+        if not self._definitions.processes:
             self.close("exit")
         elif is_full or time.monotonic() >= self._next_at:
             self.close("rotation")
             self._make_room()
             self._next_at, collector = time.monotonic() + self._settings.rotate_seconds, self._collector
+            path = os.path.join(self._settings.folder, _new_name())
             try:
                 with contextlib.ExitStack() as undo:
-                    output = undo.enter_context(
-                        contextlib.closing(Output(os.path.join(self._settings.folder, _new_name())))
-                    )
-                    self._open = (
-                        output,
-                        Writer(output, collector.definitions, collector.checkpoint, start_ns=collector.time_ns),
-                    )
+                    output = undo.enter_context(contextlib.closing(Output(path)))
+                    writer = Writer(output, self._definitions, collector.checkpoint, start_ns=collector.time_ns)
+                    self._open = output, writer
                     undo.pop_all()
             except Failure as failure:
                 self._fail(failure)
@@ -104,7 +101,7 @@ class Rotation:
 
     def close(self, reason: str | None) -> None:
         if self._open:
-            (output, writer), recording = self._open, self._collector.definitions.recording
+            (output, writer), recording = self._open, self._definitions.recording
             recording.stopped_by = reason
             with survived("write a trace's last notes", Failure):
                 writer.write_notes()

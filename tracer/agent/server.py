@@ -25,7 +25,7 @@ _TEXT = "text/plain; charset=utf-8"
 class Server(http.server.ThreadingHTTPServer):
     def __init__(self, settings: Settings) -> None:
         self.state = Published()
-        self._settings = settings
+        self.settings = settings
         self._registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self._registry)
         self._registry.register(self)
@@ -52,7 +52,7 @@ class Server(http.server.ThreadingHTTPServer):
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def collect(self) -> Iterator[Metric]:
-        return families(self.state, self._settings.top_sites)
+        return families(self.state, self.settings.top_sites)
 
     def _heap(self, pids: list[str] | None) -> bytes:
         state, sums = self.state, defaultdict[int, Level](Level)
@@ -64,7 +64,7 @@ class Server(http.server.ThreadingHTTPServer):
         }
         sites = state.snapshot.sites if state.snapshot else Sites(Definitions())
         duration_ns = max(0, state.snapshot.time_ns - state.start_ns) if state.snapshot else 0
-        return heap_profile(sites, values, self._settings.sample_bytes or 1, duration_ns)
+        return heap_profile(sites, values, self.settings.sample_bytes or 1, duration_ns)
 
     def answer(self, url: str) -> tuple[int, str, bytes]:
         parts = urllib.parse.urlsplit(url)

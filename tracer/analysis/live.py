@@ -75,8 +75,8 @@ class Watch:
         born = chunk["allocations"]
         columns = [born["process"], born["stack"], born["device"]]
         self._flows.add(columns, bytes=estimated_bytes(born), count=np.round(born["weight"]))
-        if ended := {number for number, each in self._definitions.processes.items() if each.end_ns is not None}:
-            self._retire(ended)
+        if chunk.ended:
+            self._retire(set(chunk.ended))
 
     def _flow(self, key: Key, sums: dict[str, int]) -> tuple[Place, Level]:
         (number, stack, device), account = key, self._ledger.accounts.get(key[0])

@@ -1,5 +1,6 @@
 """What works on this host and in a target, found by trying it."""
 
+import contextlib
 import os
 import platform
 import time
@@ -7,12 +8,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from symbolizer import cache
+from symbolizer.elf import BadElf
 from tracer.capture.bpf import bcc_loader, btf, syscall
-from tracer.capture.bpf.programs import UPROBE_PROGRAMS, Programs, require_root
-from tracer.capture.processes.attachment import FEW_SITES
+from tracer.capture.bpf.programs import Programs, require_root
+from tracer.capture.sources.ops import FEW_SITES, NO_LIBTORCH
+from tracer.capture.sources.registry import SOURCES, assembly_of
 from tracer.model.errors import Failure
 from tracer.target import arch
-from tracer.target.image import Inspector
+from tracer.target.image import C10, LIBTORCH, Inspector, cannot_probe
+from tracer.target.probing.entries import allocator_probes
+from tracer.target.probing.ops import OpSearch
+from tracer.target.probing.wraps import NO_WRAP_SITES, wrap_probes
 from tracer.target.process.interpreter import is_python
 from tracer.target.process.live import LiveProcess
 
@@ -37,11 +43,7 @@ def _try(name: str, attempt: Callable[[], str | None], detail: str = "", needs: 
 
 
 def _load_everything() -> None:
-    programs = Programs(ring_bytes=4096)
-    for name in UPROBE_PROGRAMS:
-        programs.uprobe(name)
-    programs.sampler()
-    for link in programs.link_lifecycle():
+    for link in Programs(assembly_of(SOURCES), ring_bytes=4096).link_lifecycle():
         os.close(link)
 
 
@@ -96,17 +98,27 @@ def _image_checks(process: LiveProcess, inspector: Inspector) -> Iterator[Check]
             )
             return
         raise Failure(f"process {process.pid} is not a PyTorch process", "Find the PID with `pgrep -af python`.")
-    yield Check("PyTorch", OK, f"{len(image.c10.probes)} allocator sites in {image.c10.elf.path}")
-    if stepped := sum(not probe.emulated for probe in image.c10.probes):
+    c10, torch = image.libraries[C10].elf, image.libraries.get(LIBTORCH)
+    try:
+        probes, warnings = allocator_probes(c10)
+    except BadElf as error:
+        raise cannot_probe(c10.path, process.pid, error) from None
+    yield Check("PyTorch", OK, f"{len(probes)} allocator sites in {c10.path}")
+    if stepped := sum(not probe.emulated for probe in probes):
         yield Check("speed", WARNING, f"{stepped} sites must be single-stepped, which costs five times as much")
     if image.python:
         yield Check("Python", OK, f"{image.python.version} in {image.python.mapping.path}")
-    elif not image.warnings:
+    elif image.warning:
+        warnings.append(image.warning)
+    else:
         yield Check("Python", WARNING, "the process has no Python, so there are no Python stacks")
-    while (found := inspector.op_files(process)) is None and process.alive:
-        time.sleep(0.05)
-    files, warnings = found or ([], [])
-    if files:
-        yield Check("ops", OK, f"{len({probe.op for probe in files[0].probes} - {None}):,} ops in {files[0].elf.path}")
-    for warning in image.warnings + warnings:
+    if torch:
+        with contextlib.closing(OpSearch(torch.elf)) as search:
+            while (sites := search.result()) is None:
+                time.sleep(0.05)
+        yield Check("ops", OK, f"{len({probe.op for probe in sites.probes} - {None}):,} ops in {torch.elf.path}")
+        warnings += sites.warnings if wrap_probes(torch.elf, c10) else [NO_WRAP_SITES, *sites.warnings]
+    else:
+        warnings.append(NO_LIBTORCH)
+    for warning in warnings:
         yield Check("build", WARNING, warning, "docs/limits.md lists the builds that have every feature.")

@@ -3,12 +3,13 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from probes.events import BLOCK_EVENT
 from tracer.capture.collector import Collector
+from tracer.log import log
 from tracer.model.census import Holders
-from tracer.model.codes import Provider
+from tracer.model.codes import Domain
 from tracer.model.definitions import Holding
 from tracer.model.errors import Failure
 from tracer.model.tables import Table
@@ -22,41 +23,42 @@ def _find(pid: int) -> Holders:
     try:
         with contextlib.closing(LiveProcess(pid)) as process:
             return find_holders(process)
-    except (OSError, Failure):
+    except (OSError, Failure) as error:
+        log.debug("could not find the holders in process %d: %s", pid, error)
         return Holders(pid, [], 0, ["the process had exited"])
 
 
-def find_holdings(collector: Collector, between_chunks: Callable[[], None]) -> list[Holding]:
-    """The probes stay live and the events are dropped: a buffer that is replaced every step has to be followed."""
+def find_holdings(collector: Collector) -> list[Holding]:
+    """Is called after the last chunk. It goes on pairing blocks, as a buffer may be replaced in every step."""
+    capture = collector.capture
     stacks: dict[tuple[int, int, int], int] = {}
 
     def note(blocks: Table) -> None:
-        blocks = blocks[blocks["census"] == 0]
+        blocks = blocks[(blocks["census"] == 0) & (blocks["domain"] == Domain.TENSOR)]
         keys = zip(*(blocks[name].tolist() for name in ("process", "device", "address")), strict=True)
         stacks.update(zip(keys, blocks["stack"].tolist(), strict=True))
 
-    note(collector.lifetimes.live())
+    note(capture.blocks.live())
     processes = {number for number, _, _ in stacks}
-    pids = {number: each.pid for number, each in collector.definitions.processes.items() if number in processes}
+    pids = {number: each.pid for number, each in capture.definitions.processes.items() if number in processes}
     with ThreadPoolExecutor(1) as thread:
         searches = {number: thread.submit(_find, pid) for number, pid in pids.items()}
         done = False
         while not done:
             done = all(search.done() for search in searches.values())
-            between_chunks()
-            for chunk in collector.chunks():
-                note(chunk["allocations"])
+            for batch in collector.batches(time.monotonic_ns(), capture.programs.events.pending):
+                capture.blocks.pair(batch.events[BLOCK_EVENT], batch.chunk)
+                note(batch.chunk["allocations"])
             time.sleep(0.05)
 
     holdings = []
     for number, search in searches.items():
         for warning in search.result().warnings:
-            collector.warn(f"the holders in process {pids[number]} are partial: {warning}")
+            capture.warn(f"the holders in process {pids[number]} are partial: {warning}")
         for holder in search.result().holders:
             sizes = defaultdict(list)
             for storage in holder.storages:
-                address = storage.address & ~0xFFF if storage.source is Provider.SHARED else storage.address
-                sizes[stacks.get((number, storage.device, address))].append(storage.bytes)
+                sizes[stacks.get((number, storage.device, storage.block_address))].append(storage.bytes)
             viewed = holder.viewed_bytes / holder.bytes
             holdings += [
                 Holding(number, stack, holder.path, holder.kind, sum(each), len(each), round(viewed * sum(each)))

@@ -1,6 +1,9 @@
 """What a recording is asked to do."""
 
+import platform
 from dataclasses import dataclass
+
+from tracer.model.definitions import Recording
 
 DEFAULT_RING_BYTES = 32 << 20
 
@@ -22,3 +25,9 @@ class Options:
     max_size: int | None = None
     ring_bytes: int = DEFAULT_RING_BYTES
     debug_folders: tuple[str, ...] = ()
+
+    def recording(self, domains: list[str]) -> Recording:
+        """Describes the recording that these options make on this host."""
+        facts = ("memory", "ops", "tensors", "native", "cpu_hertz", "sample_bytes", "budget")
+        chosen = {name: getattr(self, name) for name in facts}
+        return Recording(host=platform.node(), kernel=platform.release(), domains=domains, **chosen)

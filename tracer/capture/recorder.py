@@ -1,171 +1,135 @@
-"""One recording, from the first probe to the last block."""
+"""`record` writes a session to one trace, and tells the user how that is going."""
 
-import copy
+import contextlib
+import math
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from tracer.capture.bpf.perf_events import sample_threads
 from tracer.capture.holders import find_holdings
 from tracer.capture.options import Options
-from tracer.capture.processes.attachment import close_links
-from tracer.capture.processes.tree import Tree
-from tracer.capture.session import Session
+from tracer.capture.session import Session, Sink
 from tracer.model.errors import Failure
 from tracer.model.losses import lost_events
+from tracer.model.tables import Chunk
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 from tracer.target.process.interpreter import is_python
 from tracer.target.process.live import LiveProcess
 
 _FLUSH_SECONDS = 0.5
-_IDLE_SECONDS = 0.05
-_WAITING_SECONDS = 0.02
 _STARTING_SECONDS = 1.0
 _NAMING_SECONDS = 20.0
 _DEFAULT_WAIT_SECONDS = 30.0
+_NEVER_LOADED = {"exit": "exited without loading", "wait": "did not, in the time allowed, load"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Progress:
-    seconds: float
-    processes: int
-    allocations: int
-    ops: int
-    samples: int
-    lost_events: int
-    file_bytes: int
+    seconds: float = 0.0
+    processes: int = 0
+    rows: Counter[str] = field(default_factory=Counter)  # By table.
+    lost_events: int = 0
+    file_bytes: int = 0
 
 
 class Console(Protocol):
     def say(self, message: str) -> None: ...
+
     def show(self, progress: Progress) -> None: ...
 
 
-class Recorder:
+class Recorder(Sink):
     def __init__(self, output: Output, options: Options, console: Console) -> None:
-        self._output = output
-        self._options = options
-        self._console = console
+        self._output, self._options, self._console = output, options, console
         self._session = Session(options, console.say)
-        self._collector = self._session.collector
-        self.recording = self._session.recording
+        self._session.sinks.append(self)
         self._writer: Writer | None = None
-        self._attached_at: float | None = None
-        self._saw_python = False
+        self._began = 0.0
+        self._said: set[str] = set()
+        self._saw_python = self._has_announced = False
+        self.recording = self._session.recording
+        self.progress = Progress()
 
-    def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> Progress:
-        self.recording.root_pid, self.recording.launched = root.pid, launched
-        with self._session as session:
-            tree, hertz = session.tree, self._options.cpu_hertz
-            tree.follow(root, is_root=True)
-            for process in tree.processes if hertz else ():
-                session.cleanup.callback(close_links, sample_threads(process, session.programs.sampler(), hertz))
-            session.cleanup.callback(lambda: self._writer.close() if self._writer else None)
-            reason = self._run(tree, interruptions)
+    def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> None:
+        self.recording.launched, self._began = launched, time.monotonic()
+        with self._session as session, contextlib.ExitStack() as cleanup:
+            cleanup.callback(lambda: self._writer.close() if self._writer else None)
+            session.follow(root, is_root=True)
+            self.update()
+            reason = session.run(lambda: interruptions() > 0, _FLUSH_SECONDS)
             if not self._writer:
-                raise _never_attached(root.pid, reason)
+                what = _NEVER_LOADED.get(reason, "had not loaded")
+                raise Failure(
+                    f"process {root.pid} {what} PyTorch, so nothing was recorded",
+                    "Check that it is the PyTorch process; --wait sets how long to wait for `import torch`.",
+                )
             earlier = interruptions()
-            progress = self._finish(tree, reason, lambda: interruptions() > earlier)
+            self._finish(lambda: interruptions() > earlier)
+            self.recording.stopped_by = reason
             self._writer.write_notes()
-            return progress
 
-    def _finish(self, tree: Tree, reason: str, give_up: Callable[[], bool]) -> Progress:
-        # A child may have exited since the last look.
-        tree.update()
-        collector, holders = self._collector, self._options.holders and not tree.root_ended
-        if self._options.budget:
-            collector.census.stop.set()
-        elif collector.census.is_scanning:
-            self._console.say("finishing the census; Ctrl-C cuts it short")
-        if collector.tensors:
-            self._flush()
-            collector.tensors.look_at_all()
-        while collector.is_reading:
-            if give_up():
-                collector.census.stop.set()
-            time.sleep(_WAITING_SECONDS)
-            tree.update()
-            self._flush()
-        if self._options.memory:
-            collector.gauges.read_now(tree.subjects)
-        if not holders:
-            tree.silence()
-        self._flush(last=True)
-        progress = self._progress(tree)
-        if holders:
+    def _finish(self, hurry: Callable[[], bool]) -> None:
+        session = self._session
+        session.wind_down(hurry)
+        finds_holders = self._options.holders and not session.tree.root_ended
+        if not finds_holders:
+            session.silence()
+        session.flush(last=True)
+        if finds_holders:
             self._console.say("finding what holds the tensors")
-            losses, processes = dict(self.recording.losses), copy.deepcopy(collector.definitions.processes)
-            collector.definitions.holdings = find_holdings(collector, tree.update)
-            tree.silence()
-            # What happened meanwhile is no part of the trace.
-            self.recording.losses, collector.definitions.processes = losses, processes
-            self.recording.holders = True
+            session.definitions.holdings, self.recording.holders = find_holdings(session.collector), True
+            session.silence()
         elif self._options.holders:
-            collector.warn("the process exited, so nothing holds its tensors any more; use -d or Ctrl-C with --holders")
-        collector.details.native_frames.finish(_NAMING_SECONDS, give_up)
-        self.recording.stopped_by = reason
-        return progress
+            advice = "use -d or Ctrl-C with --holders"
+            session.capture.warn(f"the process exited, so nothing holds its tensors any more; {advice}")
+        session.capture.stacks.native_frames.finish(_NAMING_SECONDS, hurry)
 
-    def _run(self, tree: Tree, interruptions: Callable[[], int]) -> str:
-        began = flushed = time.monotonic()
-        said: set[str] = set()
-        while not interruptions():
-            tree.update()
-            now = time.monotonic()
-            if not self._writer and self._collector.definitions.processes:
-                definitions, live = self._collector.definitions, self._collector.checkpoint
-                self._writer = Writer(self._output, definitions, live, self._options.max_size)
-            if tree.root_ended:
-                return "exit"
-            if self._writer and self._options.memory:
-                self._collector.gauges.read_if_due(tree.subjects)
-            # Until the census is in, nothing that is seen of an older tensor can be tied to its block.
-            is_settling = self._attached_at is None and self._options.tensors and self._collector.is_reading
-            if self._attached_at is None and tree.attached and not tree.awaits_ops and not is_settling:
-                if self._options.memory:
-                    self._collector.gauges.read_now(tree.subjects)
-                self._announce(tree)
-                now = self._attached_at = time.monotonic()
-            if self._attached_at is None:
-                if (excuse := self._excuse(tree, now - began)) and excuse not in said:
-                    said.add(excuse)
-                    self._console.say(excuse)
-                if not tree.has_torch and now - began > self._patience():
-                    return "wait"
-            left = _IDLE_SECONDS
-            if self._attached_at is not None and self._options.duration is not None:
-                left = self._attached_at + self._options.duration - now
-                if left <= 0:
-                    return "duration"
-            if self._writer and (
-                now - flushed >= (_IDLE_SECONDS if is_settling else _FLUSH_SECONDS) or self._session.is_filling
-            ):
-                flushed = now
-                self._flush()
-                self._console.show(self._progress(tree))
-            else:
-                self._session.wait(min(left, _WAITING_SECONDS if tree.is_waiting else _IDLE_SECONDS))
-        return "signal"
+    def update(self) -> str | None:
+        session, waited = self._session, time.monotonic() - self._began
+        if not self._writer and session.definitions.processes:
+            live = session.collector.checkpoint
+            self._writer = Writer(self._output, session.definitions, live, self._options.max_size)
+        if session.ready_at and not self._has_announced:
+            self._announce()
+        elif not session.ready_at and not session.tree.root_ended:
+            if (delay := self._reason_for_delay(waited)) and delay not in self._said:
+                self._said.add(delay)
+                self._console.say(delay)
+            if not session.attacher.has_torch and waited > self._patience():
+                return "wait"
+        return None
+
+    def write(self, chunk: Chunk) -> None:
+        assert self._writer
+        self._writer.write(chunk)
+        if self._writer.outgrew_limit:
+            self._session.capture.warn("the stacks and live blocks alone need more room than --max-size gives")
+        progress = self.progress
+        progress.rows.update({name: len(rows) for name, rows in chunk.tables.items()})
+        progress.seconds, progress.file_bytes = (chunk.end_ns - self.recording.start_ns) / 1e9, self._writer.size
+        progress.processes, progress.lost_events = self._session.attached, lost_events(self.recording.losses)
+
+    def tick(self) -> None:
+        if self._writer:
+            self._console.show(self.progress)
 
     def _patience(self) -> float:
         """Whoever gives a duration expects an end, even if torch never comes."""
         if self._options.wait is not None:
             return self._options.wait
-        if self._options.duration is None or self.recording.launched:
-            return float("inf")
-        return _DEFAULT_WAIT_SECONDS
+        return math.inf if self._options.duration is None or self.recording.launched else _DEFAULT_WAIT_SECONDS
 
-    def _excuse(self, tree: Tree, waited: float) -> str | None:
-        """Why the probes are not live yet."""
-        pid = self.recording.root_pid
-        if tree.has_torch:
-            slow = tree.awaits_ops and waited > 0.5
-            return "finding the ops in this build of PyTorch; the next time is faster" if slow else None
+    def _reason_for_delay(self, waited: float) -> str | None:
+        session, pid = self._session, self.recording.root_pid
+        if session.attacher.has_torch:
+            is_slow = session.attacher.is_searching and waited > 0.5
+            return "finding the ops in this build of PyTorch; the next time is faster" if is_slow else None
         if self.recording.launched:
             return None
-        self._saw_python = self._saw_python or any(map(is_python, tree.processes))
+        self._saw_python = self._saw_python or any(map(is_python, session.tree.processes.values()))
         if self._saw_python:
             return f"waiting for process {pid} to import torch"
         # A script that has only just started may be about to run Python.
@@ -176,41 +140,11 @@ class Recorder:
             )
         return None
 
-    def _announce(self, tree: Tree) -> None:
-        records = list(self._collector.definitions.processes.values())
-        others = f" ({tree.attached} processes have torch)" if tree.attached > 1 else ""
-        self._console.say(f"attached to {self.recording.root_pid}{others}, writing {self._output.path}")
-        for record in records:
+    def _announce(self) -> None:
+        self._has_announced, count, say = True, self._session.attached, self._console.say
+        others = f" ({count} processes have torch)" if count > 1 else ""
+        say(f"attached to {self.recording.root_pid}{others}, writing {self._output.path}")
+        for record in self._session.definitions.processes.values():
             if record.gap_start_ns is not None:
                 gap = ((record.ops_attached_ns or record.attached_ns) - record.gap_start_ns) / 1e6
-                self._console.say(
-                    f"gap: process {record.pid} had torch for up to {gap:.0f} ms before all probes were live"
-                )
-
-    def _flush(self, last: bool = False) -> None:
-        assert self._writer
-        for chunk in self._session.chunks(last):
-            self._writer.write(chunk)
-        if self._writer.outgrew_limit:
-            self._collector.warn("the stacks and live blocks alone need more room than --max-size gives")
-
-    def _progress(self, tree: Tree) -> Progress:
-        return Progress(
-            (self._collector.time_ns - self.recording.start_ns) / 1e9,
-            tree.attached,
-            self._collector.allocations,
-            self._collector.ops,
-            self._collector.samples,
-            lost_events(self.recording.losses),
-            self._writer.size if self._writer else 0,
-        )
-
-
-def _never_attached(pid: int, reason: str) -> Failure:
-    what = {"exit": "exited without loading", "wait": "did not, in the time allowed, load"}.get(
-        reason, "had not loaded"
-    )
-    return Failure(
-        f"process {pid} {what} PyTorch, so nothing was recorded",
-        "Check that it is the PyTorch process; --wait sets how long to wait for `import torch`.",
-    )
+                say(f"gap: process {record.pid} had torch for up to {gap:.0f} ms before all probes were live")

@@ -1,69 +1,142 @@
-"""The probes, the processes that have them and the collector: what `record`, `top` and `agent` have in common."""
+"""The one main loop. `record`, `top` and `agent` differ in the sinks that they give it."""
 
 import contextlib
-import platform
+import math
 import resource
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
-from tracer.capture.bpf.programs import OPTIONAL_PROGRAMS, Programs
+from tracer.capture.attacher import Attacher
+from tracer.capture.bpf.programs import Programs
+from tracer.capture.bpf.syscall import close_links
 from tracer.capture.collector import Collector
 from tracer.capture.options import Options
-from tracer.capture.processes.attachment import close_links
 from tracer.capture.processes.tree import Tree
-from tracer.model.definitions import Definitions, Recording
+from tracer.capture.sources.base import Capture
+from tracer.capture.sources.registry import assembly_of, wanted_sources
 from tracer.model.tables import Chunk
+from tracer.target.process.live import LiveProcess
+
+_POLL_SECONDS = 0.05
+# A process that is about to load PyTorch is looked at this much more often, to keep its gap short.
+_HASTE = 2.5
+
+
+class Sink:
+    """Takes the chunks of a session. Each method does nothing unless a sink overrides it."""
+
+    def update(self) -> str | None:
+        """Is called in each round, and may return a reason to stop."""
+
+    def write(self, chunk: Chunk) -> None:
+        pass
+
+    def tick(self) -> None:
+        """Is called once in each period, when all that has happened has been written."""
 
 
 class Session:
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
-        left_out = [
-            name for option, names in OPTIONAL_PROGRAMS.items() if not getattr(options, option) for name in names
-        ]
-        self.programs = Programs(options.ring_bytes, left_out)
-        # Now, and not in the gap between an import of torch and its probes.
-        wanted = {"on_allocator": options.memory, "on_op": options.ops, "on_tensor": options.tensors}
-        for program in filter(wanted.get, wanted):
-            self.programs.uprobe(program)
-        facts = ("memory", "ops", "tensors", "native", "cpu_hertz", "sample_bytes", "budget")
-        self.recording = Recording(host=platform.node(), kernel=platform.release())
-        for name in facts:
-            setattr(self.recording, name, getattr(options, name))
-        self.definitions = Definitions(self.recording)
-        self.collector = Collector(self.programs, self.definitions, options, say)
-        self.tree = Tree(self.programs, self.collector, options)
-        self.cleanup = contextlib.ExitStack()
-        self._notices = select.poll()
-        self._notices.register(self.collector.details.ring.descriptor, select.POLLIN)
+        sources = wanted_sources(options)
+        self.recording = options.recording([each.name.lower() for source in sources for each in source.domains])
+        self._programs = Programs(assembly_of(sources), options.ring_bytes)
+        self.capture = Capture(self._programs, options, self.recording, say)
+        self.definitions = self.capture.definitions
+        self.collector = Collector(self.capture, sources)
+        self.tree = Tree(self._programs.maps["followed"], options.follow)
+        for kind in Tree.NOTICES:
+            self.capture.on(kind, self.tree.notices.append)
+        self.attacher = Attacher(self.collector, self.tree)
+        self.sinks: list[Sink] = []
+        self.ready_at: float | None = None  # When all probes were first live.
+        self._cleanup = contextlib.ExitStack()
+        self._wake_ns: list[int] = []
+        self._news = select.poll()
+        self._news.register(self._programs.maps["details"].descriptor, select.POLLIN)
 
     def __enter__(self) -> Self:
         # Each process takes about ten descriptors.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self.cleanup.callback(self.programs.close)
-        self.cleanup.callback(close_links, self.programs.link_lifecycle())
-        self.cleanup.callback(self.tree.close)
-        self.cleanup.callback(self.collector.close)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._cleanup.callback(self._programs.close)
+        self._cleanup.callback(close_links, self._programs.link_lifecycle())
+        for part in (self.tree, self.attacher, self.collector):
+            self._cleanup.callback(part.close)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
+        self._cleanup.close()
 
     @property
-    def is_filling(self) -> bool:
-        ring = self.collector.ring
-        return ring.pending >= self.collector.batch_events or ring.pending_bytes > ring.size // 4
+    def attached(self) -> int:
+        return sum(bool(process.enabled_ns) for process in self.capture.processes.values())
 
-    def wait(self, seconds: float) -> None:
-        """Or less, if the kernel has news or a window is due to open."""
-        governors = self.collector.budget.governors.values() if self.collector.budget else ()
-        due = [(each.opens_ns - time.monotonic_ns()) / 1e9 for each in governors if each.opens_ns]
-        self._notices.poll(1000 * min([seconds, *(wait for wait in due if wait > 0)]))
+    def follow(self, process: LiveProcess, is_root: bool = False) -> None:
+        """A root that cannot be probed is an error, and its end is the end of the session."""
+        if is_root:
+            self.tree.root, self.recording.root_pid = process, process.pid
+        # The whole family is listed first, so that nothing is found that has inherited what a source set up.
+        for fork in list(self.tree.follow(process)):
+            self.attacher.handle(fork)
+            for source in self.collector.sources:
+                source.found(self.tree.processes[fork.pid])
+        self.update()
 
-    def chunks(self, last: bool = False) -> Iterator[Chunk]:
-        """Each must be used before the next is asked for, as processes that have ended are then forgotten."""
-        if not last:
-            self.tree.renew_stale_stacks()
-        return self.collector.chunks(last)
+    def update(self) -> None:
+        for change in self.tree.changes(self.collector.read_details):
+            self.attacher.handle(change)
+        self.attacher.update()
+        self._wake_ns = [wake_ns for source in self.collector.sources if (wake_ns := source.poll())]
+
+    def flush(self, last: bool = False) -> None:
+        def write(chunk: Chunk) -> None:
+            for sink in self.sinks:
+                sink.write(chunk)
+
+        if self.collector.time_ns:
+            self.collector.drain(write, last)
+
+    def run(self, should_stop: Callable[[], bool], period: float, poll_seconds: float = _POLL_SECONDS) -> str:
+        """Writes to the sinks once in each period, or sooner if the ring fills. Returns the reason why it stopped."""
+        duration, due = self.capture.options.duration or math.inf, time.monotonic() + period
+        while not should_stop():
+            self.update()
+            is_starting = self.ready_at is None and self.attached and not self.attacher.is_searching
+            if is_starting and all(source.is_ready() for source in self.collector.sources):
+                self.mark_boundary()
+                self.ready_at, is_starting = time.monotonic(), False
+            for sink in self.sinks:
+                if reason := sink.update():
+                    return reason
+            now, ends_at = time.monotonic(), (self.ready_at or math.inf) + duration
+            if self.tree.root_ended or now >= ends_at:
+                return "exit" if self.tree.root_ended else "duration"
+            if now >= due or self.collector.is_filling or is_starting:
+                self.flush()
+            if now >= due:
+                due = max(due + period, time.monotonic())
+                for sink in self.sinks:
+                    sink.tick()
+            elif not self.collector.is_filling:
+                pause = poll_seconds / _HASTE if self.attacher.is_waiting else poll_seconds
+                wake_at = min(now + pause, due, ends_at, *(wake_ns / 1e9 for wake_ns in self._wake_ns))
+                self._news.poll(1000 * max(0, wake_at - time.monotonic()))
+        return "signal"
+
+    def mark_boundary(self) -> None:
+        for source in self.collector.sources:
+            source.at_boundary()
+
+    def wind_down(self, hurry: Callable[[], bool]) -> None:
+        """Goes on until the sources have finished what they are doing in the background."""
+        while True:
+            self.update()
+            self.flush()
+            if not [source for source in self.collector.sources if not source.wind_down(hurry())]:
+                return self.mark_boundary()
+            time.sleep(_POLL_SECONDS / _HASTE)
+
+    def silence(self) -> None:
+        for process in self.capture.processes.values():
+            process.disable()

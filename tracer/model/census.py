@@ -23,6 +23,11 @@ class Storage:
     category: Category = Category.UNKNOWN
     owner: int = 0  # The address of one of its StorageImpls.
 
+    @property
+    def block_address(self) -> int:
+        """A shared storage may begin after a header, within the mapping that the probes report."""
+        return self.address & ~0xFFF if self.source is Provider.SHARED else self.address
+
 
 @dataclass
 class Census:

@@ -77,8 +77,11 @@ class Output:
         except OSError as error:
             raise self.failure(error) from None
 
+    def _exists(self, name: str) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self._folder, effective_ids=True, follow_symlinks=False)
+
     def _require_replaceable(self, name: str, shown: str) -> None:
-        with survived("find an earlier file", FileNotFoundError):
+        if self._exists(name):
             mode = os.stat(name, dir_fd=self._folder, follow_symlinks=False).st_mode
             # Renaming onto a link replaces the link, and leaves what it points to alone.
             if not stat.S_ISREG(mode) and not (stat.S_ISLNK(mode) and name != self._name):
@@ -92,7 +95,7 @@ class Output:
         return Draft(self._folder, self._owner)
 
     def publish(self, draft: Draft, keep_old: bool) -> None:
-        if keep_old:
+        if keep_old and self._exists(self._name):
             with survived("keep an earlier trace", FileNotFoundError):
                 os.rename(self._name, f"{self._name}.old", src_dir_fd=self._folder, dst_dir_fd=self._folder)
         draft.publish(self._name)

@@ -1,162 +1,91 @@
-"""The program that a process is running: its PyTorch libraries, its Python and their probe sites."""
+"""The program that a process is running: its libraries and its Python."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from probes.layouts import Site
+from probes.layouts import Hook
 from symbolizer.elf import BadElf, ElfFile, explain
-from tracer.log import survived
+from tracer.log import log, survived
 from tracer.model.errors import Failure
-from tracer.target.probing.entries import Probe, allocator_probes, catch_probes, entry_probe, loader_probes
-from tracer.target.probing.ops import OpSearch
-from tracer.target.probing.tensors import tensor_sites
-from tracer.target.probing.wraps import deleter_probes, maker_probes
+from tracer.target.probing.entries import Probe, entry_probe
 from tracer.target.process.interpreter import Interpreter, UnknownPython, find_interpreter
-from tracer.target.process.live import LiveProcess, Mapping, load_bias
+from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
-_AUTOGRAD_VTABLES = ("_ZTVN5torch8autograd12AutogradMetaE", "_ZTVN5torch8autograd14AccumulateGradE")
+# A library is known by a pattern for the start of its file's name.
+C10, LIBTORCH = r"libc10\.so", r"libtorch_cpu\.so"
 
 
-@dataclass
-class ProbedFile:
+class LoadedLibrary(NamedTuple):
     elf: ElfFile
-    probes: Sequence[Probe]
-    marked_ops: Sequence[tuple[int, str]] = ()
+    start: int
+    bias: int  # What the process adds to the file's addresses.
 
 
-@dataclass
-class TensorProbes:
-    file: ProbedFile
-    sizes_word: int
-    leaf_vtable: int
-    accumulator_vtable: int
-
-
-@dataclass
+@dataclass(frozen=True)
 class Image:
     """A forked child has the same one as its parent."""
 
-    c10: ProbedFile
-    c10_span: tuple[int, int]
+    libraries: Mapping[str, LoadedLibrary]  # By pattern.
     python: Interpreter | None = None
-    code_free: ProbedFile | None = None
-    has_libtorch: bool = False
-    wrapping: list[ProbedFile] = field(default_factory=list)
-    loader: ProbedFile | None = None
-    loader_state: int = 0  # The address of _r_debug.
-    warnings: list[str] = field(default_factory=list)
+    code_free: tuple[ElfFile, Probe] | None = None  # Where that Python frees a code object.
+    warning: str | None = None
 
 
-def lowest_mapping(mappings: list[Mapping], *prefixes: str) -> Mapping | None:
-    return next((each for each in mappings if each.offset == 0 and each.name.startswith(prefixes)), None)
+def lowest_mapping(mappings: list[MemoryMapping], pattern: str) -> MemoryMapping | None:
+    return next((each for each in mappings if each.offset == 0 and re.match(pattern, each.name)), None)
+
+
+def cannot_probe(path: str, pid: int, error: Exception) -> Failure:
+    return Failure(
+        f"cannot probe {path} in process {pid}: {explain(error)}",
+        "It takes PyTorch 2.1 or later, and root or the capabilities in docs/always-on.md.",
+    )
 
 
 class Inspector:
-    """Opens and searches each file once, however many processes map it."""
+    """Opens each file once, however many processes map it."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[str, int], ElfFile] = {}
-        self._searches: dict[tuple[str, int], OpSearch] = {}
 
-    def _open(self, process: LiveProcess, mapping: Mapping) -> ElfFile:
+    def _open(self, process: LiveProcess, mapping: MemoryMapping) -> LoadedLibrary:
         if mapping.file not in self._files:
             self._files[mapping.file] = process.open_file(mapping)
-        return self._files[mapping.file]
+        return LoadedLibrary(self._files[mapping.file], mapping.start, load_bias(self._files[mapping.file], mapping))
 
-    def image(self, process: LiveProcess) -> Image | None:
-        """None while the process has not loaded PyTorch."""
-        mapping = lowest_mapping(process.mappings("/libc10.so"), "libc10.so")
-        if mapping is None:
+    def libraries(self, process: LiveProcess, patterns: Iterable[str]) -> dict[str, LoadedLibrary]:
+        """Finds those of the libraries that the process has loaded."""
+        mappings, found = process.mappings("/"), {}
+        for pattern in patterns:
+            if mapping := lowest_mapping(mappings, pattern):
+                with survived(f"open {mapping.path}", BadElf, OSError):
+                    found[pattern] = self._open(process, mapping)
+        return found
+
+    def image(self, process: LiveProcess, patterns: Iterable[str] = ()) -> Image | None:
+        """Returns None while the process has not loaded PyTorch."""
+        if (mapping := lowest_mapping(process.mappings("/libc10.so"), C10)) is None:
             return None
         try:
-            c10 = self._open(process, mapping)
-            probes, missing = allocator_probes(c10)
-        except (FileNotFoundError, ProcessLookupError):
-            # The loader was still splitting the mapping, or the process has gone.
+            libraries = {C10: self._open(process, mapping)}
+        except (FileNotFoundError, ProcessLookupError) as error:
+            log.debug("the loader is still mapping %s, or the process has gone: %s", mapping.path, error)
             return None
         except (BadElf, OSError) as error:
-            raise Failure(
-                f"cannot probe {mapping.path} in process {process.pid}: {explain(error)}",
-                "It takes PyTorch 2.1 or later, and root or the capabilities in docs/always-on.md.",
-            ) from None
-        end = load_bias(c10, mapping) + max(load.address + load.memory_size for load in c10.loads)
-        image = Image(ProbedFile(c10, probes), (mapping.start, end))
-        image.warnings += [f"this build of PyTorch has no probe site for {feature}" for feature in missing]
+            raise cannot_probe(mapping.path, process.pid, error) from None
+        libraries |= self.libraries(process, {LIBTORCH, *patterns})
         try:
-            self._add_python(process, image)
+            if (python := find_interpreter(process, process.mappings("/"))) is None:
+                return Image(libraries)
+            elf = self._open(process, python.mapping).elf
+            if (probe := entry_probe(elf, python.code_dealloc - python.bias, Hook.CODE_FREE, 1)) is None:
+                raise UnknownPython(f"this build of Python {python.version} has no safe probe site")
+            return Image(libraries, python, (elf, probe))
         except (UnknownPython, BadElf, OSError) as error:
-            image.warnings.append(f"{error}, so allocations are recorded without Python stacks")
-        with survived("probe the loader", BadElf, OSError):
-            self._add_loader(process, image)
-        with survived("probe wrapped buffers", BadElf, OSError):
-            self._add_wrapping(process, image)
-        return image
-
-    def _add_wrapping(self, process: LiveProcess, image: Image) -> None:
-        if mapping := lowest_mapping(process.mappings("/libtorch_cpu"), "libtorch_cpu.so"):
-            image.has_libtorch = True
-            torch = self._open(process, mapping)
-            files = [ProbedFile(torch, maker_probes(torch)), ProbedFile(image.c10.elf, deleter_probes(image.c10.elf))]
-            if all(file.probes for file in files):
-                image.wrapping = files
-            else:
-                image.warnings.append("this build of PyTorch has no probe site for wrapped buffers")
-
-    def _add_loader(self, process: LiveProcess, image: Image) -> None:
-        if mapping := lowest_mapping(process.mappings("/ld-"), "ld-linux", "ld-2."):
-            elf = self._open(process, mapping)
-            if (state := elf.find_symbols(b"_r_debug")) and (probes := loader_probes(elf)):
-                image.loader, image.loader_state = ProbedFile(elf, probes), load_bias(elf, mapping) + state[0].address
-
-    def _add_python(self, process: LiveProcess, image: Image) -> None:
-        python = find_interpreter(process, process.mappings("/"))
-        if python is None:
-            return
-        elf = self._open(process, python.mapping)
-        probe = entry_probe(elf, python.code_dealloc - python.bias, Site.CODE_FREE, 1)
-        if probe is None:
-            raise UnknownPython(f"this build of Python {python.version} has no safe probe site")
-        image.python, image.code_free = python, ProbedFile(elf, [probe])
-
-    def op_files(self, process: LiveProcess, one_site: bool = False) -> tuple[list[ProbedFile], list[str]] | None:
-        """The op probes and their shortcomings; None until the search for them is over."""
-        mappings = process.mappings("/lib")
-        library = lowest_mapping(mappings, "libtorch_cpu.so")
-        if library is None:
-            return [], ["a process has no libtorch_cpu, so none of its ops are recorded"]
-        try:
-            elf = self._open(process, library)
-            if library.file not in self._searches:
-                self._searches[library.file] = OpSearch(elf)
-        except FileNotFoundError:
-            return None
-        except (BadElf, OSError) as error:
-            return [], [f"no ops are recorded from {library.path}: {error}"]
-        sites = self._searches[library.file].result()
-        if sites is None:
-            return None
-        if one_site:
-            missing = (
-                [] if sites.mark else ["this build of PyTorch has no single site for its ops, so none are recorded"]
-            )
-            return [ProbedFile(elf, [sites.mark] if sites.mark else [], sites.marked)], missing
-        files = [ProbedFile(elf, sites.probes)]
-        if runtime := lowest_mapping(mappings, "libstdc++", "libc++abi"):
-            with survived("probe the C++ runtime", BadElf, OSError):
-                elf = self._open(process, runtime)
-                files.append(ProbedFile(elf, catch_probes(elf)))
-        return files, sites.warnings
-
-    def tensor_probes(self, process: LiveProcess, image: Image) -> TensorProbes:
-        sites, vtables = tensor_sites(image.c10.elf), dict.fromkeys(_AUTOGRAD_VTABLES, 1)
-        if mapping := lowest_mapping(process.mappings("/libtorch_cpu"), "libtorch_cpu.so"):
-            torch = self._open(process, mapping)
-            for symbol in torch.find_symbols("|".join(vtables).encode()):
-                vtables[symbol.name] = load_bias(torch, mapping) + symbol.address + 16
-        return TensorProbes(ProbedFile(image.c10.elf, sites.probes), sites.sizes_word, *vtables.values())
+            return Image(libraries, warning=f"{error}, so allocations are recorded without Python stacks")
 
     def close(self) -> None:
-        for search in self._searches.values():
-            search.close()
         for elf in self._files.values():
             elf.close()

@@ -42,8 +42,8 @@ INLINE void count_block(struct process *process, struct event *event)
 {
     u32 number = event->process;
     struct meter *meter = process->metered ? meters.lookup(&number) : NULL;
-    if (meter && event->kind <= EVENT_FREE)
-        __sync_fetch_and_add(event->kind == EVENT_FREE ? &meter->frees : &meter->allocations, 1);
+    if (meter && (event->kind == EVENT_BLOCK_ALLOCATE || event->kind == EVENT_BLOCK_FREE))
+        __sync_fetch_and_add(event->kind == EVENT_BLOCK_FREE ? &meter->frees : &meter->allocations, 1);
 }
 
 INLINE u64 time_if_metered(struct process *process)

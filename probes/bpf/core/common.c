@@ -29,8 +29,8 @@ BPF_PROG_ARRAY(no_programs, 1);
 
 struct hit {
     u32 process;
-    u16 op;
-    u8 site;
+    u16 argument;
+    u8 hook;
     u64 entry_sp;
 };
 
@@ -39,8 +39,8 @@ INLINE struct hit decode_hit(struct pt_regs *ctx)
     u64 cookie = bpf_get_attach_cookie(ctx);
     struct hit hit = {
         .process = cookie >> 32,
-        .op = cookie >> 16,
-        .site = cookie & 31,
+        .argument = cookie >> 16,
+        .hook = cookie & 31,
         .entry_sp = STACK_POINTER(ctx) + (cookie >> 5 & 2047) * 8,
     };
     return hit;

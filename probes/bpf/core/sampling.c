@@ -4,7 +4,7 @@
 #define LN_2 45426 /* With FRACTION_BITS. */
 
 /* The blocks whose frees are wanted: those that were sampled, and those that the census found. */
-BPF_F_TABLE("hash", struct block, u8, watched, 1048576, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", struct block_key, u8, watched, 1048576, BPF_F_NO_PREALLOC);
 
 /* -log2 of a random fraction, a bit at a time. It has no branches, which would multiply the verifier's work. */
 INLINE u64 random_logarithm(void)
@@ -45,12 +45,12 @@ INLINE bool is_sampled(struct process *process, struct thread *thread, u64 size)
 /* Shared and wrapped blocks are few, and all are recorded, so that each can be counted once. */
 INLINE bool passes_sampling(struct process *process, struct thread *thread, struct event *event)
 {
-    if (!process->sample_bytes || event->source || event->kind == EVENT_OUT_OF_MEMORY)
+    if (!process->sample_bytes || event->block_pool % (1 << POOL_BITS) || event->kind == EVENT_BLOCK_OUT_OF_MEMORY)
         return true;
-    struct block block = {event->address, event->process, event->device};
-    if (event->kind == EVENT_FREE)
+    struct block_key block = {event->block_address, event->process, event->block_device, event->block_pool};
+    if (event->kind == EVENT_BLOCK_FREE)
         return watched.lookup(&block) && watched.delete(&block) == 0;
-    if (thread && !is_sampled(process, thread, event->size))
+    if (thread && !is_sampled(process, thread, event->block_size))
         return false;
     u8 yes = 1;
     if (thread && watched.update(&block, &yes) == 0)

@@ -33,7 +33,7 @@ struct thread {
     struct chain_record chain;
     /* What one stage of capture_stack hands to the next. */
     struct event event;
-    u64 codes_announced, next_pc, next_sp;
+    u64 loss, codes_announced, next_pc, next_sp;
     u64 walk_start, walk_slots;
     struct remembered walked;
     struct pt_regs registers;

@@ -133,15 +133,15 @@ INLINE void send_sighting(struct process *process, struct thread *thread, u64 te
     bool accumulated = depth > 1 && thread->ops[(depth - 2) % MAX_OP_DEPTH].accumulates && !thread->cursor.argument;
     thread->differentiable |= differentiable;
     begin_tensor_event(thread, EVENT_TENSOR_SEEN, tensor, data);
-    thread->event.source = differentiable * SEEN_DIFFERENTIABLE | !!function * SEEN_HAS_HISTORY |
-                           accumulated * SEEN_ACCUMULATED | (depth == 1) * SEEN_OUTERMOST;
+    thread->event.tensor_flags = differentiable * SEEN_DIFFERENTIABLE | !!function * SEEN_HAS_HISTORY |
+                                 accumulated * SEEN_ACCUMULATED | (depth == 1) * SEEN_OUTERMOST;
     send_tensor_event(thread);
     /* A gradient that is undefined has no storage. */
     u64 gradient_data = gradient && !function ? data_of_storage(first_field(gradient)) : 0;
     if (gradient_data) {
         thread->event.kind = EVENT_TENSOR_GRADIENT;
-        thread->event.size = gradient_data;
-        thread->event.extra = data;
+        thread->event.tensor_data = gradient_data;
+        thread->event.tensor_owner_data = data;
         send_tensor_event(thread);
     }
 }
@@ -229,7 +229,7 @@ int uprobe_inputs(struct pt_regs *ctx)
 INLINE void read_inputs(struct pt_regs *ctx, struct thread *thread, struct hit *hit, u64 stack)
 {
     struct input_cursor *cursor = &thread->cursor;
-    u32 op = hit->op;
+    u32 op = hit->argument;
     struct plan *plan = plans.lookup(&op);
     if (!plan)
         return;

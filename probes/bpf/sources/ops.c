@@ -1,5 +1,8 @@
 /* Ops are nested here, per thread, and each is sent once, when it ends. */
 
+/* In inputs.c. */
+INLINE void read_inputs(struct pt_regs *ctx, struct thread *thread, struct hit *hit, u64 stack);
+
 INLINE void close_op(struct thread *thread, u8 kind, u64 now)
 {
     u64 top = thread->op_depth - 1;
@@ -10,10 +13,10 @@ INLINE void close_op(struct thread *thread, u8 kind, u64 now)
     struct event event = {
         .kind = kind,
         .time = now,
-        .address = op->start,
-        .size = time - op->children_time,
-        .key = op->chain,
-        .extra = op->signature,
+        .op_start_ns = op->start,
+        .op_self_ns = time - op->children_time,
+        .stack = op->chain,
+        .op_signature = op->signature,
         .process = thread->process,
         .tid = thread->tid,
     };
@@ -95,9 +98,9 @@ INLINE void open_op(struct pt_regs *ctx, struct process *process, struct thread 
     op->sp = hit->entry_sp;
     op->start = now;
     op->children_time = op->signature = op->is_node = op->accumulates = 0;
-    op->op = hit->op;
+    op->op = hit->argument;
     u64 boxed_stack = 0;
-    op->chain = extend_chain(ctx, thread, hit->op, &boxed_stack);
+    op->chain = extend_chain(ctx, thread, hit->argument, &boxed_stack);
     if (op->chain == UNKNOWN_CHAIN)
         count(COUNT_OP_NAMES);
     thread->op_depth = depth + 1;
@@ -113,7 +116,7 @@ BPF_F_TABLE("hash", u64, u32, marked_ops, 262144, BPF_F_NO_PREALLOC);
 /* With no exits there is no nesting either: each op stands alone, and has no end. */
 INLINE void mark_op(struct pt_regs *ctx, struct process *process, struct hit *hit)
 {
-    u64 key = (u64)hit->op << 32 | (u32)(RETURN_ADDRESS(ctx, hit->entry_sp) - PROGRAM_COUNTER(ctx));
+    u64 key = (u64)hit->argument << 32 | (u32)(RETURN_ADDRESS(ctx, hit->entry_sp) - PROGRAM_COUNTER(ctx));
     u32 *op = marked_ops.lookup(&key);
     if (!op || !process->marks_ops)
         return;
@@ -124,35 +127,35 @@ INLINE void mark_op(struct pt_regs *ctx, struct process *process, struct hit *hi
     struct open_op marked = {.start = now, .chain = extend_chain(ctx, thread, *op, &no_stack)};
     thread->ops[0] = marked;
     thread->op_depth = 1;
-    close_op(thread, EVENT_OP_VANISHED, now);
+    close_op(thread, EVENT_OP_UNKNOWN, now);
 }
 
 INLINE void handle_op(struct pt_regs *ctx)
 {
     struct hit hit = decode_hit(ctx);
     struct process *process = processes.lookup(&hit.process);
-    if (process && hit.site == SITE_OP_MARK)
+    if (process && hit.hook == HOOK_OP_MARK)
         return mark_op(ctx, process, &hit);
     if (!process || !process->ops_live)
         return;
     struct thread *thread = current_thread(hit.process);
     if (!thread) {
-        if (hit.site == SITE_OP_ENTRY)
+        if (hit.hook == HOOK_OP_ENTRY)
             count(COUNT_OPS);
         return;
     }
     u64 now = bpf_ktime_get_ns();
-    close_ops_at_or_below(thread, hit.entry_sp, hit.site == SITE_CATCH ? EVENT_OP_RAISED : EVENT_OP_VANISHED, now);
-    if (hit.site == SITE_OP_ENTRY) {
+    close_ops_at_or_below(thread, hit.entry_sp, hit.hook == HOOK_CATCH ? EVENT_OP_RAISED : EVENT_OP_UNKNOWN, now);
+    if (hit.hook == HOOK_OP_ENTRY) {
         open_op(ctx, process, thread, &hit, now);
-    } else if (hit.site == SITE_NODE_OUTPUT) {
+    } else if (hit.hook == HOOK_NODE_OUTPUT) {
         /* The node has returned, so what is freed from here on was its result. This begins another scope. */
         if (thread->ops[0].is_node)
             thread->ops[0].start = now;
-    } else if (hit.site == SITE_OP_EXIT && hit.entry_sp > thread->too_deep_sp) {
+    } else if (hit.hook == HOOK_OP_EXIT && hit.entry_sp > thread->too_deep_sp) {
         /* An op that began before the probes were live has an exit and no entry. */
         u64 top = REREAD(thread->op_depth) - 1;
-        if (top < MAX_OP_DEPTH && thread->ops[top].op == hit.op)
+        if (top < MAX_OP_DEPTH && thread->ops[top].op == hit.argument)
             close_op(thread, EVENT_OP_RETURNED, now);
     }
 }

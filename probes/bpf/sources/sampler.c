@@ -16,10 +16,10 @@ int on_sample(void *ctx)
     /* The interrupt may have come during a system call. These are the registers in user space either way. */
     struct pt_regs *regs = &thread->registers;
     read_kernel(regs, sizeof(*regs), (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
-    thread->event.kind = EVENT_SAMPLE;
+    thread->event.kind = EVENT_SAMPLE_CLOCK;
     thread->event.process = number;
     thread->event.tid = thread->tid;
-    capture_stack(ctx, process, thread, regs, true);
+    capture_stack(ctx, process, thread, regs, COUNT_SAMPLES, true, true);
     return 0;
 }
 

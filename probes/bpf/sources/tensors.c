@@ -25,13 +25,13 @@ INLINE void begin_tensor_event(struct thread *thread, u8 kind, u64 tensor, u64 d
     u64 *losses = counters.lookup(&counter);
     struct event event = {
         .kind = kind,
-        .address = tensor,
-        .size = data,
-        .extra = current_scope(thread),
+        .tensor_address = tensor,
+        .tensor_data = data,
+        .tensor_scope = current_scope(thread),
         .process = thread->process,
         .tid = thread->tid,
         /* If a destruction and the next creation are both lost, this keeps the two tensors apart. */
-        .share = losses ? *losses : 0,
+        .tensor_generation = losses ? *losses : 0,
     };
     thread->event = event;
 }
@@ -55,15 +55,16 @@ INLINE void handle_tensor(struct pt_regs *ctx)
     struct thread *thread = current_thread(hit.process);
     if (!thread)
         return count(COUNT_TENSORS);
-    if (hit.site == SITE_TENSOR_DESTROY) {
+    if (hit.hook == HOOK_TENSOR_DESTROY) {
         begin_tensor_event(thread, EVENT_TENSOR_DESTROY, tensor, data_of_storage(first_field(tensor)));
         thread->event.time = bpf_ktime_get_ns();
         return send_tensor_event(thread);
     }
-    /* In place of an op, the cookie has the number of the constructor's argument that is a storage. */
-    u64 storage = hit.op ? user_word(hit.op == 2 ? second : third) : 0;
+    /* The cookie tells which of the constructor's arguments is a storage. */
+    u64 storage = hit.argument ? user_word(hit.argument == 2 ? second : third) : 0;
     begin_tensor_event(thread, EVENT_TENSOR_CREATE, tensor, data_of_storage(storage));
-    capture_stack(ctx, process, thread, ctx, false);
+    /* It has its ops from their probes, so it needs native frames only where there are no others. */
+    capture_stack(ctx, process, thread, ctx, COUNT_TENSORS, !process->python.threads_head, false);
 }
 
 int on_tensor(struct pt_regs *ctx)

@@ -11,7 +11,7 @@ BPF_PROG_ARRAY(sample_stages, STAGES);
 
 INLINE void finish_event(struct thread *thread, u64 key, const bool sampled)
 {
-    thread->event.key = key;
+    thread->event.stack = key;
     if (!key)
         count(COUNT_STACKS);
     /* Before the reservation, so that a preemption between the two can only make this time early. */
@@ -20,7 +20,7 @@ INLINE void finish_event(struct thread *thread, u64 key, const bool sampled)
         charge_time(thread->process, now - thread->event.time);
     thread->event.time = now;
     if (!send_event(&thread->event))
-        count(sampled ? COUNT_SAMPLES : thread->event.kind == EVENT_TENSOR_CREATE ? COUNT_TENSORS : COUNT_ALLOCATIONS);
+        count(thread->loss);
 }
 
 /* Returns only if the stage is missing, as it is while the collector is being killed. */
@@ -33,11 +33,12 @@ INLINE void continue_at(void *ctx, const int stage, struct thread *thread, const
     finish_event(thread, 0, sampled);
 }
 
-/* Sends thread->event with the thread's stack. */
+/* Sends thread->event with the thread's stack, or counts it as `loss`. `native` asks for native frames too. */
 INLINE void capture_stack(void *ctx, struct process *process, struct thread *thread, struct pt_regs *regs,
-                          const bool sampled)
+                          int loss, bool native, const bool sampled)
 {
     struct stack_record *stack = &thread->stack;
+    thread->loss = loss;
     stack->cut = stack->borrowed = thread->codes_announced = 0;
     stack->has_ops = process->ops_live && !sampled;
     stack->chain = current_chain(thread);
@@ -45,8 +46,7 @@ INLINE void capture_stack(void *ctx, struct process *process, struct thread *thr
     stack->key = walk_python(process, thread, STACK_POINTER(regs), stack->key);
     stack->key = mix(stack->key, stack->cut | stack->borrowed << 1);
     thread->native.frames = thread->native.unwound = 0;
-    /* A tensor object has its ops from their probes, so it needs native frames only where there are no others. */
-    if (process->unwinds && (thread->event.kind != EVENT_TENSOR_CREATE || !process->python.threads_head)) {
+    if (process->unwinds && native) {
         begin_native(process, thread, regs);
         u64 key = sampled ? 0 : recall_stack(thread);
         if (key)

@@ -6,7 +6,7 @@ from harness import COMMAND, TARGETS, Started, assert_refused, marked_line, outp
 
 from tracer.capture.options import Options
 from tracer.capture.session import Session
-from tracer.cli.commands.top import watch_reports
+from tracer.cli.commands.top import TopSink
 from tracer.reports.top_screen import TopScreen
 from tracer.target.process.live import LiveProcess
 
@@ -35,15 +35,20 @@ def test_piped_it_prints_plain_snapshots_with_the_leaks_growth(live, bare):
 def test_the_keys_sort_filter_pause_and_open_a_stack_at_80_by_24(live, bare):
     target = bare()
     with Session(Options(), print) as session:
-        session.tree.follow(LiveProcess(target.pid), is_root=True)
-        session.tree.update()
-        reports = watch_reports(session, 0.1, print, lambda: False)
-        next(reports)
+        session.follow(LiveProcess(target.pid), is_root=True)
+        reports = []
+        session.sinks.append(TopSink(session, 0.1, reports.append, None))
+
+        def next_report():
+            session.run(lambda: bool(reports), 0.1)
+            return reports.pop()
+
+        next_report()
         target.ask("hold 2 1000000")
         target.ask("four_sites 1")
-        first = next(reports)
+        first = next_report()
         target.ask("fill_memory 5")
-        second = next(reports)
+        second = next_report()
 
     async def use():
         queue = deque([first])

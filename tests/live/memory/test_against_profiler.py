@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 from harness import TARGETS, marked_line, python_frames
 
-from probes.layouts import Site
+from probes.layouts import Hook
 from symbolizer.elf import ElfFile
 from tracer.target.probing.ops import NODE, OpSearch
 
@@ -91,7 +91,7 @@ def test_every_op_has_a_real_name_and_emulated_sites(live, torch_folder):
         while (sites := search.result()) is None:
             pass
         opcodes = {elf.read(probe.offset, 2) for probe in sites.probes}
-    entries, exits = ({p.op for p in sites.probes if p.site is site} for site in (Site.OP_ENTRY, Site.OP_EXIT))
+    entries, exits = ({p.op for p in sites.probes if p.hook is site} for site in (Hook.OP_ENTRY, Hook.OP_EXIT))
     assert not sites.warnings
     assert entries == exits
     assert len(entries) > 1500

@@ -10,6 +10,7 @@ from harness import code_of, eventually, python_frames
 from tracer.capture.bpf import programs
 from tracer.capture.options import Options
 from tracer.capture.session import Session
+from tracer.capture.sources.registry import assembly_of, wanted_sources
 from tracer.model.codes import State
 from tracer.model.schema import ALLOCATION
 from tracer.model.tables import join
@@ -51,15 +52,14 @@ def test_a_stopped_collector_never_holds_the_target_up(live, bare):
 
 def record_here(target, request, **options):
     with Session(Options(census=False, **options), print) as session:
-        session.tree.follow(LiveProcess(target.pid), is_root=True)
-        session.tree.update()
-        answer = target.ask(request)
-        rows = join([chunk["allocations"] for chunk in session.chunks(last=True)], ALLOCATION)
-    return answer, rows, Counter(session.recording.losses)
+        session.follow(LiveProcess(target.pid), is_root=True)
+        answer, chunks = target.ask(request), []
+        session.collector.drain(chunks.append, last=True)
+    return answer, join([chunk["allocations"] for chunk in chunks], ALLOCATION), Counter(session.recording.losses)
 
 
 def test_full_maps_lose_stacks_or_samples_and_say_so(live, bare, monkeypatch):
-    compiled = programs.compiled_probes()
+    compiled = programs.compiled_probes(assembly_of(wanted_sources(Options())))
     for name in ("threads", "codes", "announced", "rules", "watched"):
         compiled.maps[name][4] = 2
     monkeypatch.setattr(programs, "compiled_probes", lambda _: compiled)

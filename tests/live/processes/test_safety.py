@@ -4,11 +4,11 @@ import struct
 import time
 from collections import Counter
 
-import pytest
 from harness import python_frames
 
 from tracer.capture.bpf import syscall
-from tracer.capture.bpf.programs import UPROBE_PROGRAMS, Programs
+from tracer.capture.bpf.programs import Programs
+from tracer.capture.sources.registry import SOURCES, assembly_of
 
 _OBJECT_INFO = 15
 _TAIL_CALL = 12
@@ -53,12 +53,13 @@ def loaded_instructions(program):
     return [(op, value) for op, value in struct.iter_unpack("B3xi", code.raw[: struct.unpack_from("I", info, 20)[0]])]
 
 
-@pytest.mark.parametrize("name", UPROBE_PROGRAMS)
-def test_no_uprobe_program_can_be_given_the_per_cpu_private_stack(live, name):
-    assert (0x85, _TAIL_CALL) in loaded_instructions(Programs(4096).uprobe(name))
+def test_no_uprobe_program_can_be_given_the_per_cpu_private_stack(live):
+    loaded, names = Programs(assembly_of(SOURCES), 4096).loaded, [name for each in SOURCES for name in each.bpf.uprobes]
+    assert len(names) >= 9
+    assert [name for name in names if (0x85, _TAIL_CALL) not in loaded_instructions(loaded[name])] == []
 
 
 def test_no_map_is_per_cpu(live):
-    kinds = {name: each.kind for name, each in Programs(4096).maps.items()}
+    kinds = {name: each.kind for name, each in Programs(assembly_of(SOURCES), 4096).maps.items()}
     assert "threads" in kinds
     assert not {5, 6, 10} & set(kinds.values())

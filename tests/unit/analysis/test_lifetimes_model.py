@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from synthetic import PID, START, write_trace
 
-from probes.layouts import Event
+from probes.events import BlockEvent
 from tracer.analysis.memory.peak import find_peak
 from tracer.analysis.memory.totals import find_totals
 from tracer.analysis.memory.usage import find_usage
@@ -21,7 +21,7 @@ from tracer.model.schema import OPEN
 from tracer.store import writer
 from tracer.store.reader import Trace
 
-KINDS = [Event.ALLOCATE] * 4 + [Event.FREE] * 3 + [Event.LOST_FREE]
+KINDS = [BlockEvent.ALLOCATE] * 4 + [BlockEvent.FREE] * 3 + [BlockEvent.LOST_FREE]
 EVENT = st.tuples(
     st.sampled_from(KINDS),
     st.integers(1, 5),
@@ -40,10 +40,10 @@ def model(rows):
     blocks, live, older = [], {}, []
     for time, kind, address, size, line, process, device in rows:
         if block := live.pop((process, device, address), None):
-            block.update(end_ns=START + time, state=State.FREED if kind == Event.FREE else State.UNKNOWN)
-        elif kind == Event.FREE:
+            block.update(end_ns=START + time, state=State.FREED if kind == BlockEvent.FREE else State.UNKNOWN)
+        elif kind == BlockEvent.FREE:
             older.append(START + time)
-        if kind == Event.ALLOCATE:
+        if kind == BlockEvent.ALLOCATE:
             block = {"id": len(blocks) + 1, "alloc_ns": START + time, "end_ns": OPEN, "state": State.LIVE}
             blocks.append(block | {"bytes": size, "stack": line, "process": process, "device": device})
             live[process, device, address] = blocks[-1]

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from synthetic import START, as_events
 
-from probes.layouts import Event
+from probes.events import BlockEvent
 from tracer.analysis.leaks.ledger import Ledger
 from tracer.capture.blocks.lifetimes import Lifetimes
-from tracer.capture.blocks.pairing import settle
-from tracer.capture.options import Options
+from tracer.capture.blocks.pairing import close_chunk
 from tracer.model.codes import Gauge, WindowState
-from tracer.model.schema import ENDING, GAUGE, WINDOW
-from tracer.model.tables import Chunk, estimated_bytes, join
+from tracer.model.schema import BLOCKS, GAUGE, WINDOW
+from tracer.model.tables import Chunk, estimated_bytes
 
 STEP_NS, STEPS, SIZE = 10**6, 20_000, 4096
 
@@ -25,26 +24,26 @@ def program(chance, life_in_steps, reuses_addresses):
         time = step * STEP_NS
         address = free.pop(chance.randrange(len(free))) if reuses_addresses and free else (step + 2) * SIZE
         queue.append(address)
-        rows += [(time + 1, Event.ALLOCATE, SIZE, SIZE, 1), (time + 2, Event.ALLOCATE, address, SIZE, 2)]
-        rows.append((time + STEP_NS // 2, Event.FREE, SIZE, 0, 0))
+        rows += [(time + 1, BlockEvent.ALLOCATE, SIZE, SIZE, 1), (time + 2, BlockEvent.ALLOCATE, address, SIZE, 2)]
+        rows.append((time + STEP_NS // 2, BlockEvent.FREE, SIZE, 0, 0))
         if len(queue) > life_in_steps:
             free.append(queue.pop(0))
-            rows.append((time + STEP_NS - 1, Event.FREE, free[-1], 0, 0))
+            rows.append((time + STEP_NS - 1, BlockEvent.FREE, free[-1], 0, 0))
     return as_events(rows)
 
 
 def kept_bytes_by_line(events, chance, growth_per_step):
-    ledger, lifetimes, time = Ledger(), Lifetimes(Options()), START
+    ledger, lifetimes, time = Ledger(), Lifetimes(), START
     while (opens := time + chance.randrange(300, 900) * STEP_NS + chance.randrange(STEP_NS)) < START + (
         STEPS - 50
     ) * STEP_NS:
         closes = opens + 30 * STEP_NS + chance.randrange(STEP_NS)
         seen = events[(events["time"] > opens) & (events["time"] < closes)]
-        chunk = Chunk(time, closes, lifetimes.pair(seen))
-        endings = join([chunk["endings"], lifetimes.close_window(1, closes)], ENDING)
+        chunk = Chunk(time, closes)
+        lifetimes.pair(seen, chunk)
+        close_chunk(chunk, BLOCKS, [lifetimes.close_window(1, closes)])
         net = 2 * len(chunk["allocations"]) - len(seen)
         chunk.tables |= {
-            "endings": settle(chunk["allocations"], endings),
             "windows": np.array(
                 [(opens, closes, 0, closes - time, closes - opens, len(seen), net, 1, WindowState.CLOSING)], WINDOW
             ),

@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probes.layouts import Event
 from tracer.analysis.attribution.tensor_ids import TensorIds
 from tracer.capture.sources.tensors.block_index import BlockIndex
-from tracer.capture.sources.tensors.views import VIEW, Viewing
+from tracer.capture.sources.tensors.events import TensorEvent
+from tracer.capture.sources.tensors.views import VIEW, ViewTracker
 from tracer.model.schema import ALLOCATION, LINK, OPEN
 from tracer.model.tables import join
 
@@ -40,19 +40,19 @@ class Model:
         shared = self.tensors.get(other)
         if tensor not in self.tensors:
             self.tensors[tensor] = shared if action == "share" and shared else self.new_block()
-            self.note(Event.TENSOR_CREATE, tensor)
+            self.note(TensorEvent.CREATE, tensor)
         elif action == "destroy":
-            self.note(Event.TENSOR_DESTROY, tensor)
+            self.note(TensorEvent.DESTROY, tensor)
             self.release(self.tensors.pop(tensor))
         elif action == "use":
-            self.note(Event.TENSOR_SEEN, tensor)
+            self.note(TensorEvent.SEEN, tensor)
         else:
             old = self.tensors[tensor]
             new = self.tensors[tensor] = shared if action == "share" and shared else self.new_block()
             joined = self.family[old] | self.family[new]
             self.family.update(dict.fromkeys(joined, joined))
             self.release(old)
-            self.note(Event.TENSOR_SEEN, tensor)
+            self.note(TensorEvent.SEEN, tensor)
 
 
 def assigned_ids(model, lost, batch):
@@ -64,7 +64,7 @@ def assigned_ids(model, lost, batch):
     views = np.zeros(len(times), VIEW)
     views["address"], views["kind"], views["generation"] = tensors, kinds, np.cumsum(is_lost)
     views["block"] = BlockIndex(blocks).ids(data.astype(np.uint64), times)
-    views, viewing = views[~is_lost], Viewing()
+    views, viewing = views[~is_lost], ViewTracker()
     links = join([viewing.follow(views[at : at + batch]) for at in range(0, len(views), batch)], LINK)
     return dict(zip(blocks["id"].tolist(), TensorIds(links).of(blocks["id"]).tolist(), strict=True))
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from synthetic import as_events
 
-from probes.layouts import Event
+from probes.events import BlockEvent
 from tracer.capture.blocks.wrapping import Wrapping
 
 
@@ -12,12 +12,12 @@ def test_every_wrapped_byte_counts_once_until_its_last_wrap_ends(wraps, chance):
     order = [*wraps, *wraps]
     chance.shuffle(order)
     for time, (start, size) in enumerate(order):
-        kind = Event.FREE if open_wraps.pop(start, None) else Event.ALLOCATE
-        if kind == Event.ALLOCATE:
+        kind = BlockEvent.FREE if open_wraps.pop(start, None) else BlockEvent.ALLOCATE
+        if kind == BlockEvent.ALLOCATE:
             open_wraps[start] = size
-        events = as_events([(time, kind, start, size * (kind == Event.ALLOCATE), 1)])
+        events = as_events([(time, kind, start, size * (kind == BlockEvent.ALLOCATE), 1)])
         for kind, address, length in wrapping.as_blocks(events, lambda _: False)[["kind", "address", "size"]].tolist():
-            if kind == Event.ALLOCATE:
+            if kind == BlockEvent.ALLOCATE:
                 live[address] = length
             else:
                 del live[address]

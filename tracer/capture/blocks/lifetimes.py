@@ -2,70 +2,66 @@
 
 import numpy as np
 
-from tracer.capture.blocks.pairing import Pairing, with_ends
-from tracer.capture.blocks.reuse import Suspects
+from probes.events import BlockEvent
+from tracer.capture.blocks.pairing import Paired, Pairing
+from tracer.capture.blocks.reuse import ReuseDetector
 from tracer.capture.blocks.wrapping import Wrapping, inside_blocks
-from tracer.capture.options import Options
-from tracer.capture.sources.census import OpeningCensus
-from tracer.model.census import Census
 from tracer.model.codes import Provider, State
 from tracer.model.schema import ALLOCATION, OPEN
-from tracer.model.tables import Mask, Table, join, where
+from tracer.model.tables import Chunk, Table, join, where
 
 
 class Lifetimes:
-    def __init__(self, options: Options) -> None:
-        self._pairing = Pairing(options.sample_bytes)
-        self._suspects = Suspects()
+    def __init__(self, sample_bytes: int = 0) -> None:
+        self._pairing = Pairing(sample_bytes)
+        self._reuse = ReuseDetector()
         self._wrapping = Wrapping()
-        self.census = OpeningCensus(options.budget)
+        self._batch: list[Paired] = []
         self.live = self._pairing.live
 
-    def pair(self, events: Table) -> dict[str, Table]:
-        is_wrap = events["source"] == Provider.WRAPPED
-        paired = self._pair_with_wraps(events, is_wrap) if is_wrap.any() else self._pairing.pair(events)
-        self.census.watch(paired["allocations"], paired["older_frees"])
-        return paired | {"reuses": self._suspects.reuses(paired["allocations"], paired["older_frees"])}
+    def pair(self, events: Table, chunk: Chunk) -> None:
+        """Adds to the chunk the blocks that a batch of events begins and ends."""
+        events = where(events, events["kind"] != BlockEvent.OUT_OF_MEMORY)
+        is_wrap = events["pool"] == Provider.WRAPPED
+        self._batch = [self._pairing.pair(where(events, ~is_wrap))]
+        if is_wrap.any():
+            wrapped = self._wrapping.as_blocks(events[is_wrap], lambda wraps: inside_blocks(wraps, self.of_batch()))
+            self._batch.append(self._pairing.pair(wrapped))
+        for name, tables in zip(("allocations", "endings", "older_frees"), zip(*self._batch, strict=True), strict=True):
+            for rows in tables:
+                chunk.add(name, rows)
+        chunk.add("reuses", self._reuse.reuses(chunk["allocations"], chunk["older_frees"]))
 
-    def _pair_with_wraps(self, events: Table, is_wrap: Mask) -> dict[str, Table]:
-        before = self._pairing.live()
-        paired = self._pairing.pair(events[~is_wrap])
+    def of_batch(self) -> Table:
+        """Returns the blocks that were live at any moment of the last batch, with their ends."""
+        brief = [where(each.born, each.born["end_ns"] != OPEN) for each in self._batch]
+        return join([self.live(), *brief, *(each.ended for each in self._batch)], ALLOCATION)
 
-        def is_inside(wraps: Table) -> Mask:
-            earlier = with_ends(before, paired["endings"])
-            return inside_blocks(wraps, join([earlier, paired["allocations"]], ALLOCATION))
-
-        self.census.watch_wraps(events[is_wrap])
-        wrapped = self._pairing.pair(self._wrapping.as_blocks(events[is_wrap], is_inside))
-        return {name: join([table, wrapped[name]], table.dtype) for name, table in paired.items()}
-
-    def adopt_census(self, process: int, alloc_ns: int, stack: int) -> tuple[Table, Census]:
-        rows, census = self.census.take(process)
+    def adopt(self, process: int, rows: Table) -> Table:
+        """Makes live blocks of those that a census found, and returns them without any that are traced already."""
         wrapped = np.flatnonzero(rows["source"] == Provider.WRAPPED)
         traced = [self._wrapping.covers(process, int(row["address"]), int(row["bytes"])) for row in rows[wrapped]]
         rows = np.delete(rows, wrapped[np.array(traced, bool)])
-        rows["alloc_ns"], rows["stack"] = alloc_ns, stack
         self._pairing.adopt(rows)
         self._wrapping.adopt(where(rows, (rows["source"] == Provider.WRAPPED) & (rows["end_ns"] == OPEN)))
-        return rows, census
+        return rows
 
     def close_window(self, process: int, time_ns: int) -> Table:
-        live = self._pairing.live(process)
+        live = self.live(process)
         traced = where(live, live["census"] == 0)
         self._wrapping.forget(process)
-        self._suspects.add(process, traced)
+        self._reuse.add(process, traced)
         return self._pairing.end_some(traced, time_ns)
 
-    def doubt_some(self, process: int, ids: list[int], time_ns: int) -> Table:
-        live = self._pairing.live(process)
+    def end_as_unknown(self, process: int, ids: list[int], time_ns: int) -> Table:
+        live = self.live(process)
         return self._pairing.end_some(where(live, np.isin(live["id"], ids)), time_ns)
 
-    def doubt_all(self, time_ns: int) -> Table:
+    def end_all_as_unknown(self, time_ns: int) -> Table:
         self._wrapping.forget(None)
         return self._pairing.end_all(time_ns, State.UNKNOWN)
 
     def end_process(self, process: int, time_ns: int) -> Table:
-        self.census.drop(process)
-        self._suspects.forget(process)
+        self._reuse.forget(process)
         self._wrapping.forget(process)
         return self._pairing.end_all(time_ns, State.LIVE, process)

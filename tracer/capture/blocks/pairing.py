@@ -1,31 +1,39 @@
 """Turns allocations and frees into lifetimes, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from probes.layouts import Event
+from probes.events import POOL_BITS, BlockEvent
 from tracer.model.codes import Provider, State
+from tracer.model.lifetimes import settle
 from tracer.model.live_set import LiveSet
 from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
-from tracer.model.tables import Integers, Table, join, project, sorted_by, where
+from tracer.model.tables import Chunk, Integers, Table, join, project, sorted_by, where
 
 
-def _spaces(events: Table) -> Iterator[tuple[int, Integers]]:
-    """An address means one block only within one process, device and allocator."""
-    keys = events["process"].astype(np.int64) << 24 | events["device"].astype(np.int64) << 8 | events["source"]
+class Paired(NamedTuple):
+    born: Table  # Blocks that began in the batch, with their ends if those are in it too.
+    ended: Table  # The whole rows of earlier blocks that ended in it.
+    older_frees: Table
+
+
+def _pools(rows: Table) -> Integers:
+    if rows.dtype != ALLOCATION:
+        return rows["pool"].astype(np.int64)
+    return rows["domain"].astype(np.int64) << POOL_BITS | rows["source"]
+
+
+def _spaces(rows: Table) -> Iterator[tuple[int, Integers]]:
+    """Groups events or blocks by process, device and pool. Only within one of those does an address mean one block."""
+    keys = rows["process"].astype(np.int64) << 24 | rows["device"].astype(np.int64) << 8 | _pools(rows)
     if len(keys) and (keys == keys[0]).all():
         yield int(keys[0]), np.arange(len(keys))
     elif len(keys):
         order = np.argsort(keys, kind="stable")
         for indices in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
             yield int(keys[indices[0]]), indices
-
-
-def _endings(rows: Table, end_ns: Integers | int, state: Integers | State) -> Table:
-    endings = project(rows, ENDING)
-    endings["end_ns"], endings["state"] = end_ns, state
-    return endings
 
 
 class Pairing:
@@ -37,51 +45,47 @@ class Pairing:
     def live(self, process: int | None = None) -> Table:
         return join([space.rows() for key, space in self._live.items() if process in (None, key >> 24)], ALLOCATION)
 
-    def pair(self, events: Table) -> dict[str, Table]:
-        """`events` are allocations and frees in the order in which they happened, with `key` as the stack.
-
-        `extra` is the number of the signature.
-        """
+    def pair(self, events: Table) -> Paired:
+        """`events` are allocations and frees in the order in which they happened."""
         kinds, times = np.ascontiguousarray(events["kind"]), events["time"].astype(np.int64)
-        born = self._begin(where(events, kinds == Event.ALLOCATE))
-        row_of = np.cumsum(kinds == Event.ALLOCATE) - 1
+        born = self._begin(where(events, kinds == BlockEvent.ALLOCATE))
+        row_of = np.cumsum(kinds == BlockEvent.ALLOCATE) - 1
         # Any event at a block's address ends it, but only a free that was seen proves when.
-        verdicts = np.where(kinds == Event.FREE, State.FREED, State.UNKNOWN)
-        endings, unmatched = [], []
+        states = np.where(kinds == BlockEvent.FREE, State.FREED, State.UNKNOWN)
+        earlier_ended, unmatched = [], []
         for key, indices in _spaces(events):
             addresses = events["address"][indices]
             order = np.argsort(addresses, kind="stable")
             indices, addresses = indices[order], addresses[order]
             first = np.concatenate(([True], addresses[1:] != addresses[:-1]))
-            allocates = kinds[indices] == Event.ALLOCATE
+            allocates = kinds[indices] == BlockEvent.ALLOCATE
             ends_previous = ~first & np.roll(allocates, 1)
 
             enders = indices[ends_previous]
             ended = row_of[indices[np.flatnonzero(ends_previous) - 1]]
-            born["end_ns"][ended], born["state"][ended] = times[enders], verdicts[enders]
+            born["end_ns"][ended], born["state"][ended] = times[enders], states[enders]
 
             space = self._live.setdefault(key, LiveSet(ALLOCATION, "address"))
             found, earlier = space.remove(addresses[first])
             enders = indices[first][found]
-            endings.append(_endings(earlier, times[enders], verdicts[enders]))
+            earlier["end_ns"], earlier["state"] = times[enders], states[enders]
+            earlier_ended.append(earlier)
             # These count as frees of older blocks too, and now their sizes are known.
-            was_older = (earlier["census"] != 0) & (kinds[enders] == Event.FREE)
+            was_older = (earlier["census"] != 0) & (kinds[enders] == BlockEvent.FREE)
             events["size"][enders[was_older]] = earlier["bytes"][was_older]
             unmatched.append(enders[was_older])
             space.add(born.take(row_of[indices[allocates & np.roll(first, -1)]]))
 
             ends_previous[np.flatnonzero(first)[found]] = True
-            unmatched.append(indices[~ends_previous & (kinds[indices] == Event.FREE)])
+            unmatched.append(indices[~ends_previous & (kinds[indices] == BlockEvent.FREE)])
         older = events.take(np.sort(np.concatenate([np.zeros(0, np.int64), *unmatched])))
-        older_frees = project(older, LAYOUTS["older_frees"])
-        older_frees["time_ns"], older_frees["bytes"] = older["time"], older["size"]
-        return {"allocations": born, "endings": join(endings, ENDING), "older_frees": older_frees}
+        older_frees = project(older, LAYOUTS["older_frees"], time_ns=older["time"], bytes=older["size"])
+        return Paired(born, join(earlier_ended, ALLOCATION), older_frees)
 
     def _begin(self, events: Table) -> Table:
-        born = project(events, ALLOCATION)
+        born = project(events, ALLOCATION, alloc_ns=events["time"], end_ns=OPEN, bytes=events["size"], weight=1)
         born["id"] = np.arange(1, len(born) + 1) + self._last_id
-        born["alloc_ns"], born["bytes"], born["stack"] = events["time"], events["size"], events["key"]
-        born["end_ns"], born["weight"], born["signature"] = OPEN, 1, events["extra"]
+        born["domain"], born["source"] = events["pool"] >> POOL_BITS, events["pool"] & (1 << POOL_BITS) - 1
         if self._sample_bytes:
             chance = -np.expm1(-born["bytes"] / self._sample_bytes)
             born["weight"] = np.where(born["source"] == Provider.ALLOCATOR, 1 / chance, 1)
@@ -98,31 +102,19 @@ class Pairing:
             self._live.setdefault(key, LiveSet(ALLOCATION, "address")).add(live.take(indices))
 
     def end_some(self, rows: Table, time_ns: int) -> Table:
-        """Of live blocks, whose fate is then unknown."""
+        """Ends live blocks as unknown, and returns their endings."""
         for key, indices in _spaces(rows):
             self._live[key].remove(rows["address"][indices])
-        return _endings(rows, time_ns, State.UNKNOWN)
+        return project(rows, ENDING, end_ns=time_ns, state=State.UNKNOWN)
 
     def end_all(self, time_ns: int, state: State, process: int | None = None) -> Table:
         """Ends every live block, or those of one process."""
         keys = [key for key in self._live if process in (None, key >> 24)]
-        return _endings(join([self._live.pop(key).rows() for key in keys], ALLOCATION), time_ns, state)
+        rows = join([self._live.pop(key).rows() for key in keys], ALLOCATION)
+        return project(rows, ENDING, end_ns=time_ns, state=state)
 
 
-def settle(born: Table, endings: Table) -> Table:
-    """Writes the endings of blocks in `born` into their rows, and returns the others in the order of IDs."""
-    endings = sorted_by(endings, "id")
-    if not len(born):
-        return endings
-    own = where(endings, endings["id"] >= born["id"][0])
-    rows = own["id"] - born["id"][0]
-    born["end_ns"][rows], born["state"][rows] = own["end_ns"], own["state"]
-    return endings[: len(endings) - len(own)]
-
-
-def with_ends(live: Table, endings: Table) -> Table:
-    """Blocks that were live ahead of a batch, with the ends that it gave them."""
-    rows = sorted_by(live, "id")
-    endings = where(endings, np.isin(endings["id"], rows["id"]))
-    rows["end_ns"][np.searchsorted(rows["id"], endings["id"])] = endings["end_ns"]
-    return rows
+def close_chunk(chunk: Chunk, names: tuple[str, str], endings: Sequence[Table]) -> None:
+    """Adds the last endings to a chunk, and moves those of rows that began in it into these rows."""
+    born, ended = names
+    chunk.tables[ended] = sorted_by(settle(chunk[born], join([chunk[ended], *endings], ENDING)), "id")

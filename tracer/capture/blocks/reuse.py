@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from tracer.model.schema import ALLOCATION, LAYOUTS
-from tracer.model.tables import Table, join, project, sorted_by, where
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Table, join, sorted_by, where
 
 _MOST = 100_000
 
 
-class Suspects:
+class ReuseDetector:
     def __init__(self) -> None:
         self._by_process: dict[int, Table] = {}
 
@@ -21,22 +21,18 @@ class Suspects:
         self._by_process.pop(process, None)
 
     def reuses(self, born: Table, older_frees: Table) -> Table:
+        """Returns the blocks whose memory a new block or a free has touched, and forgets them."""
         found = []
-        for process in self._by_process.keys() & {
-            *np.unique(born["process"]).tolist(),
-            *np.unique(older_frees["process"]).tolist(),
-        }:
-            rows, (new, freed) = (
-                self._by_process[process],
-                (where(t, t["process"] == process) for t in (born, older_frees)),
-            )
-            starts = np.concatenate([new["address"], freed["address"]])
-            ends = np.concatenate([new["address"] + new["bytes"].astype(np.uint64), freed["address"] + 1])
-            # Suspects do not overlap, as the later of two would have cleared the earlier.
-            firsts = np.searchsorted(rows["address"] + rows["bytes"].astype(np.uint64), starts, "right")
-            lasts = np.maximum(firsts, np.searchsorted(rows["address"], ends))
-            covers = np.bincount(firsts, minlength=len(rows) + 1) - np.bincount(lasts, minlength=len(rows) + 1)
-            reused = np.cumsum(covers)[:-1] > 0
-            found.append(project(rows[reused], LAYOUTS["reuses"]))
-            self._by_process[process] = where(rows, ~reused)
-        return sorted_by(join(found, LAYOUTS["reuses"]), "id")
+        for process, rows in self._by_process.items():
+            new, freed = where(born, born["process"] == process), where(older_frees, older_frees["process"] == process)
+            if len(new) or len(freed):
+                starts = np.concatenate([new["address"], freed["address"]])
+                ends = np.concatenate([new["address"] + new["bytes"].astype(np.uint64), freed["address"] + 1])
+                # No two of the rows overlap, as the later would have cleared the earlier.
+                firsts = np.searchsorted(rows["address"] + rows["bytes"].astype(np.uint64), starts, "right")
+                lasts = np.maximum(firsts, np.searchsorted(rows["address"], ends))
+                covers = np.bincount(firsts, minlength=len(rows) + 1) - np.bincount(lasts, minlength=len(rows) + 1)
+                reused = np.cumsum(covers)[:-1] > 0
+                found.append(rows[reused])
+                self._by_process[process] = where(rows, ~reused)
+        return sorted_by(join(found, ALLOCATION), "id")

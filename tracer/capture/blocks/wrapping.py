@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from probes.layouts import EVENT, Event
-from tracer.model.codes import Provider
-from tracer.model.tables import Mask, Table, empty, sorted_by, where
+from probes.events import BlockEvent
+from tracer.model.codes import Domain, Provider
+from tracer.model.tables import Mask, Table, sorted_by, where
 
 _REMEMBERED_BORROWS = 10_000
+_CHANGE = np.dtype([("event", "i8"), ("kind", "u1"), ("address", "u8"), ("size", "i8"), ("device", "u2")])
 
 
 @dataclass(eq=False)
@@ -74,7 +75,9 @@ class _Buffers:
 
 def inside_blocks(wraps: Table, blocks: Table) -> Mask:
     """Which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
-    blocks = sorted_by(where(blocks, blocks["source"] != Provider.WRAPPED), "address")
+    blocks = sorted_by(
+        where(blocks, (blocks["source"] != Provider.WRAPPED) & (blocks["domain"] == Domain.TENSOR)), "address"
+    )
     starts = np.ascontiguousarray(blocks["address"])
     ends = starts + blocks["bytes"].astype(np.uint64)
     first = np.searchsorted(np.maximum.accumulate(ends), wraps["address"], "right")
@@ -104,35 +107,39 @@ class Wrapping:
 
     def as_blocks(self, events: Table, is_inside: Callable[[Table], Mask]) -> Table:
         """From wraps and their ends to allocations and frees."""
-        begins = np.isin(events["kind"], (Event.ALLOCATE, Event.BORROW))
+        begins = np.isin(events["kind"], (BlockEvent.ALLOCATE, BlockEvent.BORROW))
         ignored = np.zeros(len(events), bool)
         if begins.any():
             ignored[begins] = is_inside(events[begins])
-        sources, changes = [], []
+        changes = []
         columns = (events[name].tolist() for name in ("kind", "process", "address", "size", "device"))
         for at, event in enumerate(zip(*columns, strict=True)):
-            for kind, piece in () if ignored[at] else self._changes(*event):
-                sources.append(at)
-                changes.append((kind, piece.start, piece.end - piece.start, piece.device))
-        blocks = events.take(sources) if sources else empty(EVENT)
-        for name, values in zip(("kind", "address", "size", "device"), zip(*changes, strict=True), strict=False):
-            blocks[name] = values
+            if not ignored[at]:
+                changes += [(at, kind, p.start, p.end - p.start, p.device) for kind, p in self._changes(*event)]
+        made = np.array(changes, _CHANGE)
+        blocks = events.take(made["event"])
+        for name in ("kind", "address", "size", "device"):
+            blocks[name] = made[name]
         # A borrow is an allocation and its end at once.
-        blocks["time"] += (blocks["kind"] == Event.LOST_FREE) & (events["kind"][sources] == Event.BORROW)
+        blocks["time"] += (blocks["kind"] == BlockEvent.LOST_FREE) & (
+            events["kind"][made["event"]] == BlockEvent.BORROW
+        )
         return blocks
 
     def _changes(self, kind: int, process: int, address: int, size: int, device: int) -> Iterator[tuple[int, _Piece]]:
         buffers = self._processes[process]
-        if kind == Event.ALLOCATE:
+        if kind == BlockEvent.ALLOCATE:
             yield from ((kind, piece) for piece in buffers.wrap(address, size, device))
-        elif kind == Event.BORROW:
+        elif kind == BlockEvent.BORROW:
             # The tensor does not keep such a buffer alive, and its end is not seen.
             if buffers.is_new_borrow(address, size):
                 yield from (
-                    (each, _Piece(address, address + size, device)) for each in (Event.ALLOCATE, Event.LOST_FREE)
+                    (each, _Piece(address, address + size, device))
+                    for each in (BlockEvent.ALLOCATE, BlockEvent.LOST_FREE)
                 )
-        elif kind == Event.LOST_FREE:
+        elif kind == BlockEvent.LOST_FREE:
             while address in buffers.wraps:
                 yield from ((kind, piece) for piece in buffers.unwrap(address))
+        # At the end of a wrap, `size` is the event's other address.
         elif address in buffers.wraps or size in buffers.wraps:
             yield from ((kind, piece) for piece in buffers.unwrap(address if address in buffers.wraps else size))

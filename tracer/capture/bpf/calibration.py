@@ -6,11 +6,9 @@ import os
 import statistics
 import time
 
-from probes.layouts import Site
 from symbolizer.elf import BadElf
 from tracer.capture.bpf.programs import Programs
-from tracer.capture.bpf.syscall import libc
-from tracer.capture.processes.attachment import close_links
+from tracer.capture.bpf.syscall import close_links, libc
 from tracer.log import survived
 from tracer.target.image import lowest_mapping
 from tracer.target.probing.entries import entry_probe
@@ -35,17 +33,15 @@ def _call_ns(name: str) -> float:
 
 
 def trap_ns(programs: Programs) -> int:
-    """Where it cannot be measured, it is taken to be as dear as a single step."""
-    with (
-        survived("measure the cost of a trap", OSError, BadElf),
-        contextlib.closing(LiveProcess(os.getpid())) as process,
-    ):
-        mapping = lowest_mapping(process.mappings("/libc"), "libc.so", "libc-2")
-        with process.open_file(mapping) if mapping else contextlib.nullcontext() as elf:
-            for symbol in elf.find_symbols("|".join(_FUNCTIONS).encode()) if elf else ():
-                if elf and (probe := entry_probe(elf, symbol.address, Site.CPU_FREE, 0)) and probe.emulated:
+    """Measures a trap. Where that cannot be done, it is taken to cost as much as a single step."""
+    with survived("measure a trap", OSError, BadElf), contextlib.closing(LiveProcess(os.getpid())) as process:
+        if (mapping := lowest_mapping(process.mappings("/libc"), r"libc(\.so|-2)")) is None:
+            return _ASSUMED_NS
+        with process.open_file(mapping) as elf:
+            for symbol in elf.find_symbols("|".join(_FUNCTIONS).encode()):
+                if (probe := entry_probe(elf, symbol.address, 0, 0)) and probe.emulated:
                     plain = _call_ns(symbol.name)
-                    links = programs.link(programs.empty_uprobe(), elf, process.pid, [probe.offset], [0])
+                    links = programs.link("empty", elf, process.pid, [probe.offset], [0])
                     probed = _call_ns(symbol.name)
                     close_links(links)
                     return round(_REAL_LOOP * (probed - plain)) if probed > plain + 50 else _ASSUMED_NS

@@ -5,11 +5,11 @@ import hashlib
 import json
 import mmap
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import probes
+from probes.assembly import KERNEL_TREE, Assembly
 from symbolizer import cache
 from tracer.capture.bpf import bcc_loader, btf
 from tracer.log import survived
@@ -26,28 +26,28 @@ class Compiled:
     programs: dict[str, str]  # Instructions, in hexadecimal.
 
 
-def compiled_probes(left_out: Collection[str] = ()) -> Compiled:
+def compiled_probes(assembly: Assembly) -> Compiled:
     settings = {"OUR_PID_NAMESPACE": os.stat("/proc/self/ns/pid").st_ino}
     inputs = hashlib.blake2b(digest_size=16)
-    inputs.update(os.fsencode(probes.source(host.BPF_PRELUDE, settings, left_out) + bcc_loader.find()))
+    inputs.update(os.fsencode(assembly.text(host.BPF_PRELUDE, settings) + bcc_loader.find()))
     with survived("read the kernel's BTF", OSError), open("/sys/kernel/btf/vmlinux", "rb") as types:
         inputs.update(types.read())
     name = f"probes-{inputs.hexdigest()}.json"
     with survived("use the cached programs", ValueError, TypeError):
         return Compiled(**json.loads(cache.load(name) or b""))
-    compiled = _compile_apart(settings, left_out)
+    compiled = _compile_apart(settings, assembly)
     cache.save(name, json.dumps(asdict(compiled)).encode())
     return compiled
 
 
-def _compile_apart(settings: dict[str, int], left_out: Collection[str]) -> Compiled:
+def _compile_apart(settings: dict[str, int], assembly: Assembly) -> Compiled:
     """In a child, which takes LLVM's 100 MB with it when it exits."""
     ours, theirs = os.pipe()
     if (child := os.fork()) == 0:
         try:
             with open(theirs, "w") as answer:
                 try:
-                    json.dump(asdict(_compile(settings, left_out)), answer)
+                    json.dump(asdict(_compile(settings, assembly)), answer)
                 except Failure as failure:
                     json.dump(failure.args, answer)
         finally:
@@ -61,10 +61,10 @@ def _compile_apart(settings: dict[str, int], left_out: Collection[str]) -> Compi
     return Compiled(**result)
 
 
-def _compile(settings: dict[str, int], left_out: Collection[str]) -> Compiled:
+def _compile(settings: dict[str, int], assembly: Assembly) -> Compiled:
     bcc = bcc_loader.load()
-    text = probes.source(host.BPF_PRELUDE, settings | btf.kernel_offsets(bcc.lib), left_out)
-    os.environ["BCC_KERNEL_SOURCE"] = str(probes.KERNEL_TREE)
+    text = assembly.text(host.BPF_PRELUDE, settings | btf.kernel_offsets(bcc.lib))
+    os.environ["BCC_KERNEL_SOURCE"] = str(KERNEL_TREE)
     with bcc_loader.explained("compile the probes"):
         compiler = bcc.BPF(text=text.encode(), cflags=["-w", f"-DHOST_PAGE_SIZE={mmap.PAGESIZE}"])
     library, module = bcc.lib, compiler.module

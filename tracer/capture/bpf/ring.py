@@ -4,9 +4,12 @@ import mmap
 import struct
 import time
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from probes.events import EVENT
 from tracer.model.tables import Table
 from tracer.target.arch import host
 
@@ -16,20 +19,31 @@ _HEADER_BYTES = 8
 # copy is mapped here, since each copy counts in our RSS.
 _LONGEST_RECORD = 128 << 10
 _PATIENCE_SECONDS = 1.0
+_SLOT = np.dtype([("header", "u4"), ("page", "u4"), ("record", np.void, EVENT.itemsize)])
 
 
 class _Ring:
     """Barriers keep four steps in order: read the producer's position, a header, its record, then release that."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self.descriptor = descriptor
-        self.size = size
-        self._span = size + min(size, _LONGEST_RECORD)
+    def __init__(self, data: memoryview, size: int, producer: NDArray[np.uint64], consumer: NDArray[np.uint64]) -> None:
+        self._data, self.size, self._producer, self._consumer = data, size, producer, consumer
+
+    @classmethod
+    def of_map(cls, descriptor: int, size: int) -> Self:
         page = mmap.PAGESIZE
-        self._consumer = np.frombuffer(mmap.mmap(descriptor, page), np.uint64, 1)
-        shared = mmap.mmap(descriptor, page + self._span, prot=mmap.PROT_READ, offset=page)
-        self._producer = np.frombuffer(shared, np.uint64, 1)
-        self._data = memoryview(shared)[page:]
+        consumer = np.frombuffer(mmap.mmap(descriptor, page), np.uint64, 1)
+        shared = mmap.mmap(descriptor, page + size + min(size, _LONGEST_RECORD), prot=mmap.PROT_READ, offset=page)
+        return cls(memoryview(shared)[page:], size, np.frombuffer(shared, np.uint64, 1), consumer)
+
+    @classmethod
+    def of_bytes(cls, saved: bytes) -> Self:
+        """Makes a ring that holds what `save` gave. It needs no kernel."""
+        return cls(memoryview(saved), len(saved), np.array([len(saved)], np.uint64), np.zeros(1, np.uint64))
+
+    def save(self) -> bytes:
+        """Copies the records that are pending, and leaves them in the ring."""
+        at, count = int(self._consumer[0]) % self.size, self.pending_bytes
+        return (bytes(self._data[at : self.size]) + bytes(self._data[:at]))[:count]
 
     @property
     def pending_bytes(self) -> int:
@@ -49,34 +63,27 @@ class _Ring:
 class EventRing(_Ring):
     """Records of one size."""
 
-    def __init__(self, descriptor: int, size: int, layout: np.dtype[np.void]) -> None:
-        super().__init__(descriptor, size)
-        self._layout = layout
-        self._slot = np.dtype([("header", "u4"), ("page", "u4"), ("record", np.void, layout.itemsize)])
-
     @property
     def pending(self) -> int:
-        return self.pending_bytes // self._slot.itemsize
+        return self.pending_bytes // _SLOT.itemsize
 
     def take(self, count: int) -> Table:
         """`count` of the pending records, or fewer if one of them stays busy."""
-        records = np.empty(count, self._slot["record"])
+        records = np.empty(count, _SLOT["record"])
         taken = 0
         while taken < count:
             at = int(self._consumer[0]) % self.size
             if self._wait_for(at) is None:
                 break
-            slots = np.frombuffer(
-                self._data, self._slot, min(count - taken, (self._span - at) // self._slot.itemsize), at
-            )
+            slots = np.frombuffer(self._data, _SLOT, min(count - taken, (len(self._data) - at) // _SLOT.itemsize), at)
             busy = np.flatnonzero(slots["header"] & _BUSY)
             ready = int(busy[0]) if len(busy) else len(slots)
             host.memory_barrier()
             records[taken : taken + ready] = slots["record"][:ready]
             host.memory_barrier()
             taken += ready
-            self._consumer[0] += ready * self._slot.itemsize
-        return records[:taken].view(self._layout)
+            self._consumer[0] += ready * _SLOT.itemsize
+        return records[:taken].view(EVENT)
 
 
 class DetailRing(_Ring):

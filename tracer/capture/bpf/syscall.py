@@ -4,7 +4,9 @@ import ctypes
 import errno
 import os
 import struct
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from tracer.log import survived
 from tracer.model.errors import Failure
@@ -21,6 +23,8 @@ _UPROBE_TYPE = "/sys/bus/event_source/devices/uprobe/type"
 EMPTY_PROGRAM = bytes.fromhex("b700000000000000" + "9500000000000000")
 
 libc = ctypes.CDLL(None, use_errno=True)
+# Closing a link waits for the kernel's readers, which would hold up the draining of the rings.
+_closers = ThreadPoolExecutor(16, "detach")
 
 
 def bpf(command: int, layout: str, *fields: int | str | bytes | ctypes.Array[ctypes.c_char]) -> int:
@@ -171,3 +175,14 @@ def has_sound_multi_links() -> bool:
 def require_perf_uprobes() -> None:
     if not os.path.exists(_UPROBE_TYPE):
         raise Failure("this kernel has no uprobes", "Use a kernel with CONFIG_UPROBE_EVENTS, and mount /sys.")
+
+
+def _close(link: int) -> int:
+    began = time.thread_time_ns()
+    os.close(link)
+    return time.thread_time_ns() - began
+
+
+def close_links(links: Iterable[int]) -> list[Future[int]]:
+    """Closes links in other threads. Each future gives the processor time that it took."""
+    return [_closers.submit(_close, link) for link in links]

@@ -11,9 +11,8 @@ from tracer.model.errors import Failure
 
 
 def sudo_caller() -> tuple[int, int] | None:
-    with survived("tell who called sudo", KeyError, ValueError):
-        return int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"])
-    return None
+    user, group = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
+    return (int(user), int(group)) if user.isdecimal() and group.isdecimal() else None
 
 
 def _environment_as_given() -> dict[bytes, bytes]:

@@ -3,15 +3,21 @@
 import contextlib
 import threading
 import time
+from collections import Counter, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from probes.layouts import Event
-from tracer.capture.sources.budget import READING_COST, READING_SHARE
+from probes.events import BLOCK_EVENT, BlockEvent
+from tracer.capture.blocks.older import OlderBlocks
+from tracer.capture.options import Options
+from tracer.capture.processes.governor import READING_COST, READING_SHARE
+from tracer.capture.processes.traced import Traced
+from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.model.census import Census
-from tracer.model.codes import Provider, State
+from tracer.model.codes import Domain, Provider, State
+from tracer.model.definitions import Frame, Origin, Stack
 from tracer.model.errors import Failure
 from tracer.model.schema import ALLOCATION, OPEN
 from tracer.model.tables import Table, empty, join, project, sorted_by, where
@@ -19,16 +25,46 @@ from tracer.target.process.live import LiveProcess
 from tracer.target.pytorch.census import take_census
 
 _SHORTEST_PAUSE = 0.2
+_BEFORE = Frame("[before the recording]", None, None, Origin.CENSUS)
 _TOUCH = np.dtype([("address", "u8"), ("time_ns", "i8"), ("freed", "?")])
 
 
 @dataclass
 class _Pending:
+    """A scan that is under way, and what the probes have seen of the process meanwhile."""
+
     census: Future[Census]
-    parent: int | None
-    # The first event at each address since the probes went live.
-    touched: Table = field(default_factory=lambda: empty(_TOUCH))
+    touched: Table = field(default_factory=lambda: empty(_TOUCH))  # The first event at each address.
     unwrapped: set[int] = field(default_factory=set)
+
+    def watch(self, number: int, batch: EventBatch) -> None:
+        tables = batch.events[BLOCK_EVENT], batch.chunk["allocations"], batch.chunk["older_frees"]
+        events, born, freed = (where(rows, rows["process"] == number) for rows in tables)
+        ends = where(events, (events["pool"] == Provider.WRAPPED) & (events["kind"] == BlockEvent.FREE))
+        self.unwrapped.update(ends["address"].tolist(), ends["other_address"].tolist())
+        born = where(born, born["domain"] == Domain.TENSOR)
+        new = join([project(born, _TOUCH, time_ns=born["alloc_ns"]), project(freed, _TOUCH, freed=True)], _TOUCH)
+        touched = join([self.touched, sorted_by(new, "time_ns")], _TOUCH)
+        self.touched = touched.take(np.unique(touched["address"], return_index=True)[1])
+
+    def older_blocks(self, inherited: set[tuple[int, int]]) -> Table:
+        """Returns the blocks that were there before the probes, with the ends of those that have gone since."""
+        # A forked worker has its parent's blocks at the same addresses, and the same pages behind them.
+        storages, touched = self.census.result().storages, self.touched
+        storages = [s for s in storages if s.source is Provider.SHARED or (s.address, s.bytes) not in inherited]
+        storages = [s for s in storages if s.source is not Provider.WRAPPED or s.address not in self.unwrapped]
+        rows = np.zeros(len(storages), ALLOCATION)
+        for name in ("bytes", "device", "source", "share"):
+            rows[name] = [getattr(storage, name) for storage in storages]
+        rows["address"] = [storage.block_address for storage in storages]
+        rows["census"], rows["end_ns"], rows["weight"] = True, OPEN, 1
+        if len(touched):
+            first = touched.take(np.minimum(np.searchsorted(touched["address"], rows["address"]), len(touched) - 1))
+            seen = first["address"] == rows["address"]
+            rows["end_ns"][seen], rows["state"][seen] = first["time_ns"][seen], State.FREED
+            # If the first event there was an allocation, the scan saw a block that is traced already.
+            rows = where(rows, ~seen | first["freed"])
+        return rows
 
 
 def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
@@ -48,75 +84,89 @@ def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
         return Census(pid, warnings=[str(error)])
 
 
-def _touches(rows: Table, time_column: str, freed: bool) -> Table:
-    touches = project(rows, _TOUCH)
-    touches["time_ns"], touches["freed"] = rows[time_column], freed
-    return touches
-
-
-class OpeningCensus:
-    def __init__(self, budget: float) -> None:
-        self._budget = budget
+class OpeningCensus(Source):
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
         self._thread = ThreadPoolExecutor(1, "census")
+        self._stop = threading.Event()
         self._pending: dict[int, _Pending] = {}
+        self._finished: list[int] = []
         self._addresses: dict[int, set[tuple[int, int]]] = {}
-        self.stop = threading.Event()
+        self._older = OlderBlocks(capture.programs.maps["watched"])
+        self._windows_checked: Counter[int] = Counter()
+        self._gone: dict[int, list[int]] = defaultdict(list)
+        self._is_winding_down = False
 
-    def begin(self, number: int, pid: int, forked_from: int | None) -> None:
-        self._pending[number] = _Pending(self._thread.submit(_scan, pid, self.stop, self._budget), forked_from)
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.census and options.memory
 
-    @property
-    def is_scanning(self) -> bool:
-        return not all(pending.census.done() for pending in self._pending.values())
+    def begin(self, process: Traced) -> None:
+        if process.record.gap_start_ns is None:
+            scan = self._thread.submit(_scan, process.live.pid, self._stop, self.capture.options.budget)
+            self._pending[process.number] = _Pending(scan)
 
-    @property
-    def is_pending(self) -> bool:
-        return bool(self._pending)
+    def poll(self) -> None:
+        for number, process in self.capture.processes.items():
+            if process.windows_opened > self._windows_checked[number]:
+                self._windows_checked[number] = process.windows_opened
+                self._check_older_blocks(process, check_all=False)
 
-    def finished(self) -> list[int]:
-        """Ask before reading the ring: then every event from during those scans is among what is read."""
-        return [number for number, pending in self._pending.items() if pending.census.done()]
+    def _check_older_blocks(self, process: Traced, check_all: bool) -> None:
+        began = time.thread_time_ns()
+        self._gone[process.number] += self._older.gone(process.number, process.live, check_all)
+        process.reading_cost_ns += round(READING_COST * (time.thread_time_ns() - began))
 
-    def watch_wraps(self, events: Table) -> None:
+    def before_drain(self) -> None:
+        self._finished = [number for number, pending in self._pending.items() if pending.census.done()]
+
+    def consume(self, batch: EventBatch) -> None:
         for number, pending in self._pending.items():
-            own = where(events, (events["process"] == number) & (events["kind"] == Event.FREE))
-            # Which of the two words is the buffer's address depends on the release.
-            pending.unwrapped.update(own["address"].tolist(), own["size"].tolist())
+            pending.watch(number, batch)
+        gone, self._gone = self._gone, defaultdict(list)
+        for number, ids in gone.items():
+            if ids:
+                batch.chunk.add("endings", self.capture.blocks.end_as_unknown(number, ids, batch.chunk.end_ns))
 
-    def watch(self, allocations: Table, older_frees: Table) -> None:
-        for number, pending in self._pending.items():
-            born, older = (where(rows, rows["process"] == number) for rows in (allocations, older_frees))
-            new = join([_touches(born, "alloc_ns", False), _touches(older, "time_ns", True)], _TOUCH)
-            touched = join([pending.touched, sorted_by(new, "time_ns")], _TOUCH)
-            pending.touched = touched.take(np.unique(touched["address"], return_index=True)[1])
+    def settle(self, batch: EventBatch) -> None:
+        for number in batch.chunk.ended:
+            for state in (self._pending, self._addresses, self._windows_checked):
+                state.pop(number, None)
+            self._older.forget(number)
+        if batch.is_caught_up:
+            found = [self._adopt(self.capture.processes[n], batch) for n in self._finished if n in self._pending]
+            batch.chunk.census = join(found, ALLOCATION) if found else None
+            self._older.sweep()
 
-    def take(self, number: int) -> tuple[Table, Census]:
-        """The blocks that were there before the probes, with the ends of those that have gone since."""
-        pending = self._pending.pop(number)
-        census, touched = pending.census.result(), pending.touched
-        # A forked worker has its parent's blocks at the same addresses, and the same pages behind them.
-        inherited = self._addresses.get(pending.parent or 0, set())
-        storages = [s for s in census.storages if s.source is Provider.SHARED or (s.address, s.bytes) not in inherited]
-        storages = [s for s in storages if s.source is not Provider.WRAPPED or s.address not in pending.unwrapped]
+    def _adopt(self, process: Traced, batch: EventBatch) -> Table:
+        capture, number, pending = self.capture, process.number, self._pending.pop(process.number)
+        census = batch.censuses[number] = pending.census.result()
+        rows = pending.older_blocks(self._addresses.get(process.forked_from or 0, set()))
         self._addresses[number] = {(each.address, each.bytes) for each in census.storages} if self._pending else set()
-        rows = np.zeros(len(storages), ALLOCATION)
-        for name in ("address", "bytes", "device", "source", "share"):
-            rows[name] = [getattr(storage, name) for storage in storages]
-        # A storage may begin after a header, within the mapping that the probes will report.
-        rows["address"] &= ~np.where(rows["source"] == Provider.SHARED, 0xFFF, 0).astype(np.uint64)
-        rows["process"], rows["census"], rows["end_ns"], rows["weight"] = number, True, OPEN, 1
-        if len(touched):
-            first = touched.take(np.minimum(np.searchsorted(touched["address"], rows["address"]), len(touched) - 1))
-            seen = first["address"] == rows["address"]
-            rows["end_ns"][seen], rows["state"][seen] = first["time_ns"][seen], State.FREED
-            # If the first event there was an allocation, the scan saw a block that is traced already.
-            rows = where(rows, ~seen | first["freed"])
-        return rows, census
+        rows["process"], rows["alloc_ns"] = number, capture.definitions.recording.start_ns - 1
+        rows["stack"] = capture.stacks.catalog.stack(Stack((capture.stacks.catalog.frame(_BEFORE),)))
+        rows = capture.blocks.adopt(number, rows)
+        for warning in census.warnings:
+            capture.warn(f"the census of process {process.live.pid} is partial: {warning}")
+        process.record.has_census = not census.warnings
+        process.reading_cost_ns += census.cost_ns
+        if capture.options.budget or capture.options.sample_bytes:
+            self._older.adopt(number, rows, census, is_sampled=capture.options.sample_bytes > 0)
+            self._check_older_blocks(process, check_all=True)
+        return rows
 
-    def drop(self, number: int) -> None:
-        self._pending.pop(number, None)
-        self._addresses.pop(number, None)
+    def is_ready(self) -> bool:
+        """Until the census is in, nothing that is seen of an older tensor object can be tied to its block."""
+        return not (self.capture.options.tensors and self._pending)
+
+    def wind_down(self, hurry: bool) -> bool:
+        if hurry or self.capture.options.budget:
+            self._stop.set()
+        elif not self._is_winding_down and not all(each.census.done() for each in self._pending.values()):
+            self.capture.say("finishing the census; Ctrl-C cuts it short")
+        self._is_winding_down = True
+        return not self._pending
 
     def close(self) -> None:
-        self.stop.set()
+        self._stop.set()
         self._thread.shutdown(cancel_futures=True)

@@ -3,18 +3,19 @@
 import contextlib
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
 from symbolizer.memory import Unreadable
-from tracer.capture.bpf.syscall import Map
+from tracer.capture.options import Options
+from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.log import survived
 from tracer.model.codes import Gauge
+from tracer.model.definitions import Process
 from tracer.model.schema import GAUGE
-from tracer.model.tables import Table, join
+from tracer.model.tables import Table, join, project, where
 from tracer.target.process.glibc import free_resident_bytes
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
@@ -23,13 +24,8 @@ _SHORTEST_PERIOD = 0.4
 # Readings hold a process's memory map for a moment, so they are spaced by what they cost.
 _PERIOD_PER_COST = 100
 _BUDGET_SHARE = 0.2
+_READING = np.dtype([(name, GAUGE[name]) for name in ("process", "device", "gauge", "value")])
 _STATUS = {"RssAnon": Gauge.ANONYMOUS, "RssFile": Gauge.FILE, "VmSwap": Gauge.SWAP, "VmSize": Gauge.MAPPED}
-
-
-class Subject(NamedTuple):
-    number: int
-    pid: int
-    forked: bool
 
 
 def _kilobytes(text: str) -> dict[str, int]:
@@ -37,7 +33,7 @@ def _kilobytes(text: str) -> dict[str, int]:
     return {words[0].rstrip(":"): 1024 * int(words[1]) for words in fields if len(words) == 3 and words[1].isdigit()}
 
 
-def _host_readings(subject: Subject) -> dict[Gauge, int]:
+def _host_readings(subject: Process) -> dict[Gauge, int]:
     with (
         survived("read a process's memory use", OSError, Unreadable, KeyError),
         contextlib.closing(LiveProcess(subject.pid)) as process,
@@ -56,17 +52,26 @@ def _host_readings(subject: Subject) -> dict[Gauge, int]:
     return {}
 
 
-class Gauges:
-    def __init__(self, device_totals: Map, budget: float) -> None:
+class Gauges(Source):
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        budget = capture.options.budget
         self._period_per_cost = max(_PERIOD_PER_COST, 1 / (budget * _BUDGET_SHARE)) if budget else _PERIOD_PER_COST
-        self._device_totals = device_totals
+        self._device_totals = capture.programs.maps["device_totals"]
         self._thread = ThreadPoolExecutor(1, "gauges")
         self._round: Future[Table] | None = None
         self._taken: list[Table] = []
         self._due = 0.0
 
-    def _device_readings(self, subjects: Sequence[Subject]) -> Iterator[tuple[int, int, Gauge, int]]:
-        pids, users = {subject.number: subject.pid for subject in subjects}, set()
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.memory
+
+    def _subjects(self) -> dict[int, Process]:
+        return {number: each.record for number, each in self.capture.processes.items() if each.enabled_ns}
+
+    def _device_readings(self, subjects: Mapping[int, Process]) -> Iterator[tuple[int, int, Gauge, int]]:
+        pids, users = {number: subject.pid for number, subject in subjects.items()}, set()
         for key in list(self._device_totals):
             number, device = struct.unpack("II", key)
             if number not in pids:
@@ -81,14 +86,11 @@ class Gauges:
             used = nvml.bytes_by_pid()
             yield from ((number, 0, Gauge.DRIVER, used[pids[number]]) for number in users if pids[number] in used)
 
-    def _read(self, subjects: Sequence[Subject]) -> Table:
+    def _read(self, subjects: Mapping[int, Process]) -> Table:
         began = time.thread_time()
-        readings = [(each.number, 0, *item) for each in subjects for item in _host_readings(each).items()]
+        readings = [(number, 0, *item) for number, each in subjects.items() for item in _host_readings(each).items()]
         readings += self._device_readings(subjects)
-        rows = np.zeros(len(readings), GAUGE)
-        for name, values in zip(("process", "device", "gauge", "value"), zip(*readings, strict=True), strict=False):
-            rows[name] = values
-        rows["read_ns"] = time.monotonic_ns()
+        rows = project(np.array(readings, _READING), GAUGE, read_ns=time.monotonic_ns())
         self._due = time.monotonic() + max(_SHORTEST_PERIOD, self._period_per_cost * (time.thread_time() - began))
         return rows
 
@@ -97,18 +99,18 @@ class Gauges:
             self._taken.append(self._round.result())
             self._round = None
 
-    def read_if_due(self, subjects: Sequence[Subject]) -> None:
+    def poll(self) -> None:
         self._collect(wait=False)
-        if not self._round and time.monotonic() >= self._due:
+        if not self._round and time.monotonic() >= self._due and (subjects := self._subjects()):
             self._round = self._thread.submit(self._read, subjects)
 
-    def read_now(self, subjects: Sequence[Subject]) -> None:
+    def at_boundary(self) -> None:
         self._collect(wait=True)
-        self._taken.append(self._read(subjects))
+        self._taken.append(self._read(self._subjects()))
 
-    def take(self) -> Table:
-        taken, self._taken = self._taken, []
-        return join(taken, GAUGE)
+    def consume(self, batch: EventBatch) -> None:
+        rows, self._taken = join(self._taken, GAUGE), []
+        batch.chunk.add("gauges", where(rows, np.isin(rows["process"], list(self.capture.processes))))
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -1,4 +1,4 @@
-"""Gives each distinct frame, stack and signature one number, and maps the kernel's keys to those numbers."""
+"""Gives each distinct frame, stack, name and signature one number, and maps the kernel's keys to those numbers."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,11 @@ class Catalog:
         self._frames: dict[Frame, int] = {}
         self._stacks = {stack: number for number, stack in enumerate(definitions.stacks)}
         self._signatures: dict[Signature, int] = {}
+        self._names: dict[str, int] = {}
         self.is_cut = bytearray(len(definitions.stacks))
         self.is_scanned = bytearray(len(definitions.stacks))
         self.keys: dict[int, int] = {}
+        self.chain_keys: dict[int, int] = {}  # These outlast the others, as an op that is open goes on using its key.
         self._retired_keys: dict[int, int] = {}
 
     def frame(self, frame: Frame) -> int:
@@ -35,6 +37,12 @@ class Catalog:
             self.is_scanned.append(stack.scanned)
         return self._stacks[stack]
 
+    def name(self, name: str) -> int:
+        if name not in self._names:
+            self._names[name] = len(self._definitions.names)
+            self._definitions.names.append(name)
+        return self._names[name]
+
     def signature(self, signature: Signature) -> int:
         """0 once there are too many, as a job whose shapes never repeat would have."""
         if signature not in self._signatures and len(self._signatures) < MAX_SIGNATURES:
@@ -43,10 +51,10 @@ class Catalog:
         return self._signatures.get(signature, 0)
 
     def look_up(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]:
-        distinct = np.unique(keys)
+        distinct = np.unique(keys) if keys.any() else keys[:1]
         numbers = [self.keys.get(key) or self._retired_keys.get(key, NO_STACK) for key in distinct.tolist()]
         return np.array(numbers, np.uint32)[np.searchsorted(distinct, keys)]
 
     def retire_keys(self) -> None:
         """For when the kernel has been made to forget them. Events in flight may still use them."""
-        self.keys, self._retired_keys = {}, self.keys
+        self.keys, self._retired_keys = dict(self.chain_keys), self.keys

@@ -1,138 +1,117 @@
-"""Reads the ring of things that are sent once, and makes definitions of them."""
+"""Makes definitions of the stacks, code objects and threads that the kernel sends once."""
 
 import os
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from probes import layouts
 from probes.layouts import Detail
-from tracer.capture.bpf.programs import DETAIL_RING_BYTES, Programs
-from tracer.capture.bpf.ring import DetailRing
-from tracer.capture.sources.tensors.signatures import read_signature
+from tracer.capture.bpf.programs import Programs
 from tracer.capture.stacks.catalog import MAX_KEYS, Catalog
-from tracer.capture.stacks.merge import Unmixed, mix
+from tracer.capture.stacks.merge import Unmerged, merge
 from tracer.capture.stacks.module_names import ModuleNames
 from tracer.capture.stacks.native import NativeStack, NativeStacks, RawStack
 from tracer.capture.stacks.op_chains import OpChains
 from tracer.capture.stacks.python import PythonStacks
 from tracer.capture.stacks.symbols import NativeFrames
-from tracer.model.definitions import Definitions, Stack
-from tracer.target.image import Image
+from tracer.model.definitions import Definitions
+from tracer.target.image import C10, Image
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.modules import AddressSpace, Modules
 
-_MAX_UNMIXED = 2000
+_MAX_UNMERGED = 2000
 
 
-@dataclass
-class _Readers:
-    python: PythonStacks | None
-    native: NativeStacks | None
-
-
-class Details:
+class StackDecoder:
     def __init__(
         self, programs: Programs, definitions: Definitions, debug_folders: Sequence[str], warn: Callable[[str], None]
     ) -> None:
         self._programs = programs
         self._definitions = definitions
-        self._readers: dict[int, _Readers] = {}
+        self._python: dict[int, PythonStacks] = {}
+        self._native: dict[int, NativeStacks] = {}
         self._modules = Modules(warn)
-        self._raw: dict[int, RawStack] = {}
-        self._unmixed: dict[int, Unmixed] = {}
-        self.ring = DetailRing(programs.maps["details"].descriptor, DETAIL_RING_BYTES)
+        self._raw: dict[int, RawStack] = {}  # By the thread that is sending it.
+        self._unmerged: dict[int, Unmerged] = {}
         self.catalog = Catalog(definitions)
         self.native_frames = NativeFrames(definitions, self.catalog, debug_folders)
-        self.chains = OpChains(programs.maps["plans"], programs.maps["marked_ops"])
+        self.chains = OpChains(programs.maps, self.catalog)
         self.module_names = ModuleNames(definitions)
-        self.lifecycle: list[bytes] = []
-        self._name_chain(layouts.UNKNOWN_CHAIN)
+        self.handlers: dict[Detail, Callable[[bytes], None]] = {
+            Detail.NATIVE: lambda record: self._raw.update({_sender(record): RawStack(record)}),
+            Detail.STACK_PAGE: lambda record: self._raw[_sender(record)].pages.append(record),
+            Detail.STACK: self._learn_stack,
+            Detail.CHAIN: self.chains.learn,
+            Detail.CODE: self._learn_code,
+            Detail.LIBRARY: self._learn_library,
+            Detail.THREAD: self._learn_thread,
+        }
 
-    def begin_process(self, number: int, process: LiveProcess, image: Image) -> None:
-        readers = self._readers[number] = _Readers(None, None)
+    def begin(self, number: int, process: LiveProcess, image: Image) -> None:
         if image.python:
-            readers.python = PythonStacks(process, image.python, image.c10.elf.path, self.catalog)
+            self._python[number] = PythonStacks(process, image.python, image.libraries[C10].elf.path, self.catalog)
             self.native_frames.interpreters.add(image.python.mapping.path)
         if self._definitions.recording.native:
-            readers.native = NativeStacks(self._programs, number, AddressSpace(process, self._modules))
-            readers.native.refresh_filter()
+            self._native[number] = NativeStacks(self._programs, number, AddressSpace(process, self._modules))
+            self._native[number].refresh_filter()
 
     def has_replaced_code(self, number: int) -> bool:
-        """For a process whose loader has no probe."""
-        native = self._readers[number].native
-        return bool(native and native.space.reread(replace=True))
+        """Looks whether one library has taken another's place, in a process whose loader has no probe."""
+        return number in self._native and self._native[number].space.reread(replace=True)
 
-    def forget_codes(self, number: int) -> None:
-        """The kernel then sends each anew."""
-        python = self._readers[number].python
-        for address in python.codes if python else ():
-            self._programs.maps["codes"].delete(np.array((address, number), layouts.CODE_KEY).tobytes())
+    def is_data_worker(self, number: int) -> bool:
+        return number in self._python and self._python[number].is_data_worker
 
-    def forget_process(self, number: int) -> None:
-        self.forget_codes(number)
-        readers = self._readers.pop(number)
-        if readers.native:
-            readers.native.close()
+    def forget_code(self, number: int) -> None:
+        """Makes the kernel send each of a process's code objects anew."""
+        if number in self._python:
+            for address in self._python[number].codes:
+                self._programs.maps["codes"].delete(np.array((address, number), layouts.CODE_KEY).tobytes())
+
+    def forget(self, number: int) -> None:
+        self.forget_code(number)
+        self._python.pop(number, None)
+        if native := self._native.pop(number, None):
+            native.close()
         self.module_names.forget(number)
-        threads = self._definitions.threads
-        for key in [key for key in threads if key[0] == number]:
-            del threads[key]
+        self._definitions.threads = {key: name for key, name in self._definitions.threads.items() if key[0] != number}
 
-    def drain(self) -> None:
-        for record in self.ring.records():
-            kind, process, sender = struct.unpack_from("IIQ", record)
-            if kind == Detail.NATIVE:
-                self._raw[sender] = RawStack(record)
-            elif kind == Detail.STACK_PAGE:
-                self._raw[sender].pages.append(record)
-            elif kind == Detail.STACK:
-                self._learn_stack(record, self._raw.pop(sender))
-            elif kind == Detail.CHAIN:
-                self._name_chain(self.chains.learn(record))
-            elif kind == Detail.SIGNATURE:
-                key, signature = read_signature(record)
-                self.catalog.keys[key] = self.catalog.signature(signature)
-            elif kind == Detail.THREAD:
-                _, _, tid, name = np.frombuffer(record, layouts.THREAD, 1)[0].item()
-                self._definitions.threads[process, tid] = name.decode(errors="replace")
-            elif kind not in (Detail.CODE, Detail.LIBRARY):
-                self.lifecycle.append(record)
-            elif readers := self._readers.get(process):
-                if kind == Detail.CODE and readers.python:
-                    readers.python.learn_code(record)
-                elif kind == Detail.LIBRARY and readers.native:
-                    _, _, bias, dynamic, name = np.frombuffer(record, layouts.LIBRARY, 1)[0].item()
-                    readers.native.space.loaded(os.fsdecode(name.partition(b"\0")[0]), bias, dynamic)
+    def _learn_thread(self, record: bytes) -> None:
+        _, process, tid, name = np.frombuffer(record, layouts.THREAD_RECORD, 1)[0].item()
+        self._definitions.threads[process, tid] = name.decode(errors="replace")
 
-    def _name_chain(self, key: int) -> None:
-        self.catalog.keys[key] = self.catalog.stack(Stack(ops=self.chains[key]))
+    def _learn_code(self, record: bytes) -> None:
+        if python := self._python.get(struct.unpack_from("4xI", record)[0]):
+            python.learn_code(record)
 
-    def _learn_stack(self, record: bytes, raw: RawStack) -> None:
-        header = np.frombuffer(record, layouts.STACK, 1)[0]
-        readers = self._readers.get(int(header["process"]), _Readers(None, None))
-        frames = np.frombuffer(record, layouts.PYTHON_FRAME, header["python_frames"], layouts.STACK.itemsize)
-        self._unmixed[int(header["key"])] = Unmixed(
-            readers.python.runs(frames.tolist()) if readers.python else [],
-            readers.native.complete(raw) if readers.native else NativeStack(),
+    def _learn_library(self, record: bytes) -> None:
+        _, process, bias, dynamic, name = np.frombuffer(record, layouts.LIBRARY_RECORD, 1)[0].item()
+        if native := self._native.get(process):
+            native.space.loaded(os.fsdecode(name.partition(b"\0")[0]), bias, dynamic)
+
+    def _learn_stack(self, record: bytes) -> None:
+        header, raw = np.frombuffer(record, layouts.STACK_RECORD, 1)[0], self._raw.pop(_sender(record))
+        frames = np.frombuffer(record, layouts.PYTHON_FRAME, header["python_frames"], layouts.STACK_RECORD.itemsize)
+        process = int(header["process"])
+        self._unmerged[int(header["key"])] = Unmerged(
+            self._python[process].runs(frames.tolist()) if process in self._python else [],
+            self._native[process].complete(raw) if process in self._native else NativeStack(),
             self.chains[int(header["chain"])] if header["has_ops"] else None,
             bool(header["cut"]),
             bool(header["borrowed"]),
-            self.module_names.number(int(header["process"]), int(header["module"])),
+            self.module_names.number(process, int(header["module"])),
         )
-        if readers.python and readers.python.is_data_worker and int(header["process"]) in self._definitions.processes:
-            self._definitions.processes[int(header["process"])].role = "worker"
-        if len(self._unmixed) > _MAX_UNMIXED:
+        if len(self._unmerged) > _MAX_UNMERGED:
             self.define_stacks()
 
     def define_stacks(self) -> None:
-        """In one batch, and only when events need them, so that the kernel gets its rules first."""
-        unmixed, self._unmixed = self._unmixed, {}
-        self.native_frames.learn(frame[:2] for stack in unmixed.values() for frame in stack.native.frames)
-        for key, stack in unmixed.items():
-            self.catalog.keys[key] = self.catalog.stack(mix(stack, self.native_frames.known))
+        """Defines the new stacks in one batch, and only when events need them, so that unwind rules go out first."""
+        unmerged, self._unmerged = self._unmerged, {}
+        self.native_frames.learn(frame[:2] for stack in unmerged.values() for frame in stack.native.frames)
+        for key, stack in unmerged.items():
+            self.catalog.keys[key] = self.catalog.stack(merge(stack, self.native_frames.known))
         self.native_frames.apply_answers()
         self.native_frames.release_idle_workers()
 
@@ -142,9 +121,11 @@ class Details:
             for key in list(self._programs.maps["announced"]):
                 self._programs.maps["announced"].delete(key)
             self.catalog.retire_keys()
-            for chain in self.chains:
-                self._name_chain(chain)
 
     def close(self) -> None:
         self.native_frames.close()
         self._modules.close()
+
+
+def _sender(record: bytes) -> int:
+    return struct.unpack_from("8xQ", record)[0]

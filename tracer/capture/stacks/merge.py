@@ -13,7 +13,7 @@ from tracer.target.process.modules import Module
 
 
 @dataclass
-class Unmixed:
+class Unmerged:
     python: list[Run]
     native: NativeStack
     probed_ops: tuple[str, ...] | None
@@ -22,7 +22,7 @@ class Unmixed:
     module: int
 
 
-def mix(stack: Unmixed, known: Mapping[tuple[Module | None, int], Known]) -> Stack:
+def merge(stack: Unmerged, known: Mapping[tuple[Module | None, int], Known]) -> Stack:
     native = [known[module, address] for module, address, _ in stack.native.frames]
     unrelated = stack.borrowed and native and not any(each.serves_backward for each in native)
     runs, frames = deque([] if unrelated else stack.python), []

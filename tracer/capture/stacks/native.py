@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from probes import layouts, unwinding
+from probes import layouts
 from symbolizer.cfi import Base, Rule
 from symbolizer.elf import BadElf
 from symbolizer.unwind import Position, StackCopy, Unwinder
@@ -26,8 +26,8 @@ class RawStack:
     pages: list[bytes] = field(default_factory=list)
 
     def copy(self) -> StackCopy:
-        header = layouts.PAGE.itemsize - layouts.STACK_PAGE
-        start = int(np.frombuffer(self.pages[0], layouts.PAGE, 1)[0]["address"]) if self.pages else 0
+        header = layouts.PAGE_RECORD.itemsize - layouts.STACK_PAGE
+        start = int(np.frombuffer(self.pages[0], layouts.PAGE_RECORD, 1)[0]["address"]) if self.pages else 0
         return StackCopy(start, b"".join(page[header:] for page in self.pages))
 
 
@@ -49,7 +49,7 @@ class NativeStacks:
 
     def refresh_filter(self) -> None:
         """Tells the kernel where code is, if that has changed."""
-        settings = self._programs.processes.get(self._key)
+        settings = self._programs.maps["processes"].get(self._key)
         process = np.frombuffer(settings, layouts.PROCESS)[0] if settings else None
         # With no word from the loader, the filter could go stale unnoticed.
         if process is None or not process["loader_state"] or process["loads"] == self._filter_loads:
@@ -79,20 +79,22 @@ class NativeStacks:
         if len(self._taught) > _MAX_REMEMBERED:
             self._taught.clear()
         for index, (pc, _) in enumerate(frames):
-            key = unwinding.rule_key(salt, pc)
+            key = layouts.rule_key(salt, pc)
             # The first is the one that the kernel lacked, even if it once had it.
             if index == 0 or key not in self._taught:
                 packed = host.pack_rule(self._rule_at(pc))
                 # Samples can afford to stay raw, and the scan needs them so.
-                if packed != unwinding.Base.UNKNOWN or not sampled:
+                if packed != layouts.Base.UNKNOWN or not sampled:
                     self._programs.maps["rules"].set(struct.pack("Q", key), struct.pack("I", packed))
                     self._taught.add(key)
 
     def complete(self, raw: RawStack) -> NativeStack:
-        header = np.frombuffer(raw.record, unwinding.NATIVE, 1)[0]
-        frames = np.frombuffer(raw.record, unwinding.NATIVE_FRAME, header["frames"], unwinding.NATIVE.itemsize).tolist()
-        whole, callers = header["unwound"] == unwinding.Unwound.WHOLE, None
-        if header["unwound"] == unwinding.Unwound.NEEDS_RULE:
+        header = np.frombuffer(raw.record, layouts.NATIVE_RECORD, 1)[0]
+        frames = np.frombuffer(
+            raw.record, layouts.NATIVE_FRAME, header["frames"], layouts.NATIVE_RECORD.itemsize
+        ).tolist()
+        whole, callers = header["unwound"] == layouts.Unwound.WHOLE, None
+        if header["unwound"] == layouts.Unwound.NEEDS_RULE:
             self.refresh_filter()
             stack, (pc, sp) = raw.copy(), frames.pop()
             start = Position(pc, sp, int(header["frame_pointer"]), int(header["link_register"]))

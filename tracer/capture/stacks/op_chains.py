@@ -1,15 +1,16 @@
 """The names of ops, and the chains in which they nest."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from probes import layouts
 from symbolizer.elf import ElfFile
 from tracer.capture.bpf.syscall import Map
+from tracer.capture.stacks.catalog import Catalog
+from tracer.model.definitions import Stack
 from tracer.target.arch import host
-from tracer.target.image import ProbedFile
 from tracer.target.probing.op_arguments import Plan
 from tracer.target.probing.ops import NODE
 
@@ -30,14 +31,14 @@ def _packed(plan: Plan) -> bytes:
 
 
 class OpChains:
-    def __init__(self, plans: Map, marked_ops: Map) -> None:
-        self._plans = plans
-        self._marked_ops = marked_ops
+    def __init__(self, maps: Mapping[str, Map], catalog: Catalog) -> None:
+        self._maps = maps
+        self._catalog = catalog
         self._marked_files: list[ElfFile] = []
         self._names = [UNKNOWN_OP]
         self._numbers: dict[tuple[str | None, Plan | None], int] = {(None, None): layouts.BOXED_OP}
         self._chains: dict[int, tuple[str, ...]] = {layouts.NO_CHAIN: ()}
-        self.unobserved: set[int] = set()
+        self._define(layouts.UNKNOWN_CHAIN)
 
     def number(self, name: str | None, plan: Plan | None = None) -> int:
         """What a probe's cookie calls the op. Overloads that take their tensors differently each have one."""
@@ -45,28 +46,28 @@ class OpChains:
             number = self._numbers[name, plan] = len(self._names)
             self._names.append(name or UNKNOWN_OP)
             if plan and number < layouts.MAX_OPS:
-                self._plans.set(struct.pack("I", number), _packed(plan))
+                self._maps["plans"].set(struct.pack("I", number), _packed(plan))
         return self._numbers[name, plan]
 
-    def mark(self, file: ProbedFile) -> int:
-        """Tells the kernel which op returns where in a library, and gives the library's number."""
-        if file.elf not in self._marked_files:
-            for distance, name in file.marked_ops:
+    def mark(self, elf: ElfFile, ops: Iterable[tuple[int, str]]) -> int:
+        """Tells the kernel which op returns where in a library, and returns the library's number."""
+        if elf not in self._marked_files:
+            for distance, name in ops:
                 key = struct.pack("iI", distance, len(self._marked_files))
-                self._marked_ops.set(key, struct.pack("I", self.number(name)))
-            self._marked_files.append(file.elf)
-        return self._marked_files.index(file.elf)
+                self._maps["marked_ops"].set(key, struct.pack("I", self.number(name)))
+            self._marked_files.append(elf)
+        return self._marked_files.index(elf)
 
-    def learn(self, data: bytes) -> int:
-        _, op, key, parent, text = np.frombuffer(data, layouts.CHAIN, 1)[0].item()
+    def learn(self, record: bytes) -> None:
+        """A chain that ends in an unobserved op gets no stack, and so that op is left out."""
+        _, op, key, parent, text = np.frombuffer(record, layouts.CHAIN_RECORD, 1)[0].item()
         name = text.partition(b"\0")[0].decode(errors="replace") if op == layouts.BOXED_OP else self._names[op]
-        if name in UNOBSERVED:
-            self.unobserved.add(key)
         self._chains[key] = self[parent] if name in UNOBSERVED else (*self[parent], name)
-        return int(key)
+        if name not in UNOBSERVED:
+            self._define(key)
+
+    def _define(self, key: int) -> None:
+        self._catalog.keys[key] = self._catalog.chain_keys[key] = self._catalog.stack(Stack(ops=self[key]))
 
     def __getitem__(self, key: int) -> tuple[str, ...]:
         return self._chains.get(key, (UNKNOWN_OP,))
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._chains)

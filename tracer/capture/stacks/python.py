@@ -71,9 +71,9 @@ class PythonStacks:
         self.codes: dict[int, tuple[Code | None, dict[int, int]]] = {}
 
     def learn_code(self, data: bytes) -> None:
-        record = np.frombuffer(data, layouts.CODE, 1)[0]
+        record = np.frombuffer(data, layouts.CODE_RECORD, 1)[0]
         contents = {name: record[f"{name}_bytes"].tobytes() for name in ("object", "name", "filename")}
-        contents["linetable"] = data[layouts.CODE.itemsize :]
+        contents["linetable"] = data[layouts.CODE_RECORD.itemsize :]
         copies = [(int(record[name]["address"]), copy[: record[name]["size"]]) for name, copy in contents.items()]
         address, code = copies[0][0], None
         # Only what was not resident, or too long, is missing from the copies.

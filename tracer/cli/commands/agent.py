@@ -1,6 +1,6 @@
 import click
 
-from tracer.agent.daemon import Agent
+from tracer.agent.daemon import run_agent
 from tracer.capture.bpf.programs import require_root
 from tracer.cli.agent_file import read_settings
 from tracer.cli.output import print_lines, say
@@ -32,4 +32,4 @@ def agent(path: str, check: bool) -> None:
         return
     require_root()
     signals = Signals()
-    Agent(settings, say).run(lambda: bool(signals.received))
+    run_agent(settings, say, lambda: bool(signals.received))

@@ -26,7 +26,7 @@ _DEFAULT_HERTZ = 99
 
 
 def _summary(progress: Progress) -> str:
-    counts = {"allocation": progress.allocations, "op": progress.ops, "sample": progress.samples}
+    counts = {name: progress.rows[f"{name}s"] for name in ("allocation", "op", "sample")}
     seen = ", ".join(text.counted(count, name) for name, count in counts.items() if count) or "no events"
     events = f"{seen}, {progress.lost_events:,} lost"
     return f"{progress.seconds:.1f} s, {events}, {text.size(progress.file_bytes)}"
@@ -65,12 +65,12 @@ def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) 
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
-def _report(recorder: Recorder, progress: Progress, path: str, console: _Console) -> None:
+def _report(recorder: Recorder, path: str, console: _Console) -> None:
     for loss in describe_losses(recorder.recording.losses):
         console.say(f"warning: {loss}")
     flag = "" if path == DEFAULT_TRACE else f" -i {path}"
     reader = "leaks" if recorder.recording.memory else "report"
-    console.say(f"wrote {path}: {_summary(progress)}. Next: tensorsnoop {reader}{flag}")
+    console.say(f"wrote {path}: {_summary(recorder.progress)}. Next: tensorsnoop {reader}{flag}")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -137,18 +137,15 @@ def record(
     root = LiveProcess.named_by_user(pid) if pid else None
     recorder = Recorder(Output(path, sudo_caller()), options, console)
     if root:
-        _report(recorder, recorder.record(root, False, lambda: len(signals.received)), path, console)
+        recorder.record(root, False, lambda: len(signals.received))
+        _report(recorder, path, console)
         return
     if signals.received:
         raise click.Abort
     child = launch(command)
     try:
-        _report(
-            recorder,
-            recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received)),
-            path,
-            console,
-        )
+        recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received))
+        _report(recorder, path, console)
     except Failure as failure:
         console.say(f"error: {failure}")
     sys.exit(_await(child, signals, console))

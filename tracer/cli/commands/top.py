@@ -1,10 +1,9 @@
-import itertools
 import json
+import math
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -12,48 +11,45 @@ import click
 from tracer.analysis.live import Watch
 from tracer.capture.bpf.programs import require_root
 from tracer.capture.options import Options
-from tracer.capture.session import Session
+from tracer.capture.session import Session, Sink
 from tracer.cli.budgeting import budget_option, sample_option
 from tracer.cli.output import json_option, pid_option, print_lines, say
 from tracer.cli.quantities import Seconds
 from tracer.cli.signals import Signals
 from tracer.log import survived
 from tracer.model.errors import Failure
+from tracer.model.tables import Chunk
 from tracer.reports.commands.top import ORDERS, TopReport
 from tracer.reports.parts.processes import ending_text
 from tracer.target.process.live import LiveProcess
 
 _GROWTH_SECONDS = 30
+# It is given what shows a report and what tells it to stop, and runs the session.
+_Watcher = Callable[[Callable[[TopReport], None], Callable[[], bool]], None]
 
 
-def watch_reports(
-    session: Session, interval: float, note: Callable[[str], None], should_stop: Callable[[], bool]
-) -> Iterator[TopReport]:
-    """Until the process ends."""
-    tree, definitions = session.tree, session.definitions
-    watch, due = Watch(definitions, max(_GROWTH_SECONDS, 6 * interval)), time.monotonic() + interval
-    while not (should_stop() or tree.root_ended):
-        session.wait(0 if session.is_filling else min(0.05, interval))
-        tree.update()
-        session.collector.gauges.read_if_due(tree.subjects)
-        is_due = time.monotonic() >= due
-        for chunk in session.chunks() if is_due or session.is_filling or tree.root_ended else ():
-            watch.add(chunk)
-            for process in definitions.processes.values():
-                if process.pid == session.recording.root_pid and (ending := ending_text(process)):
-                    note(f"process {process.pid} {ending}")
-        if is_due and not tree.root_ended:
-            due = max(due + interval, time.monotonic())
-            yield TopReport(watch.snapshot(), definitions)
+class TopSink(Sink):
+    """Hands a report to `show` in each period, `count` times if that is given."""
+
+    def __init__(self, session: Session, interval: float, show: Callable[[TopReport], None], count: int | None) -> None:
+        self._session, self._show, self._left = session, show, count or math.inf
+        self._watch = Watch(session.definitions, max(_GROWTH_SECONDS, 6 * interval))
+
+    def update(self) -> str | None:
+        return None if self._left else "count"
+
+    def write(self, chunk: Chunk) -> None:
+        self._watch.add(chunk)
+        for process in chunk.ended.values():
+            if process.pid == self._session.recording.root_pid and (ending := ending_text(process)):
+                self._session.capture.say(f"process {process.pid} {ending}")
+
+    def tick(self) -> None:
+        self._show(TopReport(self._watch.snapshot(), self._session.definitions))
+        self._left -= 1
 
 
-def _show(
-    reports: Callable[[Callable[[], bool]], Iterator[TopReport]],
-    notes: deque[str],
-    signals: Signals,
-    by: str,
-    order: str,
-) -> None:
+def _show(watch: _Watcher, notes: deque[str], signals: Signals, by: str, order: str) -> None:
     # Textual takes a while to import, and a pipe has no use for it.
     from tracer.reports.top_screen import TopScreen
 
@@ -62,8 +58,7 @@ def _show(
 
     def collect() -> None:
         try:
-            for report in reports(lambda: stop.is_set() or bool(signals.received)):
-                queue.append(report)
+            watch(queue.append, stop.is_set)
         except BaseException as error:
             failures.append(error)
         # The last picture of a process that has died stays, for the user to read.
@@ -114,17 +109,23 @@ def top(
     require_root()
     process, signals, notes = LiveProcess.named_by_user(pid), Signals(), deque[str](maxlen=1)
     is_plain = as_json or bool(count) or not (sys.stdout.isatty() and sys.stdin.isatty())
-    note = say if is_plain else notes.append
-    with Session(Options(**chosen), note) as session:
-        session.recording.root_pid = pid
-        session.tree.follow(process, is_root=True)
-        session.tree.update()
-        if not session.tree.has_torch:
+    session = Session(Options(**chosen), say if is_plain else notes.append)
+
+    def watch(show: Callable[[TopReport], None], should_stop: Callable[[], bool]) -> None:
+        session.sinks.append(TopSink(session, interval, show, count))
+        session.run(lambda: should_stop() or bool(signals.received), interval)
+        session.flush()
+
+    def print_plain(report: TopReport) -> None:
+        print_lines([json.dumps(report.json(by, order))] if as_json else report.lines(by, order, limit))
+
+    with session:
+        session.follow(process, is_root=True)
+        if not session.attacher.has_torch:
             raise Failure(
                 f"neither process {pid} nor a child has loaded PyTorch", "Find the PID with `pgrep -af python`."
             )
-        if not is_plain:
-            _show(lambda should_stop: watch_reports(session, interval, note, should_stop), notes, signals, by, order)
-            return
-        for report in itertools.islice(watch_reports(session, interval, note, lambda: bool(signals.received)), count):
-            print_lines([json.dumps(report.json(by, order))] if as_json else report.lines(by, order, limit))
+        if is_plain:
+            watch(print_plain, lambda: False)
+        else:
+            _show(watch, notes, signals, by, order)

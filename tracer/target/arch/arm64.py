@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import capstone
 import numpy as np
 
-from probes import unwinding
+from probes import layouts
 from probes.layouts import ABOVE_STACK_POINTER
 from symbolizer.cfi import Registers, Rule
 from tracer.target.arch.instruction import Entry, Flow, Instruction, Passed, Result
@@ -346,8 +346,8 @@ def pack_rule(rule: Rule) -> int:
     fields = ((offset, 16, 16), (slot, 9, 7), (gap, 3, 3))
     fits = all(value % 8 == 0 and 0 <= value < 8 << bits for value, bits, _ in fields)
     if not fits or (rule.saved_frame_pointer and not gap):
-        return unwinding.Base.UNKNOWN
-    return sum(value // 8 << shift for value, _, shift in fields) | from_base << 6 | unwinding.Base[rule.base.name]
+        return layouts.Base.UNKNOWN
+    return sum(value // 8 << shift for value, _, shift in fields) | from_base << 6 | layouts.Base[rule.base.name]
 
 
 def memory_barrier() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import capstone
 
-from probes import unwinding
+from probes import layouts
 from probes.layouts import ABOVE_STACK_POINTER, BELOW_FRAME_POINTER
 from symbolizer.cfi import Registers, Rule
 from tracer.target.arch.instruction import Entry, Flow, Instruction, Passed, Result
@@ -220,8 +220,8 @@ def pack_rule(rule: Rule) -> int:
     """In 26 bits."""
     offset, saved = rule.offset, rule.saved_frame_pointer
     if offset % 8 or saved % 8 or not (0 <= offset < 8 << 16 and saved < 8 << 7):
-        return unwinding.Base.UNKNOWN
-    return offset // 8 << 10 | saved // 8 << 3 | unwinding.Base[rule.base.name]
+        return layouts.Base.UNKNOWN
+    return offset // 8 << 10 | saved // 8 << 3 | layouts.Base[rule.base.name]
 
 
 def memory_barrier() -> None:

@@ -25,9 +25,8 @@ def node_name(symbol: str) -> str | None:
 
 def _strings_loaded(elf: ElfFile, instructions: list[Instruction]) -> Iterator[str]:
     for instruction in instructions:
-        if instruction.flow is Flow.NEXT and instruction.target is not None:
-            with survived("read a string that an op loads", BadElf):
-                yield elf.string(elf.file_offset(instruction.target), 128)
+        if instruction.flow is Flow.NEXT and (target := instruction.target) and elf.segment_at(target):
+            yield elf.string(elf.file_offset(target), 128)
 
 
 class OpNamer:

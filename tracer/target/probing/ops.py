@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from probes.layouts import Passing, Site
+from probes.layouts import Hook, Passing
 from symbolizer import cache
 from symbolizer.elf import BadElf, ElfFile, Symbol
 from symbolizer.worker import start_helper
@@ -61,10 +61,10 @@ def _digest(elf: ElfFile, functions: list[list[int]]) -> str:
 
 def _entry(elf: ElfFile, symbol: Symbol, name: str | None, plan: Plan | None) -> tuple[Probe | None, Plan | None]:
     """Where no cheap site has all the arguments intact, the op goes without shapes."""
-    entry = entry_probe(elf, symbol.address, Site.OP_ENTRY, host.ARGUMENT_REGISTERS if name else 3, name)
+    entry = entry_probe(elf, symbol.address, Hook.OP_ENTRY, host.ARGUMENT_REGISTERS if name else 3, name)
     if not name or (entry and (entry.emulated or host.STEPS_TO_KEEP_ARGUMENTS)):
         return entry, plan
-    cheap = entry_probe(elf, symbol.address, Site.OP_ENTRY, 0, name)
+    cheap = entry_probe(elf, symbol.address, Hook.OP_ENTRY, 0, name)
     return (cheap, None) if cheap and cheap.emulated else (entry, plan)
 
 
@@ -77,7 +77,7 @@ def search(elf: ElfFile) -> str:
         raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
     namer, planner, sites, skipped, endless = OpNamer(elf), Planner(elf), OpSites(), 0, 0
     fatal, marking, common = Callees(elf, _NEVER_RETURN), Callees(elf, _EVERY_OP), elf.find_symbols(_EVERY_OP)
-    mark = entry_probe(elf, common[0].address, Site.OP_MARK, 0) if common else None
+    mark = entry_probe(elf, common[0].address, Hook.OP_MARK, 0) if common else None
     for symbol in symbols.values():
         instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
         is_boxed, is_node = symbol in boxed, symbol in nodes
@@ -99,10 +99,10 @@ def search(elf: ElfFile) -> str:
         endless += not exits
         sites.probes += [
             dataclasses.replace(OpProbe(*dataclasses.astuple(entry)), plan=plan),
-            *(OpProbe(elf.file_offset(address), Site.OP_EXIT, 0, name, plan=plan) for address in exits),
+            *(OpProbe(elf.file_offset(address), Hook.OP_EXIT, 0, name, plan=plan) for address in exits),
         ]
     outputs = elf.find_symbols(_NODE_OUTPUT)[:1]
-    for probe in filter(None, (entry_probe(elf, each.address, Site.NODE_OUTPUT, 0, NODE) for each in outputs)):
+    for probe in filter(None, (entry_probe(elf, each.address, Hook.NODE_OUTPUT, 0, NODE) for each in outputs)):
         sites.probes.append(OpProbe(*dataclasses.astuple(probe)))
     if not boxed:
         sites.warnings.append("libtorch_cpu is stripped, so torch.ops.* and custom ops are not recorded")
@@ -117,10 +117,10 @@ def search(elf: ElfFile) -> str:
     )
 
 
-def _from_json(offset: int, site: int, *rest: Any) -> OpProbe:
+def _from_json(offset: int, hook: int, *rest: Any) -> OpProbe:
     *others, plan = rest
     return dataclasses.replace(
-        OpProbe(offset, Site(site), *others), plan=plan and Plan(plan[0], tuple(map(tuple, plan[1])))
+        OpProbe(offset, Hook(hook), *others), plan=plan and Plan(plan[0], tuple(map(tuple, plan[1])))
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from probes.layouts import Site
+from probes.layouts import Hook
 from symbolizer.elf import BadElf, ElfFile, Symbol
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow
@@ -13,6 +13,10 @@ _CONSTRUCTOR = rb"_ZN3c1010TensorImplC[12]E\w+"
 _DESTRUCTOR = rb"_ZN3c1010TensorImplD[12]Ev"
 # In place of the destructor, while weak references keep the memory.
 _RELEASE = rb"_ZN3c1010TensorImpl17release_resourcesEv"
+_VTABLES = {
+    "_ZTVN5torch8autograd12AutogradMetaE": "leaf_vtable",
+    "_ZTVN5torch8autograd14AccumulateGradE": "accumulator_vtable",
+}
 _INLINE_DIMENSIONS = 5
 _MAX_FUNCTION_BYTES = 1 << 14
 _SIZES_WORDS = range(6, 16)
@@ -41,13 +45,13 @@ def tensor_sites(c10: ElfFile) -> TensorSites:
         # One that delegates to another would count its tensor twice.
         if not any(call in constructors for call in calls):
             storage = 3 if "ImplType" in symbol.name else 2 if "Storage" in symbol.name else 0
-            entry = entry_probe(c10, symbol.address, Site.TENSOR_CREATE, 3)
-            probes.append(entry and Probe(entry.offset, entry.site, entry.pushed, None, entry.emulated, storage))
+            entry = entry_probe(c10, symbol.address, Hook.TENSOR_CREATE, 3)
+            probes.append(entry and Probe(entry.offset, entry.hook, entry.pushed, None, entry.emulated, storage))
     destructors = _distinct(c10, _DESTRUCTOR)
     if not probes or len(destructors) != 1:
         raise BadElf("it lacks TensorImpl's constructors or its destructor")
     probes += [
-        entry_probe(c10, each.address, Site.TENSOR_DESTROY, 1) for each in destructors + _distinct(c10, _RELEASE)
+        entry_probe(c10, each.address, Hook.TENSOR_DESTROY, 1) for each in destructors + _distinct(c10, _RELEASE)
     ]
     if not all(probes):
         raise BadElf("TensorImpl has no safe probe site")
@@ -56,3 +60,8 @@ def tensor_sites(c10: ElfFile) -> TensorSites:
     if word not in _SIZES_WORDS:
         raise BadElf("it lays tensors out in an unknown way")
     return TensorSites(list(filter(None, probes)), word)
+
+
+def autograd_vtables(torch: ElfFile) -> dict[str, int]:
+    """Finds the first word of a leaf's AutogradMeta and of an AccumulateGrad, as the file numbers them."""
+    return {_VTABLES[each.name]: each.address + 16 for each in torch.find_symbols("|".join(_VTABLES).encode())}

@@ -8,7 +8,7 @@ from symbolizer.cpython.layout import Layout, known_layouts
 from symbolizer.elf import BadElf, ElfFile
 from symbolizer.memory import Unreadable, word
 from tracer.log import log
-from tracer.target.process.live import LiveProcess, Mapping, load_bias
+from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
 _SYMBOLS = rb"_PyRuntime|Py_Version|Py\w+_Type|Py_NewRef|Py_IsInitialized|_Py_DecRefShared"
 
@@ -21,7 +21,7 @@ class UnknownPython(Exception):
 class Interpreter:
     version: str
     layout: Layout
-    mapping: Mapping
+    mapping: MemoryMapping
     bias: int
     symbols: dict[str, int]
     address: int
@@ -30,7 +30,9 @@ class Interpreter:
     gc_state: int = 0
 
 
-def _find_file(process: LiveProcess, mappings: list[Mapping]) -> tuple[Mapping, int, dict[str, int], str] | None:
+def _find_file(
+    process: LiveProcess, mappings: list[MemoryMapping]
+) -> tuple[MemoryMapping, int, dict[str, int], str] | None:
     try:
         executable = os.readlink(process.path("exe")).removesuffix(" (deleted)")
     except OSError as error:
@@ -67,7 +69,7 @@ def is_python(process: LiveProcess) -> bool:
     return _find_file(process, process.mappings("/")) is not None
 
 
-def find_interpreter(process: LiveProcess, mappings: list[Mapping]) -> Interpreter | None:
+def find_interpreter(process: LiveProcess, mappings: list[MemoryMapping]) -> Interpreter | None:
     """None for a program that has no Python."""
     found = _find_file(process, mappings)
     if found is None:

@@ -15,7 +15,7 @@ from tracer.model.errors import Failure
 
 
 @dataclass(frozen=True, slots=True)
-class Mapping:
+class MemoryMapping:
     start: int
     end: int
     permissions: str
@@ -28,11 +28,11 @@ class Mapping:
         return os.path.basename(self.path)
 
 
-def parse_mapping(line: str) -> Mapping:
+def parse_mapping(line: str) -> MemoryMapping:
     span, permissions, offset, device, inode, *path = line.split(maxsplit=5)
     start, end = span.split("-")
     shown = path[0].removesuffix(" (deleted)") if path else ""
-    return Mapping(int(start, 16), int(end, 16), permissions, int(offset, 16), (device, int(inode)), shown)
+    return MemoryMapping(int(start, 16), int(end, 16), permissions, int(offset, 16), (device, int(inode)), shown)
 
 
 class LiveProcess:
@@ -119,7 +119,7 @@ class LiveProcess:
         fields = self.text("stat").rpartition(")")[2].split()
         return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0.0
 
-    def mappings(self, containing: str = "") -> list[Mapping]:
+    def mappings(self, containing: str = "") -> list[MemoryMapping]:
         return [parse_mapping(line) for line in self.text("maps").split("\n") if line and containing in line]
 
     def threads(self) -> list[int]:
@@ -152,14 +152,14 @@ class LiveProcess:
         finally:
             os.close(handle)
 
-    def mapped_path(self, mapping: Mapping) -> str:
+    def mapped_path(self, mapping: MemoryMapping) -> str:
         """The very file that is mapped, even if it is in a container or has been replaced since."""
         return self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
 
-    def open_file(self, mapping: Mapping) -> ElfFile:
+    def open_file(self, mapping: MemoryMapping) -> ElfFile:
         return ElfFile.open(self.mapped_path(mapping), mapping.path)
 
-    def read_mapped_file(self, mapping: Mapping, offset: int, size: int) -> bytes:
+    def read_mapped_file(self, mapping: MemoryMapping, offset: int, size: int) -> bytes:
         path = self.mapped_path(mapping)
         if not os.path.isfile(path):
             return b""
@@ -198,7 +198,7 @@ class LiveProcess:
         return data
 
 
-def load_bias(elf: ElfFile, lowest: Mapping) -> int:
+def load_bias(elf: ElfFile, lowest: MemoryMapping) -> int:
     """What to add to the file's addresses, given the lowest of its mappings."""
     first = elf.loads[0] if elf.loads else None
     return lowest.start - lowest.offset - (first.address - first.offset if first else 0)

@@ -13,7 +13,7 @@ from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.memory import Unreadable
 from tracer.log import survived
 from tracer.target.arch import host
-from tracer.target.process.live import LiveProcess, Mapping
+from tracer.target.process.live import LiveProcess, MemoryMapping
 
 _VDSO = "[vdso]"
 _MAX_VDSO_BYTES = 1 << 20
@@ -90,7 +90,7 @@ class AddressSpace:
         self._modules = modules
         self._regions: list[_Region] = []
         self._read_at = 0.0
-        self.code_mappings: list[Mapping] = []
+        self.code_mappings: list[MemoryMapping] = []
         self.reread()
 
     def _region_at(self, address: int) -> _Region | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from symbolizer.elf import BadElf
 from symbolizer.memory import Unreadable
 from tracer.log import survived
-from tracer.target.process.live import LiveProcess, Mapping
+from tracer.target.process.live import LiveProcess, MemoryMapping
 
 Words = NDArray[np.uint64]
 
@@ -36,7 +36,7 @@ class Pages:
     def close(self) -> None:
         os.close(self._pagemap)
 
-    def mapping_at(self, address: int) -> Mapping | None:
+    def mapping_at(self, address: int) -> MemoryMapping | None:
         at = bisect.bisect_right(self._starts, address) - 1
         return self.mappings[at] if at >= 0 and address < self.mappings[at].end else None
 

@@ -14,7 +14,7 @@ from symbolizer.elf import BadElf
 from symbolizer.memory import Read, Unreadable
 from tracer.log import survived
 from tracer.model.devices import CPU
-from tracer.target.process.live import LiveProcess, Mapping, load_bias
+from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 from tracer.target.process.pages import Pages
 
 # Enough for every field that is read, and within the smallest known size of each struct.
@@ -59,7 +59,7 @@ class TensorObject:
 _vtables: dict[tuple[int, ...], list[tuple[str, int]]] = {}
 
 
-def _vtables_in(process: LiveProcess, mapping: Mapping) -> list[tuple[str, int]]:
+def _vtables_in(process: LiveProcess, mapping: MemoryMapping) -> list[tuple[str, int]]:
     """Opening a hundred libraries takes longer than scanning a small heap, and an agent meets the same ones again."""
     facts = os.stat(process.mapped_path(mapping))
     key = facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns

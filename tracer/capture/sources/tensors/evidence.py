@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probes.layouts import Event, Seen
+from tracer.capture.sources.tensors.events import Seen, TensorEvent
 from tracer.model.codes import Evidence, Provider, State
 from tracer.model.live_set import LiveSet
 from tracer.model.schema import MARK, OPEN
@@ -29,13 +29,13 @@ def merged(rows: Table) -> Table:
 
 def from_sightings(events: Table, blocks: Integers) -> Table:
     """`blocks` has what each event's tensor viewed."""
-    flags, scopes = np.where(events["kind"] == Event.TENSOR_SEEN, events["source"], 0), events["extra"] >> 1
+    flags, scopes = np.where(events["kind"] == TensorEvent.SEEN, events["flags"], 0), events["scope"] >> 1
     with_gradients = np.isin(scopes, scopes[flags & Seen.DIFFERENTIABLE != 0])
     rows = np.zeros(len(events), MARK)
     rows["id"] = blocks
     rows["evidence"] = (
         Evidence.VIEWED
-        | (events["kind"] == Event.TENSOR_SEEN) * Evidence.TAKEN
+        | (events["kind"] == TensorEvent.SEEN) * Evidence.TAKEN
         | (flags & Seen.HAS_HISTORY != 0) * Evidence.DERIVED
         | (flags & Seen.ACCUMULATED != 0) * Evidence.GRADIENT
         | (with_gradients & (flags & Seen.OUTERMOST != 0)) * Evidence.CONSUMED
@@ -52,7 +52,7 @@ class Scopes:
     def marks(self, events: Table, born: Table, endings: Table) -> Table:
         """`events` are the batch's allocations and frees, each of which has a time of its own."""
         times = events["time"].astype(np.int64)
-        scopes = np.where(events["source"] == Provider.ALLOCATOR, events["share"], 0).astype(np.int64)
+        scopes = np.where(events["pool"] == Provider.ALLOCATOR, events["scope"], 0).astype(np.int64)
 
         def scope_at(moments: Integers) -> Integers:
             at = np.minimum(np.searchsorted(times, moments), len(times) - 1)

@@ -1,4 +1,4 @@
-"""Readings of which tensors a process's modules and optimizers hold. Each takes a while, so they are rare."""
+"""Reads which tensors a process's modules and optimizers hold. That takes a while, so it is done rarely."""
 
 import contextlib
 import time
@@ -39,7 +39,7 @@ def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> R
     return reading
 
 
-class Readings:
+class NameReader:
     """One process's. A reading proves only that a tensor was at an address at some moment while it was made."""
 
     def __init__(self, pid: int, thread: Executor) -> None:

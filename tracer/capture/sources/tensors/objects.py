@@ -1,30 +1,39 @@
 """`record --tensors`: the lives of tensor objects, and what they show of the blocks that they view."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from probes.layouts import Event
-from tracer.capture.blocks.pairing import Pairing, settle, with_ends
+from probes.assembly import Bpf
+from probes.events import BLOCK_EVENT, BlockEvent
+from probes.layouts import Detail
+from symbolizer.elf import BadElf
+from tracer.capture.blocks.pairing import Pairing, close_chunk
+from tracer.capture.options import Options
+from tracer.capture.processes.traced import ProbeSet, Traced
+from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.capture.sources.tensors import evidence
 from tracer.capture.sources.tensors.block_index import BlockIndex
-from tracer.capture.sources.tensors.names import Readings
-from tracer.capture.sources.tensors.views import VIEW, Viewing
-from tracer.capture.stacks.module_names import ModuleNames
-from tracer.model.codes import Evidence, State
-from tracer.model.definitions import Definitions
-from tracer.model.schema import ALLOCATION, ENDING, LINK, MARK
-from tracer.model.tables import Chunk, Integers, Table, join, project, where
+from tracer.capture.sources.tensors.events import TENSOR_EVENT, Seen, TensorEvent
+from tracer.capture.sources.tensors.names import NameReader
+from tracer.capture.sources.tensors.signatures import learn_signature
+from tracer.capture.sources.tensors.views import VIEW, ViewTracker
+from tracer.model.codes import Domain, Evidence, State
+from tracer.model.schema import MARK, OBJECTS
+from tracer.model.tables import Chunk, Integers, Mask, Table, join, project, where
+from tracer.target.image import C10, LIBTORCH
+from tracer.target.probing.tensors import autograd_vtables, tensor_sites
 from tracer.target.pytorch.naming import common_name
 
 
 @dataclass
 class _Followed:
-    readings: Readings
-    viewing: Viewing = field(default_factory=Viewing)
+    readings: NameReader
+    viewing: ViewTracker = field(default_factory=ViewTracker)
     # Tensors that the next reading is to look at, besides those that have names.
     others: Sequence[int] | None = None
     losses_at_reading: int = 0
@@ -34,43 +43,72 @@ class _Followed:
     replaces_tensors: bool = False
 
 
-class TensorTracking:
-    def __init__(self, definitions: Definitions, modules: ModuleNames, renew_stacks: Callable[[int], None]) -> None:
-        self._definitions = definitions
-        self._modules = modules
-        self._renew_stacks = renew_stacks
+def _begins_or_ends(events: Table) -> Mask:
+    return (events["kind"] == TensorEvent.CREATE) | (events["kind"] == TensorEvent.DESTROY)
+
+
+class Tensors(Source):
+    bpf = Bpf(
+        ("tensors.c", "inputs.c"),
+        ("on_tensor", "uprobe_inputs"),
+        events=(TENSOR_EVENT,),
+        losses=("tensors",),
+        enums=(Seen,),
+    )
+    libraries = (C10,)
+    can_wait = True
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self._definitions, self._modules = capture.definitions, capture.stacks.module_names
+        self._sites, self._vtables = functools.cache(tensor_sites), functools.cache(autograd_vtables)
         self._thread = ThreadPoolExecutor(1, "names")
         self._followed: dict[int, _Followed] = {}
+        self._finished_readings: list[int] = []
         self._objects = Pairing()
         self._scopes = evidence.Scopes()
-        self._names: dict[str, int] = {}
         self._is_ending = False
-        self.live = self._objects.live
+        capture.on(Detail.SIGNATURE, functools.partial(learn_signature, capture.stacks.catalog))
+
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.tensors
+
+    def probes(self, process: Traced, library: str) -> Iterator[ProbeSet]:
+        c10, torch = process.image.libraries[C10].elf, process.image.libraries.get(LIBTORCH)
+        try:
+            sites, vtables = self._sites(c10), self._vtables(torch.elf) if torch else {}
+        except BadElf as error:
+            self.capture.warn(f"tensors are not followed in {c10.path}: {error}")
+            return
+        process.settings["sizes_word"] = sites.sizes_word
+        for name in ("leaf_vtable", "accumulator_vtable"):
+            # No object has 1 as its vtable, while one that cannot be read has 0.
+            process.settings[name] = torch.bias + vtables[name] if torch and name in vtables else 1
+        yield ProbeSet("on_tensor", c10, sites.probes)
 
     @property
     def _losses(self) -> int:
         return self._definitions.recording.losses.get("tensors", 0)
 
-    @property
-    def is_reading(self) -> bool:
-        return any(each.readings.is_busy or each.others is not None for each in self._followed.values())
+    def is_ready(self) -> bool:
+        return not any(each.readings.is_busy or each.others is not None for each in self._followed.values())
 
-    def begin_process(self, number: int, pid: int) -> None:
-        self._followed[number] = _Followed(Readings(pid, self._thread))
+    def begin(self, process: Traced) -> None:
+        self._followed[process.number] = _Followed(NameReader(process.live.pid, self._thread))
 
-    def look_at(self, number: int, tensors: Sequence[int]) -> None:
-        self._followed[number].others = tensors
+    def wind_down(self, hurry: bool) -> bool:
+        """Looks at every tensor once more, as one may have been given another storage and not been used since."""
+        if not self._is_ending:
+            self._is_ending = True
+            for each in self._followed.values():
+                each.others = each.viewing.addresses()
+        return self.is_ready()
 
-    def look_at_all(self) -> None:
-        """For the end: a tensor may have been given another storage, and not been used since."""
-        self._is_ending = True
-        for each in self._followed.values():
-            each.others = each.viewing.addresses()
+    def before_drain(self) -> None:
+        self._finished_readings = [number for number, each in self._followed.items() if each.readings.is_finished]
 
-    def finished_readings(self) -> list[int]:
-        return [number for number, each in self._followed.items() if each.readings.is_finished]
-
-    def read_if_due(self) -> None:
+    def _read_if_due(self) -> None:
         for number, each in self._followed.items():
             has_model = each.readings.count or self._modules.is_waiting(number)
             has_news = each.replaces_tensors or each.stacks_at_reading < len(self._definitions.stacks)
@@ -80,46 +118,47 @@ class TensorTracking:
                 each.stacks_at_reading = len(self._definitions.stacks)
                 each.others, each.losses_at_reading = None, self._losses
 
-    def add_to(self, chunk: Chunk, events: Table, block_events: Table, before: Table, read: Sequence[int]) -> None:
-        """`before` has the blocks that were live ahead of the chunk. `read` have readings that ended within it."""
-        blocks = join([with_ends(before, chunk["endings"]), chunk["allocations"]], ALLOCATION)
-        marks = [self._scopes.marks(block_events, chunk["allocations"], chunk["endings"])]
-        links: list[Table] = []
+    def consume(self, batch: EventBatch) -> None:
+        chunk, events, blocks = batch.chunk, batch.events[TENSOR_EVENT], self.capture.blocks.of_batch()
+        blocks = where(blocks, blocks["domain"] == Domain.TENSOR)
+        marks = [self._scopes.marks(batch.events[BLOCK_EVENT], chunk["allocations"], chunk["endings"])]
         for number, each in self._followed.items():
             own = where(events, events["process"] == number)
+            has_reading = batch.is_caught_up and number in self._finished_readings
             each.replaces_tensors |= bool(np.isin(chunk["endings"]["id"], each.named_blocks).any())
-            if len(own) or number in read:
+            if len(own) or has_reading:
                 index = BlockIndex(where(blocks, blocks["process"] == number))
-                found = [self._follow(each, own, index)]
-                found += [self._take_reading(number, index, chunk.end_ns)] if number in read else []
-                marks, links = marks + [rows for rows, _ in found], links + [rows for _, rows in found]
-        chunk.tables["marks"], chunk.tables["links"] = evidence.merged(join(marks, MARK)), join(links, LINK)
+                marks.append(self._follow(each, own, index, chunk))
+                if has_reading:
+                    marks.append(self._take_reading(number, index, chunk))
+        chunk.add("marks", evidence.merged(join(marks, MARK)))
+        lives = where(events, _begins_or_ends(events))
+        kinds = np.where(lives["kind"] == TensorEvent.CREATE, BlockEvent.ALLOCATE, BlockEvent.FREE)
+        paired = self._objects.pair(project(lives, BLOCK_EVENT.layout, kind=kinds, scope=0))
+        chunk.add("tensors", paired.born)
+        chunk.add("tensor_endings", paired.ended)
+        self.capture.note_activity(paired.born)
 
-        lives = where(events, events["kind"] <= Event.TENSOR_DESTROY).copy()
-        lives["kind"] = np.where(lives["kind"] == Event.TENSOR_CREATE, Event.ALLOCATE, Event.FREE)
-        lives["size"] = lives["extra"] = 0
-        paired = self._objects.pair(lives)
-        chunk.tables["tensors"], chunk.tables["tensor_endings"] = paired["allocations"], paired["endings"]
-
-    def _follow(self, followed: _Followed, events: Table, index: BlockIndex) -> tuple[Table, Table]:
-        times, is_gradient = events["time"].astype(np.int64), events["kind"] == Event.TENSOR_GRADIENT
-        blocks = index.ids(events["size"].astype(np.uint64), times)
-        owners = index.ids(events["extra"][is_gradient], times[is_gradient])
+    def _follow(self, followed: _Followed, events: Table, index: BlockIndex, chunk: Chunk) -> Table:
+        """Adds the links that a process's events show to the chunk, and returns the marks."""
+        times, is_gradient = events["time"].astype(np.int64), events["kind"] == TensorEvent.GRADIENT
+        blocks = index.ids(events["data"], times)
+        owners = index.ids(events["owner_data"][is_gradient], times[is_gradient])
         marks = [
             evidence.from_sightings(events, blocks),
             evidence.marks(blocks[is_gradient], Evidence.GRADIENT, owners),
             evidence.marks(owners, Evidence.PARAMETER),
         ]
-        views = project(events, VIEW)
-        views["block"], views["generation"] = blocks, events["share"]
-        followed.readings.watch(events["address"][events["kind"] <= Event.TENSOR_DESTROY])
-        return join(marks, MARK), followed.viewing.follow(where(views, ~is_gradient))
+        followed.readings.watch(events["address"][_begins_or_ends(events)])
+        chunk.add("links", followed.viewing.follow(where(project(events, VIEW, block=blocks), ~is_gradient)))
+        return join(marks, MARK)
 
-    def _take_reading(self, number: int, index: BlockIndex, now_ns: int) -> tuple[Table, Table]:
-        followed = self._followed[number]
+    def _take_reading(self, number: int, index: BlockIndex, chunk: Chunk) -> Table:
+        """Adds the links that a reading shows to the chunk, and returns the marks."""
+        followed, now_ns = self._followed[number], chunk.end_ns
         reading = followed.readings.take()
         if reading.names.modules and self._modules.learn(number, reading.names.modules):
-            self._renew_stacks(number)
+            self.capture.processes[number].renew_stacks()
         data = reading.data if followed.losses_at_reading == self._losses else {}
         addresses = np.fromiter(data.values(), np.uint64)
         # A block, like a tensor, is the one that was seen only if it was there from first to last.
@@ -127,35 +166,37 @@ class TensorTracking:
         views, marks = np.zeros(len(data), VIEW), np.zeros(len(data), MARK)
         views["address"], views["generation"] = np.fromiter(data, np.uint64), self._losses
         views["block"] = marks["id"] = np.where(first == last, first, 0)
-        views["kind"], marks["evidence"] = Event.TENSOR_SEEN, Evidence.VIEWED
+        views["kind"], marks["evidence"] = TensorEvent.SEEN, Evidence.VIEWED
         names = defaultdict(list)
         for at, (tensor, block) in enumerate(zip(data, marks["id"].tolist(), strict=True)):
             if tensor in reading.names.tensors:
                 name, category = reading.names.tensors[tensor]
                 marks["evidence"][at] = Evidence.VIEWED | Evidence[category.name]
                 names[block].append(name)
-        numbers = {block: self._number(common_name(own)) for block, own in names.items() if block}
+        numbers = {block: self.capture.stacks.catalog.name(common_name(own)) for block, own in names.items() if block}
         marks["name"] = [numbers.get(block, 0) for block in marks["id"].tolist()]
         lasting = marks["evidence"] & (Evidence.PARAMETER | Evidence.OPTIMIZER_STATE) != 0
         followed.named_blocks = marks["id"][lasting]
         # What changed while it was read has no name yet.
         followed.replaces_tensors |= not followed.named_blocks.all() or len(data) < len(reading.data)
-        return where(marks, marks["id"] != 0), followed.viewing.follow(views)
+        chunk.add("links", followed.viewing.follow(views))
+        return where(marks, marks["id"] != 0)
 
-    def _number(self, name: str) -> int:
-        if name not in self._names:
-            self._names[name] = len(self._definitions.names)
-            self._definitions.names.append(name)
-        return self._names[name]
-
-    def finish_chunk(self, chunk: Chunk, ends: dict[int, int], in_doubt: bool) -> None:
-        """`ends` has the times of the processes that ended in it."""
-        endings = [chunk["tensor_endings"]]
-        endings += [self._objects.end_all(chunk.end_ns, State.UNKNOWN)] if in_doubt else []
-        for number, time_ns in ends.items():
-            endings.append(self._objects.end_all(time_ns, State.LIVE, number))
+    def settle(self, batch: EventBatch) -> None:
+        chunk, endings = batch.chunk, []
+        if self.capture.losses.has_happened("tensors", batch.horizon_ns, is_urgent=bool(chunk.ended)):
+            endings.append(self._objects.end_all(chunk.end_ns, State.UNKNOWN))
+        for number, record in chunk.ended.items():
+            endings.append(self._objects.end_all(record.end_ns or 0, State.LIVE, number))
             del self._followed[number]
-        chunk.tables["tensor_endings"] = settle(chunk["tensors"], join(endings, ENDING))
+        close_chunk(chunk, OBJECTS, endings)
+        for number, census in batch.censuses.items():
+            self._followed[number].others = census.tensors
+        if batch.is_caught_up and not batch.is_last:
+            self._read_if_due()
+
+    def checkpoint(self) -> dict[str, Table]:
+        return {"tensors": self._objects.live()}
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

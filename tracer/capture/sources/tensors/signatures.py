@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from probes import layouts
+from tracer.capture.stacks.catalog import Catalog
 from tracer.model.definitions import Input, Signature
 from tracer.target.pytorch.layout import DTYPES
 
@@ -16,9 +17,9 @@ def _input(argument: int, dtype: int, dimensions: int, elements: int, sizes: lis
     return Input(argument, shape if is_sound else None, DTYPES[dtype][0] if dtype < len(DTYPES) else None)
 
 
-def read_signature(record: bytes) -> tuple[int, Signature]:
-    """With its key."""
-    _, count, arguments, cut, key, lists = np.frombuffer(record, layouts.SIGNATURE, 1)[0].item()
-    shapes = np.frombuffer(record, layouts.SHAPE, count, layouts.SIGNATURE.itemsize)
+def learn_signature(catalog: Catalog, record: bytes) -> None:
+    _, count, arguments, cut, key, list_bits = np.frombuffer(record, layouts.SIGNATURE_RECORD, 1)[0].item()
+    shapes = np.frombuffer(record, layouts.SHAPE, count, layouts.SIGNATURE_RECORD.itemsize)
     inputs = tuple(map(_input, *(shapes[name].tolist() for name in layouts.SHAPE.names or ())))
-    return key, Signature(arguments, tuple(at for at in range(arguments) if lists >> at & 1), inputs, bool(cut))
+    lists = tuple(at for at in range(arguments) if list_bits >> at & 1)
+    catalog.keys[key] = catalog.signature(Signature(arguments, lists, inputs, bool(cut)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probes.layouts import Event
+from tracer.capture.sources.tensors.events import TensorEvent
 from tracer.model.live_set import LiveSet
 from tracer.model.schema import LINK
 from tracer.model.tables import Table, empty, join, sorted_by, where
@@ -11,7 +11,7 @@ from tracer.model.tables import Table, empty, join, sorted_by, where
 VIEW = np.dtype([("address", "u8"), ("block", "i8"), ("generation", "u4"), ("kind", "u1")], align=True)
 
 
-class Viewing:
+class ViewTracker:
     def __init__(self) -> None:
         self._last = LiveSet(VIEW, "address")
 
@@ -26,7 +26,7 @@ class Viewing:
         rows = sorted_by(join([earlier, views], VIEW), "address")
         new_address = np.concatenate(([True], rows["address"][1:] != rows["address"][:-1]))
         new_tensor = (
-            new_address | (rows["kind"] == Event.TENSOR_CREATE) | np.roll(rows["kind"] == Event.TENSOR_DESTROY, 1)
+            new_address | (rows["kind"] == TensorEvent.CREATE) | np.roll(rows["kind"] == TensorEvent.DESTROY, 1)
         )
         tensor = np.cumsum(new_tensor | (rows["generation"] != np.roll(rows["generation"], 1)))
 
@@ -41,5 +41,5 @@ class Viewing:
         last = np.flatnonzero(np.roll(new_address, -1))
         alive = rows.take(last)
         alive["block"] = last_block[tensor[last]]
-        self._last.add(where(alive, alive["kind"] != Event.TENSOR_DESTROY))
+        self._last.add(where(alive, alive["kind"] != TensorEvent.DESTROY))
         return links

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from probes.layouts import BLOCK
+from probes.layouts import BLOCK_KEY
 from tracer.capture.bpf.syscall import Map
 from tracer.log import survived
 from tracer.model.census import Census
@@ -20,27 +20,24 @@ _SWEEP_SECONDS = 10
 
 
 class OlderBlocks:
-    def __init__(self, watched: Map | None) -> None:
-        """`watched` is the kernel's map of the blocks whose frees it sends, if it samples."""
+    def __init__(self, watched: Map) -> None:
+        """`watched` is the kernel's map of the blocks whose frees it sends under sampling."""
         self._watched = watched
         # By process: each block's ID, its StorageImpl and that one's data.
         self._storages: dict[int, deque[tuple[int, int, int]]] = {}
         self._ended: set[int] = set()
         self._swept = 0.0
 
-    def adopt(self, number: int, rows: Table, census: Census) -> None:
+    def adopt(self, number: int, rows: Table, census: Census, is_sampled: bool) -> None:
         rows = where(rows, rows["end_ns"] == OPEN)
-        by_address = {
-            each.address & ~0xFFF if each.source is Provider.SHARED else each.address: each for each in census.storages
-        }
+        by_address = {each.block_address: each for each in census.storages}
         storages = (by_address[address] for address in rows["address"].tolist())
         self._storages[number] = deque(
             (block, each.owner, each.address) for block, each in zip(rows["id"].tolist(), storages, strict=True)
         )
-        for key in project(where(rows, rows["source"] == Provider.ALLOCATOR), BLOCK) if self._watched else ():
+        for key in project(where(rows, (rows["source"] == Provider.ALLOCATOR) & is_sampled), BLOCK_KEY):
             # With a full map, the block stays live for ever. It is never taken for growth.
             with survived("watch an older block", OSError):
-                assert self._watched
                 self._watched.set(key.tobytes(), b"\1")
 
     def gone(self, number: int, process: LiveProcess, check_all: bool) -> list[int]:
@@ -62,7 +59,7 @@ class OlderBlocks:
     def sweep(self) -> None:
         """Takes the blocks of processes that have ended out of the kernel's map."""
         if self._ended and time.monotonic() > self._swept + _SWEEP_SECONDS:
-            for key in list(self._watched or ()):
-                if self._watched and int(np.frombuffer(key, BLOCK)["process"][0]) in self._ended:
+            for key in list(self._watched):
+                if int(np.frombuffer(key, BLOCK_KEY)["process"][0]) in self._ended:
                     self._watched.delete(key)
             self._ended, self._swept = set(), time.monotonic()

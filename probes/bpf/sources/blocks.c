@@ -1,0 +1,43 @@
+/* Sends the allocations and frees of any source, with sampling, stacks and the count of what is lost. */
+
+/* Frees that found the ring full. The collector ends those blocks, so that none looks like a leak. */
+BPF_F_TABLE("hash", struct block_key, struct lost_free, lost_frees, 262144, BPF_F_NO_PREALLOC);
+
+INLINE void remember_lost_free(struct event *event)
+{
+    struct block_key block = {event->block_address, event->process, event->block_device, event->block_pool};
+    struct lost_free *earlier = lost_frees.lookup(&block);
+    struct lost_free times = {.first = earlier ? earlier->first : event->time, .last = event->time};
+    if (lost_frees.update(&block, &times))
+        count(COUNT_UNPLACED_FREES);
+    count(COUNT_FREES);
+}
+
+INLINE void send_block(struct pt_regs *ctx, struct process *process, struct event *event)
+{
+    struct thread *thread = current_thread(event->process);
+    count_block(process, event);
+    if (!passes_sampling(process, thread, event))
+        return;
+    event->tid = thread ? thread->tid : visible_id(bpf_get_current_task());
+    if (thread && process->sizes_word) {
+        event->block_scope = current_scope(thread);
+        event->block_signature = outermost_signature(thread);
+    }
+    if (REREAD(event->kind) != EVENT_BLOCK_FREE) {
+        if (REREAD(event->block_pool) == PROVIDER_SHARED)
+            event->block_share = shared_file_at(event->block_address);
+        if (thread) {
+            thread->event = *event;
+            return capture_stack(ctx, process, thread, ctx, COUNT_ALLOCATIONS, true, false);
+        }
+        count(COUNT_STACKS);
+    }
+    event->time = bpf_ktime_get_ns();
+    if (send_event(event))
+        return;
+    if (REREAD(event->kind) == EVENT_BLOCK_FREE)
+        remember_lost_free(event);
+    else
+        count(COUNT_ALLOCATIONS);
+}

@@ -1,0 +1,210 @@
+"""Links each source's probes into the followed processes, as they load the libraries that the source needs."""
+
+import dataclasses
+import itertools
+import struct
+import time
+from dataclasses import dataclass, field
+
+from probes.layouts import Detail
+from tracer.capture.collector import Collector
+from tracer.capture.processes.traced import Pace, Traced
+from tracer.capture.processes.tree import RESCAN_NS, End, Exec, Fork, Tree
+from tracer.capture.sources.base import Source
+from tracer.capture.stacks.python import describe_walk
+from tracer.log import log, survived
+from tracer.model.definitions import Process
+from tracer.model.errors import Failure
+from tracer.target.image import C10, LIBTORCH, Image, Inspector
+from tracer.target.process.live import LiveProcess
+from tracer.target.process.roles import rank_of, role_of
+
+
+@dataclass
+class _Member:
+    live: LiveProcess
+    parent_pid: int
+    # The last moment at which it cannot have allocated unseen; None if it was there before us.
+    clean_ns: int | None
+    is_left_alone: bool = False  # It has been refused, or it borrows its parent's memory until it execs.
+    was_loading: bool = False
+    checked_size: str = ""
+    checked_ns: int = 0
+    traced: Traced | None = None
+    # The sources whose probes are still to be linked, each with its library.
+    unlinked: list[tuple[Source, str]] = field(default_factory=list)
+
+    @property
+    def due(self) -> list[tuple[Source, str]]:
+        return [each for each in self.unlinked if self.traced and each[1] in self.traced.image.libraries]
+
+
+class Attacher:
+    def __init__(self, collector: Collector, tree: Tree) -> None:
+        self._collector, self._capture, self._tree = collector, collector.capture, tree
+        self._inspector = Inspector()
+        self._numbers = itertools.count(1)
+        self._members: dict[int, _Member] = {}
+        ordered = sorted(collector.sources, key=lambda source: source.can_wait)
+        self._wanted = [(source, pattern) for source in ordered for pattern in source.libraries]
+        self._have_loaded: set[int] = set()
+        self._capture.on(Detail.LIBRARY, lambda record: self._have_loaded.add(struct.unpack_from("4xI", record)[0]))
+
+    @property
+    def has_torch(self) -> bool:
+        return any(member.traced for member in self._members.values())
+
+    @property
+    def is_searching(self) -> bool:
+        """Tells whether a source is still looking for its probe sites in a library that has been loaded."""
+        return any(member.due for member in self._members.values())
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.is_searching or not all(member.traced for member in self._members.values())
+
+    def handle(self, change: Fork | Exec | End) -> None:
+        if isinstance(change, Fork):
+            self._forked(change)
+        elif isinstance(change, Exec):
+            member = self._members[change.pid]
+            self._detach(member, End(change.pid, change.time_ns, "exec"))
+            self._members[change.pid] = _Member(member.live, member.parent_pid, change.time_ns)
+        else:
+            self._detach(self._members.pop(change.pid), change)
+
+    def _traced(self, pid: int) -> Traced | None:
+        return self._members[pid].traced if pid in self._members else None
+
+    def _forked(self, fork: Fork) -> None:
+        parent = self._traced(fork.parent_pid) if fork.how is Detail.FORK else None
+        # A rescan may have found it ahead of its notice.
+        if fork.process and not self._traced(fork.pid):
+            member = _Member(fork.process, fork.parent_pid, fork.time_ns, is_left_alone=fork.how is Detail.VFORK)
+            self._members[fork.pid] = member
+            if parent:
+                self._attach(member, parent.image)
+        elif parent and not fork.process and self._capture.options.follow:
+            self._capture.losses.count("processes")
+        elif parent and not fork.process:
+            with survived("clean a child of breakpoints", OSError):
+                parent.clean_child(fork.pid)
+
+    def update(self) -> None:
+        have_loaded, self._have_loaded = self._have_loaded, set()
+        for member in self._members.values():
+            is_stale = time.monotonic_ns() > member.checked_ns + RESCAN_NS
+            if not member.traced and not member.is_left_alone:
+                self._inspect(member, is_stale)
+            elif (traced := member.traced) and member.unlinked:
+                # Where the loader has no probe, only looking tells that a library has come.
+                has_news = traced.number in have_loaded if traced.settings["loader_state"] else is_stale
+                if has_news:
+                    found = self._inspector.libraries(member.live, {pattern for _, pattern in member.unlinked})
+                    traced.image = dataclasses.replace(traced.image, libraries={**found, **traced.image.libraries})
+                    member.checked_ns = time.monotonic_ns()
+            if member.due and member.live.alive:
+                self._link(member)
+
+    def _inspect(self, member: _Member, is_stale: bool) -> None:
+        # Loading a library changes the size, and reading it costs the process less than reading its maps.
+        now, size, image = time.monotonic_ns(), member.live.text("statm").partition(" ")[0], None
+        if size != member.checked_size or is_stale:
+            member.checked_size, member.checked_ns = size, now
+            with survived("open a process's memory", OSError):
+                member.live.reopen_memory()
+            try:
+                image = self._inspector.image(member.live, (pattern for _, pattern in self._wanted))
+            except Failure as failure:
+                self._refuse(member, failure)
+        if image and LIBTORCH not in image.libraries and member.clean_ns is not None and not member.was_loading:
+            # The loader may be between the two libraries. By the next look it is not.
+            member.was_loading, member.checked_size = True, ""
+        elif image:
+            self._attach(member, image)
+        else:
+            member.clean_ns = now
+
+    def _attach(self, member: _Member, image: Image) -> None:
+        python = image.python.version if image.python else None
+        record = Process(member.live.pid, member.parent_pid, "", python, 0, member.clean_ns)
+        member.traced = Traced(self._capture.programs, next(self._numbers), member.live, image, record)
+        member.unlinked, member.checked_ns = list(self._wanted), time.monotonic_ns()
+        member.live.hold_root()
+        if image.warning:
+            self._capture.warn(image.warning)
+        self._link(member, in_gap=member.clean_ns is not None)
+
+    def _link(self, member: _Member, in_gap: bool = False) -> None:
+        """A process that was running anyway goes live with all of its probes. One in a gap cannot wait for that."""
+        traced, due = member.traced, member.due
+        assert traced
+        try:
+            for source, pattern in due:
+                if (in_gap and source.can_wait) or (sets := source.probes(traced, pattern)) is None:
+                    break
+                member.unlinked.remove((source, pattern))
+                for each in sets:
+                    traced.link(each)
+        except (Failure, OSError) as error:
+            self._failed(member, error)
+            return
+        if not traced.record.attached_ns and (in_gap or not member.due):
+            self._go_live(member, traced)
+        elif member.due != due:
+            traced.renew_stacks()
+
+    def _go_live(self, member: _Member, traced: Traced) -> None:
+        record, parent = traced.record, self._traced(member.parent_pid)
+        self._tree.set_number(record.pid, traced.number)
+        record.attached_ns = time.monotonic_ns()
+        traced.settings["unwinds"] = self._capture.options.native
+        if traced.image.python:
+            describe_walk(traced.image.python, traced.settings["python"])
+        for source in self._collector.sources:
+            source.prepare(traced)
+        traced.enable()
+        record.command, record.rank = member.live.command, rank_of(member.live)
+        record.role = role_of(member.live, record.rank, parent.record.role if parent and parent.enabled_ns else None)
+        # Only a fork leaves libraries at the same addresses.
+        if parent and parent.image.libraries[C10].start == traced.image.libraries[C10].start:
+            record.forked, traced.forked_from = True, parent.number
+        self._collector.begin(traced)
+
+    def _failed(self, member: _Member, error: Failure | OSError) -> None:
+        pid, was_live = member.live.pid, member.traced and member.traced.record.attached_ns
+        self._detach(member, End(pid, time.monotonic_ns(), "unknown"))
+        member.is_left_alone = True
+        log.debug("could not link the probes of process %d: %s", pid, error)
+        if isinstance(error, Failure):
+            self._refuse(member, error)
+            return
+        if not was_live:
+            self._capture.losses.count("processes")
+        if member.live.alive and not isinstance(error, ProcessLookupError):
+            remedy = f"Run `tensorsnoop doctor -p {pid}`."
+            if isinstance(error, PermissionError) and not self._capture.programs.has_multi_links:
+                remedy = "Perf-event uprobes need CAP_SYS_ADMIN too: add it, or run as root."
+            self._refuse(member, Failure(f"the kernel refused the probes for process {pid}: {error.strerror}", remedy))
+
+    def _refuse(self, member: _Member, failure: Failure) -> None:
+        if member.live is self._tree.root and not self._capture.processes:
+            raise failure
+        member.is_left_alone = True
+        self._capture.warn(failure.cause)
+
+    def _detach(self, member: _Member, end: End) -> None:
+        if traced := member.traced:
+            member.traced = None
+            traced.disable()
+            traced.pause(*Pace)
+            if traced.record.attached_ns:
+                # Probes that went live after the notice was sent were not silenced by the kernel.
+                is_late = end.time_ns <= traced.record.attached_ns
+                self._collector.end(traced, end._replace(time_ns=time.monotonic_ns()) if is_late else end)
+
+    def close(self) -> None:
+        for member in self._members.values():
+            if member.traced:
+                member.traced.pause(*Pace)
+        self._inspector.close()

@@ -1,0 +1,41 @@
+"""`record --cpu` takes clock samples, and needs no uprobe."""
+
+import enum
+
+from probes.assembly import Bpf
+from probes.events import EventType
+from tracer.capture.bpf.perf_events import sample_threads
+from tracer.capture.bpf.syscall import close_links
+from tracer.capture.options import Options
+from tracer.capture.sources.base import Capture, EventBatch, Source
+from tracer.target.process.live import LiveProcess
+
+
+class SampleEvent(enum.IntEnum):
+    CLOCK = 0
+
+
+SAMPLE_EVENT = EventType("sample", SampleEvent)
+_PROGRAMS = ("on_sample", "sample_unwind", "sample_codes")
+
+
+class CpuSamples(Source):
+    bpf = Bpf(("sampler.c",), clock_programs=_PROGRAMS, events=(SAMPLE_EVENT,), losses=("samples",))
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self._events: list[int] = []
+
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.cpu_hertz > 0
+
+    def found(self, process: LiveProcess) -> None:
+        program = self.capture.programs.loaded["on_sample"]
+        self._events += sample_threads(process, program, self.capture.options.cpu_hertz)
+
+    def consume(self, batch: EventBatch) -> None:
+        batch.chunk.add("samples", batch.events[SAMPLE_EVENT], time_ns=batch.events[SAMPLE_EVENT]["time"])
+
+    def close(self) -> None:
+        close_links(self._events)
