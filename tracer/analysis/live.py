@@ -8,10 +8,15 @@ import numpy as np
 
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.leaks.ledger import Ledger
+from tracer.analysis.leaks.rolling import judge_rolling
+from tracer.analysis.replay.batch import Amounts
 from tracer.analysis.replay.grouping import Key, Tally
-from tracer.analysis.replay.timeline import distinct_blocks
+from tracer.analysis.replay.nesting import Nesting, is_covered_again
+from tracer.analysis.replay.sharing import distinct_blocks
 from tracer.model.definitions import Definitions, Process
-from tracer.model.tables import Chunk, estimated_bytes
+from tracer.model.lifetimes import LiveRows
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Chunk, Table, join, where
 
 _LEAST_SNAPSHOTS = 6
 _MOST_SNAPSHOTS = 48
@@ -29,7 +34,7 @@ class Job(NamedTuple):
         return cls(process.parent_pid if process.role == "worker" else process.pid, process.role, process.rank)
 
 
-class Place(NamedTuple):
+class StackKey(NamedTuple):
     job: Job
     stack: int
     device: int
@@ -53,36 +58,45 @@ class Level:
 class Snapshot:
     time_ns: int
     sites: Sites
-    levels: dict[Place, Level] = field(default_factory=dict)
+    levels: dict[StackKey, Level] = field(default_factory=dict)
     resident: Counter[Job] = field(default_factory=Counter)
     coverage: dict[Job, float] = field(default_factory=dict)
     overhead: dict[Job, float] = field(default_factory=dict)
+
+
+def _add_blocks(tally: Tally, rows: Table) -> None:
+    amounts = Amounts.live(rows)
+    tally.add([rows["process"], rows["stack"], rows["device"]], bytes=amounts.bytes, count=np.round(amounts.counts))
 
 
 class Watch:
     def __init__(self, definitions: Definitions, history_seconds: float) -> None:
         self._definitions = definitions
         self._history_ns = history_seconds * 1e9
-        self._ledger = Ledger()
+        self._live, self._ledger = LiveRows(), Ledger()
+        self._nesting = Nesting() if definitions.recording.domains else None
         self._sites = Sites(definitions)
         self._flows = Tally("bytes", "count")
         # What processes that have ended allocated, so that totals never fall while their job goes on.
-        self._earlier: dict[Place, Level] = defaultdict(Level)
-        self._history: deque[tuple[int, dict[Place, int], dict[Place, int]]] = deque()
+        self._earlier: dict[StackKey, Level] = defaultdict(Level)
+        self._history: deque[tuple[int, dict[StackKey, int], dict[StackKey, int]]] = deque()
 
     def add(self, chunk: Chunk) -> None:
-        self._ledger.add(chunk)
-        born = chunk["allocations"]
-        columns = [born["process"], born["stack"], born["device"]]
-        self._flows.add(columns, bytes=estimated_bytes(born), count=np.round(born["weight"]))
+        born, endings = chunk["allocations"], chunk["endings"]
+        born = born if chunk.census is None else join([born, chunk.census], ALLOCATION)
+        if self._nesting:
+            born, endings = self._nesting.with_holes(born, endings)
+        self._ledger.add(chunk, self._live.advance(born, endings))
+        born = where(born, (born["census"] == 0) & ~is_covered_again(born))
+        _add_blocks(self._flows, born)
         if chunk.ended:
             self._retire(set(chunk.ended))
 
-    def _flow(self, key: Key, sums: dict[str, int]) -> tuple[Place, Level]:
+    def _flow(self, key: Key, sums: dict[str, int]) -> tuple[StackKey, Level]:
         (number, stack, device), account = key, self._ledger.accounts.get(key[0])
         scale = account.scale if account else 1
         level = Level(allocated_bytes=round(sums["bytes"] * scale), allocations=round(sums["count"] * scale))
-        return Place(Job.of(self._definitions.processes[number]), stack, device), level
+        return StackKey(Job.of(self._definitions.processes[number]), stack, device), level
 
     def _retire(self, ended: set[int]) -> None:
         flows, self._flows = self._flows, Tally("bytes", "count")
@@ -101,16 +115,12 @@ class Watch:
     def snapshot(self) -> Snapshot:
         if len(self._sites.of_stack) < len(self._definitions.stacks):
             self._sites = Sites(self._definitions)
-        ledger, levels = self._ledger, defaultdict[Place, Level](Level)
+        ledger, levels = self._ledger, defaultdict[StackKey, Level](Level)
         jobs = {number: Job.of(process) for number, process in self._definitions.processes.items()}
-        live, tally = distinct_blocks(ledger.estimate(self._sites.of_stack)), Tally("bytes", "count")
-        tally.add(
-            [live["process"], live["stack"], live["device"]],
-            bytes=estimated_bytes(live),
-            count=np.round(live["weight"]),
-        )
+        live, tally = distinct_blocks(ledger.estimate(self._live.rows(), self._sites.of_stack)), Tally("bytes", "count")
+        _add_blocks(tally, live)
         for (number, stack, device), sums in tally.items():
-            levels[Place(jobs[number], stack, device)].add(Level(sums["bytes"], sums["count"]))
+            levels[StackKey(jobs[number], stack, device)].add(Level(sums["bytes"], sums["count"]))
         for place, level in (*self._earlier.items(), *(self._flow(*item) for item in self._flows.items())):
             levels[place].add(level)
         snapshot = Snapshot(ledger.now_ns, self._sites, dict(levels))
@@ -130,24 +140,13 @@ class Watch:
             for place, level in levels.items():
                 more = max(0, level.allocated_bytes - allocated.get(place, 0))
                 level.allocation_rate = 1e9 * more / max(1, snapshot.time_ns - then_ns)
-        if (
-            not history
-            or snapshot.time_ns - history[-1][0] >= self._history_ns / _MOST_SNAPSHOTS
-            or len(history) < _LEAST_SNAPSHOTS
-        ):
+        if len(history) < _LEAST_SNAPSHOTS or snapshot.time_ns - history[-1][0] >= self._history_ns / _MOST_SNAPSHOTS:
             live = {place: level.live_bytes for place, level in levels.items() if level.live_bytes}
             history.append((snapshot.time_ns, live, {place: level.allocated_bytes for place, level in levels.items()}))
         while len(history) > _LEAST_SNAPSHOTS and snapshot.time_ns - history[0][0] > self._history_ns:
             history.popleft()
         if len(history) < _LEAST_SNAPSHOTS:
             return
-        # A step takes and returns. Only what the whole last third has beyond the whole first third is growth.
-        third = len(history) // 3
-        first, middle, last = (
-            list(history)[part] for part in (slice(third), slice(third, -third), slice(-third, None))
-        )
-        for place in last[0][1].keys() & levels.keys():
-            before, between, after = ([live.get(place, 0) for _, live, _ in part] for part in (first, middle, last))
-            # One jump, as when a cache fills, is none either.
-            if max(before) < between[len(between) // 2] < min(after):
-                levels[place].growth = 1e9 * (min(after) - max(before)) / (last[0][0] - first[-1][0])
+        for place, rate in judge_rolling([(time_ns, live) for time_ns, live, _ in history]).items():
+            if place in levels:
+                levels[place].growth = rate

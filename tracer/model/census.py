@@ -59,6 +59,10 @@ class Holder:
     def bytes(self) -> int:
         return sum(storage.bytes for storage in self.storages)
 
+    @property
+    def count(self) -> int:
+        return len(self.storages)
+
 
 @dataclass
 class Holders:

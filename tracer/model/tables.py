@@ -33,10 +33,15 @@ def sorted_by(table: Table, column: str) -> Table:
     return table.take(np.argsort(table[column], kind="stable"))
 
 
+def weighted_bytes(sizes: Integers, weights: NDArray[np.floating]) -> Integers:
+    if (weights == 1).all():
+        return sizes
+    return np.clip(sizes * weights.astype(np.float64), -(1 << 56), 1 << 56).astype(np.int64)
+
+
 def estimated_bytes(rows: Table) -> Integers:
     """Returns the bytes of each block, together with those of the blocks that it stands for under sampling."""
-    sizes, weights = rows["bytes"], rows["weight"]
-    return sizes if (weights == 1).all() else np.minimum(sizes * weights.astype(np.float64), 1 << 56).astype(np.int64)
+    return weighted_bytes(rows["bytes"], rows["weight"])
 
 
 def project(table: Table, layout: np.dtype[np.void], **columns: ArrayLike) -> Table:

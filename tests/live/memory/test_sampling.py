@@ -3,7 +3,8 @@ import itertools
 import pytest
 from harness import TARGETS, assert_refused, marked_line, run
 
-from tracer.analysis.memory.usage import find_usage
+from tracer.analysis.memory.usage import UsageByKey
+from tracer.analysis.replay.scan import scan
 from tracer.analysis.replay.view import Selection, View
 from tracer.store.reader import Trace
 
@@ -22,7 +23,9 @@ def test_totals_by_site_lie_within_their_intervals_and_no_other_free_is_sent(liv
     # The kernel draws anew for each round, so each is a trial of its own.
     with Trace(str(trace.path)) as opened:
         for since, until in itertools.pairwise(times):
-            for row in find_usage(View(opened, Selection(since, until)), ["site"]):
+            view = View(opened, Selection(since, until))
+            scan(view, usage := UsageByKey(view, ["site"]))
+            for row in usage.result():
                 inside[row.key["site"].source] += row.interval[0] <= EXACT[row.key["site"].source] <= row.interval[1]
     assert min(inside.values()) >= 0.85 * rounds, inside
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from synthetic import from_lifetimes, write_trace
 
 from tracer.analysis.attribution.sites import Sites
-from tracer.analysis.leaks.exact import find_leaks
+from tracer.analysis.leaks.find import find_leaks
 from tracer.analysis.replay.view import View
 from tracer.store.reader import Trace
 
@@ -22,7 +22,7 @@ def verdicts(tmp_path_factory):
         rows = from_lifetimes([lifetime for lifetime in seen if 0 <= lifetime[0] < SECONDS])
         with Trace(write_trace(path, rows, end_ns=SECONDS * 10**9)) as trace:
             sites = Sites(trace.definitions)
-            leaks = find_leaks(View(trace))
+            leaks = find_leaks(View(trace)).sites
             return [(sites.frame(leak.stack).line, leak.kind, leak.bytes_per_second / MIB) for leak in leaks]
 
     return judge

@@ -12,8 +12,9 @@ from synthetic import PID, START, write_trace
 from probes.events import BlockEvent
 from tracer.analysis.memory.peak import find_peak
 from tracer.analysis.memory.totals import find_totals
-from tracer.analysis.memory.usage import find_usage
+from tracer.analysis.memory.usage import UsageByKey
 from tracer.analysis.replay.events import events
+from tracer.analysis.replay.scan import scan
 from tracer.analysis.replay.view import Selection, View
 from tracer.capture.collector import strictly_rising
 from tracer.model.codes import State
@@ -78,12 +79,13 @@ def test_any_range_agrees_with_the_model(record, rows, per_chunk, one, other, pi
         totals = find_totals(view)
         assert totals.overall("allocated_bytes") == sum(block["bytes"] for block in made)
         assert totals.overall("live_bytes") == sum(block["bytes"] for block in live_at(blocks, until))
-        assert pids or totals.older_frees == sum(since <= time <= until for time in older)
+        assert pids or totals.rows["older_frees"] == sum(since <= time <= until for time in older)
 
         by_line = Counter()
         for block in made:
             by_line[block["stack"]] += block["bytes"]
-        assert {u.key["site"].line: u.sums["bytes"] for u in find_usage(view, ["site"])} == by_line
+        scan(view, usage := UsageByKey(view, ["site"]))
+        assert {u.key["site"].line: u.sums["bytes"] for u in usage.result()} == by_line
 
         peak = find_peak(view)
         levels = [

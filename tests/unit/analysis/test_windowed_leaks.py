@@ -11,6 +11,7 @@ from tracer.analysis.leaks.ledger import Ledger
 from tracer.capture.blocks.lifetimes import Lifetimes
 from tracer.capture.blocks.pairing import close_chunk
 from tracer.model.codes import Gauge, WindowState
+from tracer.model.lifetimes import LiveRows
 from tracer.model.schema import BLOCKS, GAUGE, WINDOW
 from tracer.model.tables import Chunk, estimated_bytes
 
@@ -33,7 +34,7 @@ def program(chance, life_in_steps, reuses_addresses):
 
 
 def kept_bytes_by_line(events, chance, growth_per_step):
-    ledger, lifetimes, time = Ledger(), Lifetimes(), START
+    ledger, live, lifetimes, time = Ledger(), LiveRows(), Lifetimes(), START
     while (opens := time + chance.randrange(300, 900) * STEP_NS + chance.randrange(STEP_NS)) < START + (
         STEPS - 50
     ) * STEP_NS:
@@ -49,9 +50,9 @@ def kept_bytes_by_line(events, chance, growth_per_step):
             ),
             "gauges": np.array([(closes, growth_per_step * (closes - START) // STEP_NS, 1, 0, Gauge.ANONYMOUS)], GAUGE),
         }
-        ledger.add(chunk)
+        ledger.add(chunk, live.advance(chunk["allocations"], chunk["endings"]))
         time = closes
-    kept = ledger.kept(np.arange(3))
+    kept = ledger.kept(live.rows(), np.arange(3))
     return {line: int(estimated_bytes(kept[kept["stack"] == line]).sum()) for line in set(kept["stack"].tolist())}
 
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from synthetic import from_lifetimes, write_trace
 
+from tracer.analysis.leaks.find import find_leaks
 from tracer.analysis.replay.view import View
 from tracer.model.errors import Failure
 from tracer.reports.commands.leaks import LeaksReport
@@ -45,7 +46,7 @@ def read_everything(path, data):
     with trace:
         view = View(trace)
         usage = UsageReport(view, ["site", "op", "thread"], True, 10)
-        for report in (StatReport(view), PeakReport(view, 10), LeaksReport(view, 1, 10), usage):
+        for report in (StatReport(view), PeakReport(view, 10), LeaksReport(view, find_leaks(view, 1), 10), usage):
             json.dumps([report.json(), list(report.lines())])
         return list(map(json.loads, ScriptReport(view, True).json_lines())), trace.damage
 

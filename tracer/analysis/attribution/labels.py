@@ -38,12 +38,13 @@ class Labels:
         self._sites = sites
         ids, evidence, special, links = [np.zeros(0, np.int64)], [np.zeros(0, np.uint8)], [], []
         # What is learned of a block at any time holds for all of its life.
-        for chunk in trace.chunks(0, frozenset({"marks", "links"})) if trace.definitions.recording.tensors else ():
-            marks = chunk["marks"]
-            ids.append(marks["id"].copy())
-            evidence.append(marks["evidence"].copy())
-            special.append(where(marks, marks["evidence"] & _ROLES != 0))
-            links.append(chunk["links"])
+        if trace.definitions.recording.tensors:
+            for chunk in trace.chunks(0, frozenset({"marks", "links"})):
+                marks = chunk["marks"]
+                ids.append(marks["id"].copy())
+                evidence.append(marks["evidence"].copy())
+                special.append(where(marks, marks["evidence"] & _ROLES != 0))
+                links.append(chunk["links"])
         self._evidence = _Lookup(np.concatenate(ids), np.concatenate(evidence), np.bitwise_or)
         self._ids, roles = TensorIds(join(links, LINK)), join(special, MARK)
         tensors = self._ids.of(roles["id"])

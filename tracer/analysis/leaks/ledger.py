@@ -1,4 +1,4 @@
-"""What is live, kept up to date from chunks. Under a budget it adds what outlived each window and was not freed."""
+"""Under a budget, the ledger estimates what a process keeps from the blocks that outlived each window."""
 
 import math
 from collections import defaultdict, deque
@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from tracer.analysis.leaks.footprint import Footprints
 from tracer.analysis.replay.grouping import Key, group
+from tracer.analysis.replay.nesting import is_block
 from tracer.model.codes import State, WindowState
 from tracer.model.devices import CPU
-from tracer.model.live_set import LiveSet
-from tracer.model.schema import ALLOCATION, OPEN
+from tracer.model.lifetimes import LiveRows
+from tracer.model.schema import ALLOCATION
 from tracer.model.tables import Chunk, Integers, Mask, Table, estimated_bytes, join, where
 
-_MOST_SUSPECTS = 200_000
+_MOST_OUTLIVERS = 200_000
 _LEVELS_KEPT = 64
 _SLICES = 20
 _SLOWING_MARGIN = 0.35
@@ -77,34 +78,29 @@ class Ledger:
     closing_levels: dict[Key, deque[tuple[int, int]]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_LEVELS_KEPT))
     )
-    _live: LiveSet = field(default_factory=lambda: LiveSet(ALLOCATION, "id"))
-    _suspects: LiveSet = field(default_factory=lambda: LiveSet(ALLOCATION, "id"))
+    _outlivers: LiveRows = field(default_factory=LiveRows)
     _stacks: Integers = field(default_factory=lambda: np.zeros((3, 0), np.int64))
 
-    def add(self, chunk: Chunk) -> None:
-        self.now_ns, born, endings = chunk.end_ns, chunk["allocations"], chunk["endings"]
-        born = born if chunk.census is None else join([born, chunk.census], ALLOCATION)
-        found, earlier = self._live.remove(endings["id"])
-        earlier["end_ns"], earlier["state"] = endings["end_ns"][found], endings["state"][found]
-        self._live.add(where(born, born["end_ns"] == OPEN))
+    def add(self, chunk: Chunk, ended: Table) -> None:
+        """`ended` has the whole rows of the blocks that ended in the chunk."""
+        self.now_ns = chunk.end_ns
         self.footprints.add(chunk["gauges"])
         if not (self.accounts or len(chunk["windows"])):
             return
-        ended = join([earlier, where(born, born["end_ns"] != OPEN)], ALLOCATION)
         self._make_room(ended["stack"])
-        ended = where(ended, ended["census"] == 0)
-        for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, net_blocks, process, stretch in chunk["windows"].tolist():
+        ended = where(ended, (ended["census"] == 0) & is_block(ended))
+        for start_ns, end_ns, cost_ns, work_ns, seen_ns, _, net_blocks, process, state in chunk["windows"].tolist():
             account = self.accounts.setdefault(process, Account(start_ns))
-            account.attached_ns += 0 if stretch == WindowState.RESTING else end_ns - start_ns
+            account.attached_ns += 0 if state == WindowState.RESTING else end_ns - start_ns
             account.cost_ns += cost_ns
             account.work_ns += work_ns
             account.seen_ns += seen_ns
             account.open_net += net_blocks
-            if stretch == WindowState.CLOSING:
+            if state == WindowState.CLOSING:
                 account.close_window()
                 own = (ended["process"] == process) & (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN)
-                self._suspect(where(ended, own))
-        freed, (_, reused) = where(ended, ended["state"] == State.FREED), self._suspects.remove(chunk["reuses"]["id"])
+                self._add_outlivers(where(ended, own))
+        freed, (_, reused) = where(ended, ended["state"] == State.FREED), self._outlivers.remove(chunk["reuses"]["id"])
         np.maximum.at(self._stacks[_LONGEST_LIFE], freed["stack"], freed["end_ns"] - freed["alloc_ns"])
         np.maximum.at(self._stacks[_LONGEST_UNSEEN], reused["stack"], reused["end_ns"] - reused["alloc_ns"])
         np.add.at(self._stacks[_REUSED], reused["stack"], 1)
@@ -113,22 +109,22 @@ class Ledger:
         if (missing := int(stacks.max(initial=0)) + 1 - self._stacks.shape[1]) > 0:
             self._stacks = np.pad(self._stacks, ((0, 0), (0, missing)))
 
-    def _suspect(self, rows: Table) -> None:
+    def _add_outlivers(self, rows: Table) -> None:
         keys, codes = group([rows["process"], rows["stack"], rows["device"]])
         for key, level in zip(keys, np.bincount(codes, estimated_bytes(rows)).tolist(), strict=True):
             self.closing_levels[key].append((int(rows["end_ns"][0]), int(level)))
-        self._suspects.add(rows)
-        if len(self._suspects) > _MOST_SUSPECTS:
-            rows = self._suspects.rows()
+        self._outlivers.add(rows)
+        if len(self._outlivers) > _MOST_OUTLIVERS:
+            rows = self._outlivers.rows()
             # Each that is left stands for one more. Chance picks them, as a loop's blocks come in a pattern.
             rows = where(rows, np.random.default_rng(len(rows)).random(len(rows)) < 0.5)
             rows["weight"] *= 2
-            self._suspects = LiveSet(ALLOCATION, "id")
-            self._suspects.add(rows)
+            self._outlivers = LiveRows()
+            self._outlivers.add(rows)
 
     def forget(self, process: int) -> None:
-        rows = self._suspects.rows()
-        self._suspects.remove(rows["id"][rows["process"] == process])
+        rows = self._outlivers.rows()
+        self._outlivers.remove(rows["id"][rows["process"] == process])
         self.accounts.pop(process, None)
         self.footprints.forget(process)
         for key in [key for key in self.closing_levels if key[0] == process]:
@@ -137,12 +133,11 @@ class Ledger:
     def _has_gaps(self, rows: Table) -> Mask:
         return np.isin(rows["process"], [number for number, account in self.accounts.items() if account.closed])
 
-    def kept(self, site_of_stack: Integers) -> Table:
-        """Of processes with gaps: blocks that seem never to be freed, weighted to stand for all like them."""
-        live = self._live.rows()
-        live = where(live, self._has_gaps(live) & (live["census"] == 0)).copy()
+    def kept(self, live: Table, site_of_stack: Integers) -> Table:
+        """Finds the blocks that seem never to be freed in processes with gaps, weighted to stand for their like."""
+        live = where(live, self._has_gaps(live) & (live["census"] == 0) & is_block(live)).copy()
         live["end_ns"] = self.now_ns
-        rows = join([self._suspects.rows(), live], ALLOCATION)
+        rows = join([self._outlivers.rows(), live], ALLOCATION)
         self._make_room(rows["stack"])
         # Where many were freed unseen, the rest will be too. A few prove nothing of the others.
         churns = 4 * self._stacks[_REUSED] > np.bincount(rows["stack"], minlength=self._stacks.shape[1])
@@ -183,7 +178,7 @@ class Ledger:
         rows["weight"] = weights * total / estimate
         return rows if total > 0 else rows[:0]
 
-    def estimate(self, site_of_stack: Integers) -> Table:
-        """All that is live, as far as is known."""
-        live, kept = self._live.rows(), self.kept(site_of_stack)
+    def estimate(self, live: Table, site_of_stack: Integers) -> Table:
+        """Returns all that is live, as far as is known."""
+        kept = self.kept(live, site_of_stack)
         return join([where(live, ~np.isin(live["id"], kept["id"])), kept], ALLOCATION)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tracer.analysis.leaks.floors import Window
-from tracer.analysis.replay.view import Replay, View
+from tracer.analysis.leaks.working import WorkingTime
+from tracer.analysis.replay.batch import Batch
+from tracer.analysis.replay.scan import Analysis
+from tracer.analysis.replay.view import View
 from tracer.model.codes import State
 from tracer.model.definitions import Origin
 from tracer.model.schema import ALLOCATION, OBJECTS
-from tracer.model.tables import Mask, Table, join, where
+from tracer.model.tables import Table, empty, join, where
 
 _LEAST_PILE = 3
 # What PyTorch makes in here, other than for an op that the program called, is its own bookkeeping.
@@ -57,28 +59,36 @@ def _last_call_start(view: View, made: Table) -> int:
     return int(times[made["stack"] == min(lines, key=lambda stack: lines[stack])][-1])
 
 
-class _Lives:
-    """One pass over the objects, up to the end of each process's work."""
+class ObjectLives(Analysis):
+    """Follows the objects up to the end of each process's work. `within` keeps to those made under a function."""
 
-    def __init__(self, view: View, windows: dict[int, Window], chosen: Mask) -> None:
-        count = len(view.definitions.stacks)
-        self.longest_life_ns = np.zeros(count, np.int64)
+    tables = follows = OBJECTS
+
+    def __init__(self, view: View, working: dict[int, WorkingTime], within: str | None) -> None:
+        super().__init__(view)
+        stacks = range(len(view.definitions.stacks))
+        self.working, self.within = working, within
+        self._chosen = np.array([within is None or view.sites.is_within(stack, within) for stack in stacks])
+        self.longest_life_ns = np.zeros(len(stacks), np.int64)
         self.last_outside: dict[int, int] = {}
-        self.recent = join([], ALLOCATION)
-        left, replay = [], Replay(view, OBJECTS)
-        for step in replay:
-            ends = np.zeros(len(step.ended), np.int64)
-            for number, window in windows.items():
-                ends[step.ended["process"] == number] = window.end_ns
-            late = step.ended["end_ns"] > ends
-            left.append(where(step.ended, late & (ends > 0) & (step.ended["state"] != State.UNKNOWN)))
-            gone = where(step.ended, ~late & (step.ended["state"] == State.FREED))
-            np.maximum.at(self.longest_life_ns, gone["stack"], gone["end_ns"] - gone["alloc_ns"])
-            outside = where(step.born, ~chosen[step.born["stack"]])
-            self.last_outside |= dict(zip(outside["tid"].tolist(), outside["alloc_ns"].tolist(), strict=True))
-            self.recent = join([self.recent, where(step.born, chosen[step.born["stack"]])], ALLOCATION)[-100_000:]
-        rows = view.made_in_range(join([*left, replay.live()], ALLOCATION))
-        self.rows = where(rows, chosen[rows["stack"]] & np.isin(rows["process"], list(windows)))
+        self.recent = self.rows = empty(ALLOCATION)
+        self._left: list[Table] = []
+
+    def add(self, batch: Batch) -> None:
+        born, ended, chosen = batch.born, batch.ended, self._chosen
+        ends = np.zeros(len(ended), np.int64)
+        for number, time in self.working.items():
+            ends[ended["process"] == number] = time.end_ns
+        late = ended["end_ns"] > ends
+        self._left += [where(ended, late & (ends > 0) & (ended["state"] != State.UNKNOWN)), batch.unended]
+        gone = where(ended, ~late & (ended["state"] == State.FREED))
+        np.maximum.at(self.longest_life_ns, gone["stack"], gone["end_ns"] - gone["alloc_ns"])
+        outside = where(born, ~chosen[born["stack"]])
+        self.last_outside |= dict(zip(outside["tid"].tolist(), outside["alloc_ns"].tolist(), strict=True))
+        self.recent = join([self.recent, where(born, chosen[born["stack"]])], ALLOCATION)[-100_000:]
+        if batch.is_last:
+            rows = self.view.made_in_range(join(self._left, ALLOCATION))
+            self.rows = where(rows, chosen[rows["stack"]] & np.isin(rows["process"], list(self.working)))
 
 
 def _is_torchs_own(view: View, stack: int) -> bool:
@@ -88,28 +98,30 @@ def _is_torchs_own(view: View, stack: int) -> bool:
     return bool(called and _TRACING.search(called.file or "") and not (called.name or "").startswith("__torch_"))
 
 
-def find_objects(view: View, windows: dict[int, Window], within: str | None) -> Objects:
-    sites, stacks = view.sites, range(len(view.definitions.stacks))
-    chosen = np.array([within is None or sites.is_within(stack, within) for stack in stacks])
-    lives, result = _Lives(view, windows, chosen), Objects([])
+def _without_last_calls(view: View, lives: ObjectLives) -> Table:
+    """Leaves out what each thread has made in a call of the function that may not have returned yet."""
     rows = lives.rows
-    for tid in np.unique(rows["tid"]).tolist() if within else ():
-        made = where(lives.recent, lives.recent["tid"] == tid)
+    for tid in np.unique(rows["tid"]).tolist():
+        made, outside_ns = where(lives.recent, lives.recent["tid"] == tid), lives.last_outside.get(tid, 0)
         process = view.processes[int(rows["process"][rows["tid"] == tid][0])]
-        if len(made) and process.end_ns is None and made["alloc_ns"][-1] > lives.last_outside.get(tid, 0):
-            young = (rows["tid"] == tid) & (
-                rows["alloc_ns"] >= max(_last_call_start(view, made), lives.last_outside.get(tid, 0))
+        if len(made) and process.end_ns is None and made["alloc_ns"][-1] > outside_ns:
+            rows = where(
+                rows, (rows["tid"] != tid) | (rows["alloc_ns"] < max(_last_call_start(view, made), outside_ns))
             )
-            rows, result.too_young = where(rows, ~young), result.too_young + int(young.sum())
+    return rows
 
+
+def judge_objects(view: View, lives: ObjectLives) -> Objects:
+    rows = _without_last_calls(view, lives) if lives.within else lives.rows
+    sites, working, result = view.sites, lives.working, Objects([], too_young=len(lives.rows) - len(rows))
     rows = rows.take(np.lexsort((rows["process"], rows["stack"])))
     edges = np.flatnonzero((np.diff(rows["stack"]) != 0) | (np.diff(rows["process"]) != 0)) + 1
     found: dict[tuple[int, Fate, bool], Survivors] = {}
     for own in sorted(np.split(rows, edges) if len(rows) else [], key=lambda own: -len(own)):
         stack, number = int(own["stack"][0]), int(own["process"][0])
-        window = windows[number]
-        old = own["alloc_ns"][window.end_ns - own["alloc_ns"] >= 2 * lives.longest_life_ns[stack]]
-        piles_up = len(old) >= _LEAST_PILE and np.ptp(old) >= (window.end_ns - window.start_ns) / 4
+        time = working[number]
+        old = own["alloc_ns"][time.end_ns - own["alloc_ns"] >= 2 * lives.longest_life_ns[stack]]
+        piles_up = len(old) >= _LEAST_PILE and np.ptp(old) >= (time.end_ns - time.start_ns) / 4
         if not piles_up and lives.longest_life_ns[stack] and len(old) < _LEAST_PILE:
             result.too_young += len(own)
             continue

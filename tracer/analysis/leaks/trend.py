@@ -1,4 +1,4 @@
-"""Whether a series of live bytes is growing. docs/reports.md gives the reasoning."""
+"""Whether a series of live bytes is growing. docs/leaks.md gives the reasoning."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _MANY_RISES = 20
 
 
 @dataclass(frozen=True)
-class Growth:
+class Trend:
     bytes_per_bin: float
     first_bin: int
     last_bin: int
@@ -51,7 +51,7 @@ def _rate_in_bursts(kept: Integers, rises: Integers) -> float:
     return float(sizes[1:].sum() / gaps.sum()) if alike else 0.0
 
 
-def find_growth(floors: Integers) -> Growth | None:
+def find_trend(floors: Integers) -> Trend | None:
     """`floors` has the fewest bytes that were live in each bin."""
     # The bytes that never came back. Whatever a step takes and returns is gone from this.
     kept = np.minimum.accumulate(floors[::-1])[::-1]
@@ -74,8 +74,8 @@ def find_growth(floors: Integers) -> Growth | None:
         # A trickle does not keep alive the verdict on a much faster growth that has stopped.
         final = int(own[np.searchsorted(kept[own], kept[-1] - rate / 2)])
         if last - final <= max(BINS // 12, 1.5 * np.diff(own).max(initial=0)):
-            return Growth(rate, max(0, int(own[0]) - int(np.median(np.diff(own)))), len(floors), False)
+            return Trend(rate, max(0, int(own[0]) - int(np.median(np.diff(own)))), len(floors), False)
     final = int(rises[np.searchsorted(kept[rises], 0.99 * kept[-1] + 0.01 * kept[0])])
     # Anything shorter than half of the recording is warm-up.
     rate = _steady_rate(kept, 0, final) if final >= BINS // 2 else 0.0
-    return Growth(rate, 0, final, True) if rate else None
+    return Trend(rate, 0, final, True) if rate else None

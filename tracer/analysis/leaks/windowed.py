@@ -1,46 +1,57 @@
-"""Leaks in a process that was seen only in windows."""
+"""Judges the sites of a process that was seen only in windows."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.analysis.leaks.exact import Kind, Leak, working_windows
+from tracer.analysis.leaks.leak import Leak, LeakKind, merged
 from tracer.analysis.leaks.ledger import Ledger, margin_of
+from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.grouping import group
+from tracer.analysis.replay.scan import LiveAt
 from tracer.analysis.replay.view import View
 from tracer.model.codes import State
-from tracer.model.schema import ALLOCATION, LAYOUTS, OPEN
-from tracer.model.tables import Chunk, Table, empty, estimated_bytes, where
+from tracer.model.schema import ALLOCATION, BLOCKS
+from tracer.model.tables import Chunk, Table, estimated_bytes, join, where
 
-_TABLES = frozenset({"allocations", "endings", "windows", "reuses", "gauges"})
 _LEAST_LEVELS = 5
 
 
-def ledger_until(view: View, time_ns: int) -> Ledger:
-    """Blocks that were live when their process ended stay in it."""
-    # A program frees everything on its way out, after its last allocation.
-    last_ns = min(time_ns, max((process.last_allocation_ns or 0 for process in view.processes.values()), default=0))
-    ledger = Ledger()
-    for chunk in view.chunks(_TABLES):
-        if chunk.start_ns > time_ns:
-            break
-        born, endings = view.select(chunk["allocations"]).copy(), chunk["endings"]
-        born = where(
-            born, (born["alloc_ns"] <= time_ns) & ((born["alloc_ns"] >= view.start_ns) | (born["census"] != 0))
-        )
-        born["end_ns"][(born["end_ns"] > time_ns) | (born["state"] == State.LIVE)] = OPEN
-        endings = where(endings, (endings["end_ns"] <= time_ns) & (endings["state"] != State.LIVE))
-        windows = view.within(chunk["windows"], "end_ns")
-        parts = {
-            "allocations": born,
-            "endings": endings,
-            "windows": windows,
-            "gauges": view.within(chunk["gauges"], "read_ns"),
-            "reuses": chunk["reuses"] if chunk.end_ns <= last_ns else empty(LAYOUTS["reuses"]),
-        }
-        ledger.add(Chunk(chunk.start_ns, min(chunk.end_ns, time_ns), chunk.tables | parts))
-    return ledger
+class LedgerUntil(LiveAt):
+    """Keeps a ledger up to a moment. Blocks that were live when their process ended stay in it."""
+
+    tables = (*BLOCKS, "windows", "reuses", "gauges")
+
+    def __init__(self, view: View, time_ns: int) -> None:
+        super().__init__(view, time_ns)
+        self.ledger = Ledger()
+        self._left_at_exit: list[Table] = []
+        # A program frees everything on its way out, after its last allocation.
+        self._last_ns = min(time_ns, max((each.last_allocation_ns or 0 for each in view.processes.values()), default=0))
+
+    def _in_range(self, rows: Table) -> Table:
+        return where(rows, (rows["alloc_ns"] >= self.view.start_ns) | (rows["census"] != 0))
+
+    def add(self, batch: Batch) -> None:
+        super().add(batch)
+        if (chunk := batch.chunk).start_ns <= self.time_ns:
+            ended = self._in_range(where(batch.ended, batch.ended["end_ns"] <= self.time_ns))
+            self._left_at_exit.append(where(ended, ended["state"] == State.LIVE))
+            tables = {name: self.view.within(chunk, name) for name in ("windows", "gauges")}
+            if chunk.end_ns <= self._last_ns:
+                tables["reuses"] = chunk["reuses"]
+            seen = Chunk(chunk.start_ns, min(chunk.end_ns, self.time_ns), tables)
+            self.ledger.add(seen, where(ended, ended["state"] != State.LIVE))
+
+    def _seen_live(self) -> Table:
+        return join([self._in_range(super().live()), *self._left_at_exit], ALLOCATION)
+
+    def kept(self) -> Table:
+        return self.ledger.kept(self._seen_live(), self.view.sites.of_stack)
+
+    def live(self) -> Table:
+        return self.ledger.estimate(self._seen_live(), self.view.sites.of_stack)
 
 
 def _piles(view: View, ledger: Ledger, kept: Table) -> Iterator[tuple[int, Leak]]:
@@ -48,7 +59,7 @@ def _piles(view: View, ledger: Ledger, kept: Table) -> Iterator[tuple[int, Leak]
     for code, (number, site, device) in enumerate(keys):
         rows, coverage = where(kept, codes == code), view.coverage[number]
         sizes = estimated_bytes(rows)
-        leak = Leak(Kind.NEVER_FREED, device, int(sizes.sum()), round(float(rows["weight"].sum())))
+        leak = Leak(LeakKind.NEVER_FREED, device, int(sizes.sum()), round(float(rows["weight"].sum())))
         leak.bytes_per_second = 1e9 * leak.live_bytes / max(1, ledger.now_ns - coverage.start_ns)
         leak.pids = [view.processes[number].pid]
         leak.bytes_by_stack = Counter(dict(enumerate(np.bincount(rows["stack"], sizes).astype(int).tolist())))
@@ -61,24 +72,16 @@ def _growing_buffers(view: View, ledger: Ledger) -> Iterator[tuple[int, Leak]]:
     for (number, stack, device), levels in ledger.closing_levels.items():
         times, sizes = np.array(levels).T
         if len(levels) >= _LEAST_LEVELS and (np.diff(sizes) > 0).mean() >= 0.9 and number in view.processes:
-            leak = Leak(Kind.GROWING_BUFFER, device, int(sizes[-1]), 1, pids=[view.processes[number].pid])
+            leak = Leak(LeakKind.GROWING_BUFFER, device, int(sizes[-1]), 1, pids=[view.processes[number].pid])
             leak.bytes_per_second = 1e9 * float(sizes[-1] - sizes[0]) / max(1, int(times[-1] - times[0]))
             leak.bytes_by_stack[stack] = int(sizes[-1] - sizes[0])
             yield int(view.sites.of_stack[stack]), leak
 
 
-def find_windowed_leaks(view: View, min_growth: int) -> tuple[list[Leak], Table]:
-    """With the blocks that stand for all that was kept."""
-    if not view.has_gaps:
-        return [], empty(ALLOCATION)
-    ends = [window.end_ns for window in working_windows(view).values()]
-    ledger = ledger_until(view, max(ends, default=view.end_ns))
-    kept = ledger.kept(view.sites.of_stack)
-    found: dict[tuple[int, int], list[Leak]] = defaultdict(list)
-    for site, leak in (*_growing_buffers(view, ledger), *_piles(view, ledger, kept)):
-        if leak.kind is Kind.GROWING_BUFFER or not any(leak.pids == each.pids for each in found[site, leak.device]):
-            found[site, leak.device].append(leak)
-    for first, *others in found.values():
-        for other in others:
-            first.absorb(other)
-    return [first for first, *_ in found.values() if first.bytes_by_stack.total() >= min_growth], kept
+def judge_windowed(view: View, ledger: Ledger, kept: Table, min_growth: int) -> list[Leak]:
+    """Judges the processes that have gaps. A site's pile does not count where it is a growing buffer."""
+    found = [((site, leak.device), leak) for site, leak in _growing_buffers(view, ledger)]
+    for site, leak in _piles(view, ledger, kept):
+        if not any(key == (site, leak.device) and leak.pids == other.pids for key, other in found):
+            found.append(((site, leak.device), leak))
+    return [leak for leak in merged(found).values() if leak.bytes_by_stack.total() >= min_growth]

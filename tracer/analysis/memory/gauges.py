@@ -12,14 +12,14 @@ from tracer.model.tables import Table, where
 
 def readings(view: View) -> Iterator[Table]:
     """Threads and devices have no share in them, so only the filters of time and process apply."""
-    for chunk in view.chunks(frozenset({"gauges"})):
-        rows = view.within(chunk["gauges"], "read_ns")
+    for chunk in view.chunks({"gauges"}):
+        rows = view.within(chunk, "gauges")
         if len(rows := where(rows, np.isin(rows["process"], list(view.processes)))):
             yield rows
 
 
 def resident(rows: Table) -> dict[Key, int]:
-    """By process and time. A forked worker has only its private pages, so that a sum counts no page twice."""
+    """Returns the size by process and time. A forked worker has only its private pages, so none counts twice."""
     rows, tally = where(rows, np.isin(rows["gauge"], (Gauge.ANONYMOUS, Gauge.FILE, Gauge.PRIVATE))), Tally("bytes")
     tally.add([rows["process"], rows["read_ns"]], bytes=rows["value"])
     return {key: sums["bytes"] for key, sums in sorted(tally.items())}

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.analysis.memory.gauges import readings, resident
-from tracer.analysis.memory.stack_sums import Measure, as_allocated, weighed
+from tracer.analysis.memory.stack_sums import Measure, weighed
+from tracer.analysis.replay.batch import Batch, Changes
 from tracer.analysis.replay.grouping import Key, group
-from tracer.analysis.replay.timeline import Changes, SharedOnce, changes
-from tracer.analysis.replay.view import Replay, View
+from tracer.analysis.replay.scan import Analysis
+from tracer.analysis.replay.view import View
 from tracer.model.tables import Integers, Table, where
 
 SLICES = 400
@@ -87,28 +88,35 @@ class DeviceHistory:
             np.add.at(now, numbers[top:stop], deltas[top:stop])
 
 
-class MemoryHistory:
+class MemoryHistory(Analysis):
     """Groups are keyed by stack and category. `alike` gives for each stack the one that stands for it."""
 
     def __init__(self, view: View, alike: Integers, coarser: Callable[[Key], Key]) -> None:
-        self._view, self._alike, self._coarser = view, alike, coarser
+        super().__init__(view)
+        self._alike, self._coarser = alike, coarser
         self.devices: dict[int, DeviceHistory] = {}
         self._first_mapped: dict[tuple[int, int], int] = {}
-        self._once = SharedOnce()
-        for step in Replay(view):
-            self._add_changes(changes(step))
-            made = view.counts_as_made(step)
-            self._add_allocations(where(made, self._once.is_first(made)))
-        for history in self.devices.values():
-            history.enter(SLICES)
+
+    def add(self, batch: Batch) -> None:
+        self._add_changes(batch.changes)
+        for device in np.flatnonzero(np.bincount(batch.made.rows["device"])).tolist():
+            made = batch.made.where(batch.made.rows["device"] == device)
+            cells, history = (
+                (self._groups(device, made.rows), slice_of(self.view, made.rows["alloc_ns"])),
+                self.devices[device],
+            )
+            np.add.at(history.allocated.of(history.groups), cells, made.bytes)
+        if batch.is_last:
+            for history in self.devices.values():
+                history.enter(SLICES)
 
     def _groups(self, device: int, rows: Table) -> Integers:
         if device not in self.devices:
             self.devices[device] = DeviceHistory(Groups(self._coarser))
-        return self.devices[device].groups.of([self._alike[rows["stack"]], self._view.labels.categories(rows)])
+        return self.devices[device].groups.of([self._alike[rows["stack"]], self.view.labels.categories(rows)])
 
     def _add_changes(self, changed: Changes) -> None:
-        all_rows, all_deltas = changed.rows, self._once.deltas(changed)
+        all_rows, all_deltas = changed.rows, changed.deltas
         for device in np.flatnonzero(np.bincount(all_rows["device"])).tolist():
             own = all_rows["device"] == device
             rows, deltas = where(all_rows, own), all_deltas[own]
@@ -120,26 +128,25 @@ class MemoryHistory:
                     self._first_mapped[file] = int(numbers[at])
                 else:
                     numbers[at] = self._first_mapped.pop(file, numbers[at])
-            self.devices[device].change(numbers, slice_of(self._view, changed.time_ns[own]), deltas)
-
-    def _add_allocations(self, made: Table) -> None:
-        for device in np.flatnonzero(np.bincount(made["device"])).tolist():
-            rows, time_ns, _, amounts = as_allocated(self._view, where(made, made["device"] == device))
-            numbers, history = self._groups(device, rows), self.devices[device]
-            np.add.at(history.allocated.of(history.groups), (numbers, slice_of(self._view, time_ns)), amounts)
+            self.devices[device].change(numbers, slice_of(self.view, changed.time_ns[own]), deltas)
 
 
-def time_history(view: View, measure: Measure, alike: Integers, groups: Groups) -> Integers:
-    """Nanoseconds by group and slice. An op counts where it ended."""
-    grid = Grid()
-    for rows, time_ns, _, amounts in weighed(view, measure):
-        numbers = groups.of([alike[rows["stack"]], np.zeros(len(rows), np.int64)])
-        np.add.at(grid.of(groups), (numbers, slice_of(view, time_ns)), amounts)
-    return grid.of(groups)
+class TimeHistory(Analysis):
+    """Sums nanoseconds by group and slice. An op counts where it ended."""
+
+    def __init__(self, view: View, measure: Measure, alike: Integers, coarser: Callable[[Key], Key]) -> None:
+        super().__init__(view)
+        self.tables, self.measure, self._alike = measure.tables, measure, alike
+        self.groups, self.grid = Groups(coarser), Grid()
+
+    def add(self, batch: Batch) -> None:
+        rows, time_ns, _, amounts = weighed(self.view, batch, self.measure)
+        numbers = self.groups.of([self._alike[rows["stack"]], np.zeros(len(rows), np.int64)])
+        np.add.at(self.grid.of(self.groups), (numbers, slice_of(self.view, time_ns)), amounts)
 
 
 def resident_history(view: View) -> list[int | None]:
-    """Summed over processes. A reading holds until the process's next one, or its end."""
+    """Sums the resident size of all processes. A reading holds until the process's next one, or its end."""
     by_process: dict[int, dict[int, int]] = {}
     for rows in readings(view):
         for (process, time_ns), size in resident(rows).items():

@@ -1,45 +1,37 @@
 """The high-water mark, and what was live at it."""
 
-import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tracer.analysis.memory.keys import Keys
+from tracer.analysis.replay.batch import Amounts, Batch
 from tracer.analysis.replay.grouping import Tally
-from tracer.analysis.replay.timeline import SharedOnce, changes, distinct_blocks
-from tracer.analysis.replay.view import Replay, Step, View
+from tracer.analysis.replay.scan import Analysis, LiveAt, scan
+from tracer.analysis.replay.sharing import distinct_blocks
+from tracer.analysis.replay.view import View
 from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Table, empty, estimated_bytes, sorted_by
+from tracer.model.tables import Table, empty, estimated_bytes
 
 
-@dataclass
-class Level:
-    """One device's live bytes: now, and at their highest."""
+class Levels(Analysis):
+    """Follows the live bytes of each device, and notes when they were highest."""
 
-    live_bytes: int = 0
-    peak_bytes: int = 0
-    peak_ns: int = 0
-
-
-class Levels:
     def __init__(self, view: View) -> None:
-        self._start_ns = view.start_ns
-        self._once = SharedOnce()
-        self.by_device: dict[int, Level] = {}
+        super().__init__(view)
+        self._live_bytes, self.peak_bytes, self.peak_ns = Counter[int](), Counter[int](), dict[int, int]()
 
-    def add(self, step: Step) -> None:
-        changed = changes(step)
-        deltas, devices = self._once.deltas(changed), changed["device"]
+    def add(self, batch: Batch) -> None:
+        changed, devices = batch.changes, batch.changes["device"]
         for device in np.flatnonzero(np.bincount(devices)).tolist():
-            level, own = self.by_device.setdefault(device, Level()), devices == device
-            totals = level.live_bytes + np.cumsum(deltas[own])
-            highest = int(totals.argmax())
-            if totals[highest] > level.peak_bytes:
-                level.peak_bytes = int(totals[highest])
-                level.peak_ns = max(self._start_ns, int(changed.time_ns[own][highest]))
-            level.live_bytes = int(totals[-1])
+            own = devices == device
+            totals = self._live_bytes[device] + np.cumsum(changed.deltas[own])
+            if totals[highest := totals.argmax()] > self.peak_bytes[device]:
+                self.peak_bytes[device] = int(totals[highest])
+                self.peak_ns[device] = max(self.view.start_ns, int(changed.time_ns[own][highest]))
+            self._live_bytes[device] = int(totals[-1])
 
 
 @dataclass
@@ -60,9 +52,9 @@ class Peak:
 
 
 def shares(view: View, live: Table, names: Sequence[str] = ("site",)) -> list[Share]:
-    """Largest first."""
+    """Groups live blocks by the sort keys, largest first."""
     tally, keys = Tally("bytes", "count"), Keys(view, names)
-    tally.add(keys.columns(live), bytes=estimated_bytes(live), count=np.round(live["weight"]))
+    tally.add(keys.columns(live), bytes=estimated_bytes(live), count=np.round(Amounts.live(live).counts))
     found: dict[tuple[Hashable, ...], Share] = {}
     for numbers, sums in sorted(tally.items(), key=lambda item: -item[1]["bytes"]):
         key = keys.values(numbers)
@@ -72,27 +64,12 @@ def shares(view: View, live: Table, names: Sequence[str] = ("site",)) -> list[Sh
     return sorted(found.values(), key=lambda share: -share.bytes)
 
 
-def live_at(view: View, time_ns: int) -> Table:
-    replay = Replay(View(view.trace, dataclasses.replace(view.selection, since_ns=time_ns, until_ns=time_ns)))
-    for _ in replay:
-        pass
-    return sorted_by(replay.live(), "id")
-
-
 def find_peak(view: View) -> Peak:
-    levels = Levels(view)
-    for step in Replay(view):
-        levels.add(step)
-    peaks = {device: level.peak_bytes for device, level in levels.by_device.items() if level.peak_bytes}
-    if not peaks:
+    scan(view, levels := Levels(view))
+    if not (peaks := dict(levels.peak_bytes)):
         return Peak()
-    device = max(peaks, key=lambda device: peaks[device])
-    time_ns = levels.by_device[device].peak_ns
-    live = live_at(view, time_ns)
+    device = max(peaks, key=peaks.__getitem__)
+    live = LiveAt.seek(view, levels.peak_ns[device]).live()
     return Peak(
-        device,
-        peaks.pop(device),
-        time_ns,
-        distinct_blocks(live[live["device"] == device]),
-        peaks,
+        device, peaks.pop(device), levels.peak_ns[device], distinct_blocks(live[live["device"] == device]), peaks
     )

@@ -1,19 +1,18 @@
 """Bytes and time by stack, which is what a flame graph draws. The totals are those of `stat`."""
 
 import enum
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.analysis.memory.usage import PARTS
+from tracer.analysis.replay.batch import PARTS, Batch
 from tracer.analysis.replay.grouping import Key, Tally
-from tracer.analysis.replay.timeline import SharedOnce, distinct_blocks
-from tracer.analysis.replay.view import Replay, View
-from tracer.model.codes import Outcome, State
-from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Integers, Table, estimated_bytes, join, where
+from tracer.analysis.replay.scan import Analysis, scan
+from tracer.analysis.replay.view import View
+from tracer.model.codes import Outcome
+from tracer.model.schema import BLOCKS
+from tracer.model.tables import Integers, Table
 
 
 class Measure(enum.StrEnum):
@@ -26,13 +25,17 @@ class Measure(enum.StrEnum):
     def is_time(self) -> bool:
         return self in (Measure.CPU, Measure.OPS)
 
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return {Measure.CPU: ("samples",), Measure.OPS: ("ops",)}.get(self, BLOCKS)
+
 
 class Weighed(NamedTuple):
     """Allocations, clock samples or ops, with what each adds to a measure."""
 
     rows: Table
     time_ns: Integers
-    counts: NDArray[np.floating]
+    parts: NDArray[np.floating] | int  # Counts, in parts of one.
     amounts: Integers  # Bytes or nanoseconds.
 
 
@@ -40,45 +43,32 @@ def sample_period_ns(view: View) -> int:
     return 10**9 // max(1, view.definitions.recording.cpu_hertz)
 
 
-def as_allocated(view: View, made: Table) -> Weighed:
-    weights, sizes = view.flow_weights(made), made["bytes"]
-    amounts = sizes if (weights == 1).all() else np.minimum(sizes * weights, 1 << 56).astype(np.int64)
-    return Weighed(made, made["alloc_ns"], weights, amounts)
+def weighed(view: View, batch: Batch, measure: Measure) -> Weighed:
+    if measure is Measure.CPU:
+        rows = batch.rows("samples")
+        return Weighed(rows, rows["time_ns"], PARTS, np.full(len(rows), sample_period_ns(view)))
+    if measure is Measure.OPS:
+        rows = batch.rows("ops")
+        return Weighed(rows, rows["end_ns"], PARTS, rows["self_ns"] * (rows["outcome"] != Outcome.UNKNOWN))
+    blocks = batch.made if measure is Measure.ALLOCATED else batch.outlived
+    return Weighed(blocks.rows, blocks.rows["alloc_ns"], blocks.parts, blocks.bytes)
 
 
-def _allocated(view: View) -> Iterator[Weighed]:
-    once = SharedOnce()
-    for step in Replay(view):
-        made = view.counts_as_made(step)
-        yield as_allocated(view, where(made, once.is_first(made)))
+class StackSums(Analysis):
+    def __init__(self, view: View, measure: Measure) -> None:
+        super().__init__(view)
+        self.tables, self._measure, self._tally = measure.tables, measure, Tally("parts", "amount")
+
+    def add(self, batch: Batch) -> None:
+        rows, _, parts, amounts = weighed(self.view, batch, self._measure)
+        columns = ("stack", "process") if self._measure.is_time else ("stack", "process", "device")
+        self._tally.add([rows[column] for column in columns], parts=parts, amount=amounts)
+
+    def result(self) -> dict[Key, tuple[int, int]]:
+        """Returns a count and an amount for each stack, process and, for memory, device."""
+        return {key: (round(sums["parts"] / PARTS), sums["amount"]) for key, sums in self._tally.items()}
 
 
-def _live(view: View) -> Iterator[Table]:
-    replay, shared_at_exit = Replay(view), []
-    for step in replay:
-        left = where(step.ended, step.ended["state"] == State.LIVE)
-        shared_at_exit.append(where(left, left["share"] != 0))
-        yield where(left, left["share"] == 0)
-    yield distinct_blocks(join([replay.live(), *shared_at_exit], ALLOCATION))
-
-
-def weighed(view: View, measure: Measure) -> Iterator[Weighed]:
-    if measure is Measure.ALLOCATED:
-        yield from _allocated(view)
-    elif measure is Measure.LIVE:
-        yield from (Weighed(rows, rows["alloc_ns"], rows["weight"], estimated_bytes(rows)) for rows in _live(view))
-    elif measure is Measure.CPU:
-        for rows in view.rows("samples", "time_ns"):
-            yield Weighed(rows, rows["time_ns"], np.ones(len(rows)), np.full(len(rows), sample_period_ns(view)))
-    else:
-        for rows in view.rows("ops", "end_ns"):
-            own_ns = rows["self_ns"] * (rows["outcome"] != Outcome.UNKNOWN)
-            yield Weighed(rows, rows["end_ns"], np.ones(len(rows)), own_ns)
-
-
-def stack_sums(view: View, measure: Measure) -> dict[Key, tuple[int, int]]:
-    """By stack, process and, for memory, device: a count and an amount."""
-    tally, columns = Tally("parts", "amount"), ("stack", "process", *(() if measure.is_time else ("device",)))
-    for rows, _, counts, amounts in weighed(view, measure):
-        tally.add([rows[column] for column in columns], parts=np.rint(counts * PARTS), amount=amounts)
-    return {key: (round(sums["parts"] / PARTS), sums["amount"]) for key, sums in sorted(tally.items())}
+def stack_sums(view: View, *measures: Measure) -> list[dict[Key, tuple[int, int]]]:
+    scan(view, *(sums := [StackSums(view, measure) for measure in measures]))
+    return [dict(sorted(each.result().items())) for each in sums]

@@ -1,22 +1,18 @@
-"""Who allocated how much and for how long, and where ops spent their time."""
+"""Who allocated how much and for how long."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from tracer.analysis.memory.keys import Keys
+from tracer.analysis.replay.batch import PARTS, Batch
 from tracer.analysis.replay.estimates import Interval, Variances
 from tracer.analysis.replay.grouping import Tally
-from tracer.analysis.replay.timeline import SharedOnce
-from tracer.analysis.replay.view import Replay, View
-from tracer.model.codes import Outcome, State
-from tracer.model.definitions import Signature
-from tracer.model.tables import Table, estimated_bytes, where
-
-# Counts are summed in these parts of one, as a sampled block stands for a fraction more than itself.
-PARTS = 1024
+from tracer.analysis.replay.nesting import is_block
+from tracer.analysis.replay.scan import Analysis
+from tracer.analysis.replay.view import View
+from tracer.model.codes import State
+from tracer.model.tables import estimated_bytes, where
 
 
 @dataclass
@@ -37,58 +33,41 @@ class Usage:
         return self.sums["lifetime_ns"] // self.sums["freed"] if self.sums["freed"] else None
 
 
-def find_usage(view: View, names: Sequence[str]) -> list[Usage]:
-    """Largest first. Shared memory counts once, unless processes are told apart."""
-    keys, replay, variances = Keys(view, names), Replay(view), Variances(view)
-    tally = Tally("bytes", "parts", "live_bytes", "freed", "lifetime_ns")
-    once = None if {"pid", "thread", "role", "rank", "site"} & set(names) else SharedOnce()
+class UsageByKey(Analysis):
+    """Shared memory counts once, unless the keys tell processes apart."""
 
-    def add_outcomes(rows: Table) -> None:
+    def __init__(self, view: View, names: Sequence[str]) -> None:
+        super().__init__(view)
+        self._keys, self._variances = Keys(view, names), Variances(view)
+        self._tally = Tally("bytes", "parts", "live_bytes", "freed", "lifetime_ns")
+        self._shared_once = not {"pid", "thread", "role", "rank", "site"} & set(names)
         # What was there before has no line, but it has a category and a name.
-        older = where(rows, rows["census"] != 0) if {"category", "module", "name"} & set(names) else rows[:0]
-        tally.add(keys.columns(older), live_bytes=older["bytes"] * (older["state"] == State.LIVE))
-        rows = view.made_in_range(rows)
-        rows = where(rows, once.is_first(rows)) if once else rows
-        freed, columns = rows["state"] == State.FREED, keys.columns(rows)
-        weights = view.flow_weights(rows) if view.is_estimate else 1
-        tally.add(
-            columns,
-            bytes=rows["bytes"] * weights,
-            parts=np.round(PARTS * weights),
-            live_bytes=estimated_bytes(rows) * (rows["state"] == State.LIVE),
-            freed=freed,
-            lifetime_ns=(rows["end_ns"] - rows["alloc_ns"]) * freed,
-        )
-        variances.add(columns, rows)
+        self._has_older = bool({"category", "module", "name"} & set(names))
 
-    for step in replay:
-        add_outcomes(step.ended)
-    add_outcomes(replay.live())
+    def add(self, batch: Batch) -> None:
+        if self._has_older:
+            older = where(rows := batch.final(shared_once=False).rows, rows["census"] != 0)
+            self._tally.add(self._keys.columns(older), live_bytes=older["bytes"] * (older["state"] == State.LIVE))
+        flow = batch.final(self._shared_once)
+        rows = (flow := flow.where(self.view.is_made_in_range(flow.rows))).rows
+        freed, columns = (rows["state"] == State.FREED) & is_block(rows), self._keys.columns(rows)
+        live_bytes = estimated_bytes(rows) * (rows["state"] == State.LIVE)
+        lives = {"freed": freed, "lifetime_ns": (rows["end_ns"] - rows["alloc_ns"]) * freed}
+        self._tally.add(columns, bytes=flow.bytes, parts=flow.parts, live_bytes=live_bytes, **lives)
+        self._variances.add(columns, flow)
 
-    rows: dict[tuple[Hashable, ...], Usage] = {}
-    members = defaultdict(list)
-    for numbers, sums in tally.items():
-        key = keys.values(numbers)
-        usage = rows.setdefault(tuple(key.values()), Usage(key))
-        usage.sums.update(sums)
-        usage.bytes_by_stack[numbers[0]] += sums["bytes"]
-        members[tuple(key.values())].append(numbers)
-    for values, usage in rows.items() if view.is_estimate else ():
-        usage.interval = variances.interval(members[values], usage.sums["bytes"])
-    listed = [usage for usage in rows.values() if usage.sums["parts"] or usage.sums["live_bytes"]]
-    return sorted(listed, key=lambda usage: (-usage.sums["bytes"], -usage.sums["live_bytes"]))
-
-
-def find_op_times(view: View, by_shape: bool = False) -> list[tuple[str, Signature | None, Counter[str]]]:
-    """`calls`, `self_ns` and `total_ns` for each op, or each op and signature, by self time."""
-    tally = Tally("calls", "self_ns", "total_ns")
-    for ops in view.rows("ops", "end_ns"):
-        timed = ops["outcome"] != Outcome.UNKNOWN
-        total = (ops["end_ns"] - ops["start_ns"]) * timed
-        tally.add([ops["stack"], ops["signature"] * by_shape], calls=1, self_ns=ops["self_ns"] * timed, total_ns=total)
-    found: dict[tuple[str, Signature | None], Counter[str]] = defaultdict(Counter)
-    for (stack, signature), sums in tally.items():
-        *outer, name = view.definitions.stacks[stack].ops or ("[unknown]",)
-        # An op that calls itself spends that time once.
-        found[name, view.definitions.signatures[signature]].update(sums | {"total_ns": 0} if name in outer else sums)
-    return sorted(((*key, sums) for key, sums in found.items()), key=lambda item: -item[2]["self_ns"])
+    def result(self) -> list[Usage]:
+        """Returns the rows, largest first."""
+        rows: dict[tuple[Hashable, ...], Usage] = {}
+        members = defaultdict(list)
+        for numbers, sums in self._tally.items():
+            key = self._keys.values(numbers)
+            usage = rows.setdefault(tuple(key.values()), Usage(key))
+            usage.sums.update(sums)
+            usage.bytes_by_stack[numbers[0]] += sums["bytes"]
+            members[tuple(key.values())].append(numbers)
+        if self.view.is_estimate:
+            for values, usage in rows.items():
+                usage.interval = self._variances.interval(members[values], usage.sums["bytes"])
+        listed = [usage for usage in rows.values() if usage.sums["parts"] or usage.sums["live_bytes"]]
+        return sorted(listed, key=lambda usage: (-usage.sums["bytes"], -usage.sums["live_bytes"]))

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.analysis.replay.batch import Amounts
 from tracer.analysis.replay.grouping import Key, group
 from tracer.analysis.replay.view import View
-from tracer.model.tables import Table
 
 Interval = tuple[int, int]
 _Z = 1.96
@@ -27,10 +27,10 @@ class Variances:
         # Each key's variance from sampling, then its weighted bytes in each group of windows.
         self._sums: dict[Key, NDArray[np.float64]] = defaultdict(lambda: np.zeros(1 + _GROUPS))
 
-    def add(self, columns: Sequence[NDArray[np.integer]], rows: Table) -> None:
-        if not self._view.is_estimate or not len(rows):
+    def add(self, columns: Sequence[NDArray[np.integer]], flow: Amounts) -> None:
+        if not self._view.is_estimate or not len(rows := flow.rows):
             return
-        (keys, codes), weighted = group(columns), rows["bytes"] * self._view.flow_weights(rows)
+        (keys, codes), weighted = group(columns), rows["bytes"] * flow.weights
         windows = np.zeros(len(rows), np.int64)
         for number, coverage in self._view.coverage.items():
             own = rows["process"] == number

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tracer.analysis.replay.grouping import Tally
+from tracer.analysis.memory.stack_sums import StackSums
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 
@@ -38,11 +38,11 @@ def _hotspots(samples: dict[int, int], path_of: Callable[[int], Sequence[Hashabl
     return sorted(found.values(), key=lambda hotspot: (-hotspot.own.total(), -hotspot.total, str(hotspot.key)))
 
 
-def find_profile(view: View) -> Profile:
-    tally, sites, stacks = Tally("samples"), view.sites, view.definitions.stacks
-    for rows in view.rows("samples", "time_ns"):
-        tally.add([rows["stack"]], samples=1)
-    samples = {stack: sums["samples"] for (stack,), sums in tally.items()}
+def profile_of(view: View, sums: StackSums) -> Profile:
+    """`sums` are those of Measure.CPU."""
+    samples, sites, stacks = Counter[int](), view.sites, view.definitions.stacks
+    for (stack, _), (count, _) in sums.result().items():
+        samples[stack] += count
     paths: dict[str, Callable[[int], Sequence[Hashable]]] = {
         "op": lambda stack: [*reversed(stacks[stack].ops or ()), *filter(None, [stacks[stack].node])],
         "line": lambda stack: [sites.frame(stack), *sites.callers(stack)],

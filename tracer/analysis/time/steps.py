@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.analysis.attribution.sites import Phase
-from tracer.analysis.replay.timeline import changes
-from tracer.analysis.replay.view import Replay, View
+from tracer.analysis.replay.scan import batches
+from tracer.analysis.replay.view import View
 from tracer.model.definitions import Origin
 from tracer.model.schema import ALLOCATION
 from tracer.model.tables import Integers, Mask, Table, join, where
@@ -48,7 +48,8 @@ def _place(view: View, stack: int) -> tuple[tuple[str, int], ...]:
         frame = view.definitions.frames[number]
         if frame.origin == Origin.TORCH and frame.name == "_call_impl":
             break
-        place += [(frame.file or "", frame.line or 0)] if frame.origin in _OWN_ORIGINS else []
+        if frame.origin in _OWN_ORIGINS:
+            place.append((frame.file or "", frame.line or 0))
     return tuple(place)
 
 
@@ -74,10 +75,8 @@ def _find_pattern(view: View, rows: Table) -> _Pattern | None:
     chosen = sorted(candidates, key=lambda key: -int(sharing[max(0, key[0] - 1) : key[0] + 2].sum()) / key[0] ** 0.5)
     scores = {}
     for key in chosen[:_MOST_CANDIDATES]:
-        regular, (first, *_, last) = (
-            _regular(stacks, candidates[key], len(counts)),
-            np.flatnonzero(stacks == candidates[key]),
-        )
+        regular = _regular(stacks, candidates[key], len(counts))
+        first, last = np.flatnonzero(stacks == candidates[key])[[0, -1]]
         # The whole steps between its occurrences stand for the two that the edges cut.
         scores[key] = min(regular[stacks[first:last]].sum() * (key[0] + 1) / (key[0] - 1), regular[stacks].sum())
     if not scores or max(scores.values()) < 0.3 * len(stacks):
@@ -97,7 +96,7 @@ def _find_pattern(view: View, rows: Table) -> _Pattern | None:
 def _patterns(view: View) -> dict[int, _Pattern]:
     """From the last allocations of each process, which are past its start-up."""
     samples: dict[int, deque[Table]] = defaultdict(deque)
-    for rows in map(view.made_in_range, view.rows("allocations", "alloc_ns")):
+    for rows in map(view.made_in_range, view.rows("allocations")):
         for number in np.unique(rows["process"]).tolist():
             sample = samples[number]
             sample.append(where(rows, rows["process"] == number))
@@ -111,7 +110,7 @@ def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
     """The allocations with which steps begin: ahead of each marker, the one at which the body was entered."""
     found: dict[int, list[Table]] = defaultdict(list)
     was_opening = dict.fromkeys(patterns, False)
-    for rows in view.rows("allocations", "alloc_ns"):
+    for rows in view.rows("allocations"):
         for number, pattern in patterns.items():
             own = where(
                 rows, (rows["process"] == number) & (rows["tid"] == pattern.tid) & pattern.regular[rows["stack"]]
@@ -136,19 +135,21 @@ def find_loops(view: View) -> list[Loop]:
     """None in a recording that misses allocations, and none for a process that does not repeat itself."""
     patterns = {} if view.is_estimate else _patterns(view)
     starts = {number: rows for number, rows in _starts(view, patterns).items() if len(rows) > 1} if patterns else {}
+    if not starts:
+        return []
     edges = {number: np.ascontiguousarray(rows["alloc_ns"]) for number, rows in starts.items()}
     # Bin 0 is the time before the first step, and the last bin the time after the last.
     sums = {number: np.zeros((4, len(times) + 1), np.int64) for number, times in edges.items()}
     levels = dict.fromkeys(edges, 0)
-    for step in Replay(view) if edges else ():
-        changed = changes(step)
-        processes, devices, all_deltas = changed["process"], changed["device"], changed.deltas
+    for changed in (batch.changes for batch in batches(view)):
+        processes, devices = changed["process"], changed["device"]
+        is_birth, is_new_block = changed.sign > 0, changed.counts > 0
         for number, times in edges.items():
             own = (processes == number) & (devices == patterns[number].device)
             if own.any():
-                bins, deltas = np.searchsorted(times, changed.time_ns[own], "right"), all_deltas[own]
+                bins, deltas = np.searchsorted(times, changed.time_ns[own], "right"), changed.own_deltas[own]
                 running, (count, allocated, peak, net) = levels[number] + np.cumsum(deltas), sums[number]
-                for total, values in ((count, deltas > 0), (allocated, np.maximum(deltas, 0)), (net, deltas)):
+                for total, values in ((count, is_new_block[own]), (allocated, deltas * is_birth[own]), (net, deltas)):
                     np.add.at(total, bins, values.astype(np.int64))
                 np.maximum.at(peak, bins, running)
                 levels[number] = int(running[-1])

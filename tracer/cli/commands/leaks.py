@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from tracer.analysis.leaks.exact import DEFAULT_MIN_GROWTH
+from tracer.analysis.leaks.find import DEFAULT_MIN_GROWTH, find_leaks
 from tracer.analysis.replay.view import View
 from tracer.cli.output import limit_option, print_report, say
 from tracer.cli.quantities import Size
@@ -37,7 +37,7 @@ def leaks(
         )
     if min_growth is None:
         min_growth = DEFAULT_MIN_GROWTH if fail_over is None else min(DEFAULT_MIN_GROWTH, fail_over)
-    report = LeaksReport(view, min_growth, limit, within)
+    report = LeaksReport(view, find_leaks(view, min_growth, within), limit)
     excess = None if fail_over is None else report.excess(fail_over)
     # The status stands even if whoever reads the report has stopped.
     with survived("print the whole report", BrokenPipeError):

@@ -24,7 +24,7 @@ memory_limit_option = click.option(
 def query(view: View, as_json: bool, memory_limit: int, sql: str) -> None:
     """Run DuckDB's SQL over the trace's tables.
 
-    They are allocations, ops, tensors, steps, samples, gauges, out_of_memory, processes, stacks, frames and
+    They are allocations, ops, tensors, steps, samples, spans, gauges, out_of_memory, processes, stacks, frames and
     recordings. With --json, each row is an object on a line of its own. An SQL of - is read from standard input.
 
     \b

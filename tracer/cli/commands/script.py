@@ -4,6 +4,7 @@ from tracer.analysis.replay.view import View
 from tracer.cli.output import print_lines, say
 from tracer.cli.reading import reads_trace
 from tracer.reports.commands.script import ScriptReport
+from tracer.reports.parts.header import warnings
 
 
 @click.command()
@@ -19,5 +20,5 @@ def script(view: View, as_json: bool, stacks: bool) -> None:
     report = ScriptReport(view, stacks)
     print_lines(report.json_lines() if as_json else report.lines())
     if as_json:
-        for warning in report.warnings():
+        for warning in warnings(view):
             say(f"warning: {warning}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tracer.model.census import Census, Shape, Storage
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json
+from tracer.reports.parts.shared import Json
 
 _SHAPES_SHOWN = 3
 

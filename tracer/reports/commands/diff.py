@@ -6,7 +6,8 @@ from tracer.analysis.compare.diff import Diff, Pair, Row, Threshold
 from tracer.analysis.compare.rates import measures_of
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Context, Json, site_json, site_text
+from tracer.reports.parts.header import Header
+from tracer.reports.parts.shared import Json, site_json, site_text
 
 _KEYS = {"allocated": "allocated_bytes", "count": "count", "growth": "growth_bytes", "peak": "peak_bytes"}
 _KEYS |= {"time": "op_ns"}
@@ -47,7 +48,7 @@ class DiffReport:
         self._asked_for_seconds = per_second
         self._unit = "second" if diff.stepless else "step"
         self._views = [side.view for side in diff.sides]
-        self._contexts = [Context(view) for view in self._views]
+        self._headers = [Header(view) for view in self._views]
         self._thresholds = thresholds
         self.exceeded = [threshold for threshold in thresholds if diff.exceeds(threshold)]
 
@@ -87,9 +88,9 @@ class DiffReport:
                 "steps": round(side.units) if per_step else None,
                 "step_ns": round(side.unit_ns) if per_step else None,
                 "peak_device": None if side.peak_device is None else device_name(side.peak_device),
-                **context.json(),
+                **header.json(),
             }
-            for name, side, context in zip("ab", diff.sides, self._contexts, strict=True)
+            for name, side, header in zip("ab", diff.sides, self._headers, strict=True)
         }
         ops = [
             {"name": op.name, "self_ns": _pair_json(op.self_ns), "calls": _pair_json(op.calls, False)}
@@ -113,8 +114,8 @@ class DiffReport:
 
     def lines(self) -> Iterator[str]:
         diff = self._diff
-        for name, side, context in zip("AB", diff.sides, self._contexts, strict=True):
-            title, *rest = context.lines()
+        for name, side, header in zip("AB", diff.sides, self._headers, strict=True):
+            title, *rest = header.lines()
             steps = f", {text.counted(round(side.units), 'step')} of {text.duration(side.unit_ns)}"
             yield from (f"# {name}: {title[2:]}{'' if diff.stepless else steps}", *rest)
         yield from (f"# {note}" for note in self._notes())

@@ -6,8 +6,9 @@ from tracer.analysis.memory.peak import Share, find_peak, shares
 from tracer.analysis.replay.view import View
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Context, Json
+from tracer.reports.parts.header import Header
 from tracer.reports.parts.keys import key_json, key_text, title
+from tracer.reports.parts.shared import Json
 
 
 def shares_json(view: View, found: Sequence[Share]) -> list[Json]:
@@ -31,7 +32,7 @@ class PeakReport:
         self._view = view
         self._limit = limit
         self._peak = find_peak(view)
-        self._context = Context(view)
+        self._header = Header(view)
 
     def _rows_json(self, keys: Sequence[str]) -> list[Json]:
         return shares_json(self._view, shares(self._view, self._peak.live, keys))
@@ -46,12 +47,12 @@ class PeakReport:
             "sort": list(self._keys),
             "rows": self._rows_json(self._keys),
             "other_devices": {device_name(device): size for device, size in peak.other_devices.items()},
-            **self._context.json(),
+            **self._header.json(),
         }
 
     def lines(self) -> Iterator[str]:
         peak = self._peak
-        yield from self._context.lines()
+        yield from self._header.lines()
         yield ""
         if peak.device is None or peak.time_ns is None:
             yield "Nothing was allocated."

@@ -14,8 +14,9 @@ from tracer.model.codes import Outcome, Provider, State
 from tracer.model.devices import device_name
 from tracer.model.tables import Table, sorted_by
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Context, Json, frame_json, site_text
+from tracer.reports.parts.header import Header
 from tracer.reports.parts.keys import signature_json, signature_text
+from tracer.reports.parts.shared import Json, frame_json, site_text
 
 _STATES = [state.name.lower() for state in State]
 _CACHED_STACKS = 8192
@@ -35,9 +36,6 @@ class ScriptReport:
         self._signature_json = functools.lru_cache(_CACHED_STACKS)(
             lambda number: signature_json(view.definitions.signatures[number])
         )
-
-    def warnings(self) -> Iterator[str]:
-        return Context(self._view).warnings()
 
     def _events(self) -> Iterator[tuple[int, int, Json]]:
         """Each with its time and its stack's number."""
@@ -135,7 +133,7 @@ class ScriptReport:
             yield line
 
     def lines(self) -> Iterator[str]:
-        yield from Context(self._view).lines()
+        yield from Header(self._view).lines()
         for time_ns, number, event in self._events():
             start = f"{event['pid']:>7}/{event['tid'] or '?':<7} {time_ns / 1e9:.6f}:"
             if event["type"] == "op":

@@ -1,36 +1,38 @@
 """`stat`: totals."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from tracer.analysis.memory.totals import MEASURES, find_totals
 from tracer.analysis.replay.view import View
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Context, Json, margin
+from tracer.reports.parts.header import Header
 from tracer.reports.parts.processes import process_table
+from tracer.reports.parts.shared import Json, margin
 
 
 class StatReport:
     def __init__(self, view: View) -> None:
         self._view = view
         self._totals = find_totals(view)
-        self._context = Context(view)
+        self._header = Header(view)
 
     def json(self) -> Json:
         totals = self._totals
         return {
             **{measure: totals.overall(measure) for measure in MEASURES},
             "allocated_bytes_interval": totals.interval,
-            "older_frees": totals.older_frees,
-            "ops": totals.ops if self._view.definitions.recording.ops else None,
-            "tensors": totals.tensors if self._view.definitions.recording.tensors else None,
-            "samples": totals.samples if self._view.definitions.recording.cpu_hertz else None,
+            "older_frees": totals.rows["older_frees"],
+            "ops": totals.rows["ops"] if self._view.definitions.recording.ops else None,
+            "tensors": totals.rows["tensors"] if self._view.definitions.recording.tensors else None,
+            "samples": totals.rows["samples"] if self._view.definitions.recording.cpu_hertz else None,
             "devices": [
-                {"device": device_name(device), **sums, "peak_bytes": totals.levels[device].peak_bytes}
+                {"device": device_name(device), **sums, "peak_bytes": totals.peak_bytes[device]}
                 for device, sums in totals.by_device.items()
             ],
-            "processes": self._context.processes_json(),
-            **self._context.json(),
+            "processes": [dataclasses.asdict(process) for process in self._view.processes.values()],
+            **self._header.json(),
         }
 
     def lines(self) -> Iterator[str]:
@@ -38,7 +40,7 @@ class StatReport:
         total = totals.overall
         seconds = (view.end_ns - view.start_ns) / 1e9
         rate = f", {total('allocations') / seconds:,.0f} a second" if seconds else ""
-        yield from self._context.lines()
+        yield from self._header.lines()
         yield ""
         if total("census_blocks"):
             yield f"{total('census_blocks'):>15,}  from before the recording ({text.size(total('census_bytes'))})"
@@ -49,18 +51,18 @@ class StatReport:
         if total("unknown"):
             missed = "fallen between windows" if view.has_gaps else "been lost"
             yield f"{total('unknown'):>15,}  unknown, as their frees may have {missed}"
-        yield f"{totals.older_frees:>15,}  frees of blocks older than the recording"
+        yield f"{totals.rows['older_frees']:>15,}  frees of blocks older than the recording"
         if view.definitions.recording.ops:
-            yield f"{totals.ops:>15,}  op calls"
+            yield f"{totals.rows['ops']:>15,}  op calls"
         if view.definitions.recording.tensors:
-            yield f"{totals.tensors:>15,}  tensor objects made"
+            yield f"{totals.rows['tensors']:>15,}  tensor objects made"
         if view.definitions.recording.cpu_hertz:
-            yield f"{totals.samples:>15,}  clock samples"
+            yield f"{totals.rows['samples']:>15,}  clock samples"
         yield ""
         rows = [
             [
                 f"{sums['allocations']:,}",
-                *map(text.size, (sums["allocated_bytes"], totals.levels[device].peak_bytes, sums["live_bytes"])),
+                *map(text.size, (sums["allocated_bytes"], totals.peak_bytes[device], sums["live_bytes"])),
                 device_name(device),
             ]
             for device, sums in totals.by_device.items()

@@ -8,7 +8,8 @@ from tracer.analysis.replay.view import View
 from tracer.analysis.time.steps import STEP, Loop, find_loops
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Context, Json, site_json, site_text
+from tracer.reports.parts.header import Header
+from tracer.reports.parts.shared import Json, site_json, site_text
 
 
 def _signed(size: float) -> str:
@@ -20,7 +21,7 @@ class StepsReport:
         self._view = view
         self._limit = limit
         self._loops = find_loops(view)
-        self._context = Context(view)
+        self._header = Header(view)
 
     def json(self) -> Json:
         loops = [
@@ -32,10 +33,10 @@ class StepsReport:
             }
             for loop in self._loops
         ]
-        return {"loops": loops, **self._context.json()}
+        return {"loops": loops, **self._header.json()}
 
     def lines(self) -> Iterator[str]:
-        yield from self._context.lines()
+        yield from self._header.lines()
         if self._view.is_estimate:
             yield from ("", "Steps need every allocation. Record without --sample-bytes and --budget.")
         elif not self._loops:

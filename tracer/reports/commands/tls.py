@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tracer.model.tls import Survey
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json
+from tracer.reports.parts.shared import Json
 
 _ADVICE = """\
 "cannot allocate memory in static TLS block" and "dlopen: cannot load any more object with static TLS"

@@ -9,7 +9,7 @@ from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
 from tracer.model.losses import lost_events
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json, frame_json, site_text
+from tracer.reports.parts.shared import Json, frame_json, site_text
 
 ORDERS = {"live": "live_bytes", "growth": "growth", "rate": "allocation_rate"}
 TITLES = ("Live", "Growth/s", "Alloc/s", "Blocks")

@@ -3,13 +3,18 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from tracer.analysis.memory.usage import Usage, find_usage
+from tracer.analysis.memory.stack_sums import Measure, StackSums
+from tracer.analysis.memory.usage import Usage, UsageByKey
+from tracer.analysis.replay.scan import scan
 from tracer.analysis.replay.view import View
+from tracer.analysis.time.ops import OpTimes
+from tracer.analysis.time.profile import profile_of
 from tracer.reports.parts import text
 from tracer.reports.parts.callers import Caller, caller_tree
-from tracer.reports.parts.header import Context, Json, margin
+from tracer.reports.parts.header import Header
 from tracer.reports.parts.keys import key_json, key_text, title
-from tracer.reports.parts.times import CpuTimes, OpTimes
+from tracer.reports.parts.shared import Json, margin
+from tracer.reports.parts.times import OpTimesPart, ProfilePart
 
 
 def _stack(row: Usage) -> int:
@@ -18,7 +23,9 @@ def _stack(row: Usage) -> int:
 
 def _odd_rank(rows: Sequence[Usage]) -> Iterator[str]:
     ranks = [row for row in rows if row.key["rank"] is not None]
-    for measure, words in (("live_bytes", "has {} live"), ("bytes", "allocated {}")) if len(ranks) > 1 else ():
+    if len(ranks) < 2:
+        return
+    for measure, words in (("live_bytes", "has {} live"), ("bytes", "allocated {}")):
         odd = max(ranks, key=lambda row: row.sums[measure])
         usual = statistics.median(row.sums[measure] for row in ranks if row is not odd)
         if odd.sums[measure] > 1.1 * usual + (1 << 20):
@@ -29,15 +36,14 @@ def _odd_rank(rows: Sequence[Usage]) -> Iterator[str]:
 class UsageReport:
     def __init__(self, view: View, keys: Sequence[str], callers: bool, limit: int) -> None:
         recording = view.definitions.recording
-        self._view = view
-        self._keys = keys
-        self._callers = callers
-        self._limit = limit
-        self._rows = find_usage(view, keys)
+        self._view, self._keys, self._callers, self._limit = view, keys, callers, limit
+        usage, ops, samples = UsageByKey(view, keys), OpTimes(view, "shape" in keys), StackSums(view, Measure.CPU)
+        scan(view, usage, ops, samples)
+        self._rows = usage.result()
         self._bytes = sum(row.sums["bytes"] for row in self._rows)
-        self._ops = OpTimes(view, "shape" in keys, limit) if recording.ops else None
-        self._cpu = CpuTimes(view, callers, limit) if recording.cpu_hertz > 0 else None
-        self._context = Context(view)
+        self._ops = OpTimesPart(ops.result(), "shape" in keys, limit) if recording.ops else None
+        self._cpu = ProfilePart(view, profile_of(view, samples), callers, limit) if recording.cpu_hertz > 0 else None
+        self._header = Header(view)
 
     def _tree(self, row: Usage) -> Caller:
         return caller_tree(self._view.sites, row.bytes_by_stack, with_site="site" not in self._keys)
@@ -52,14 +58,15 @@ class UsageReport:
             for row in self._rows
         ]
         times = {"ops": self._ops.json() if self._ops else None, "cpu": self._cpu.json() if self._cpu else None}
-        return {"sort": list(self._keys), "rows": rows, **times, **self._context.json()}
+        return {"sort": list(self._keys), "rows": rows, **times, **self._header.json()}
 
     def lines(self) -> Iterator[str]:
-        yield from self._context.lines()
+        yield from self._header.lines()
         if self._view.definitions.recording.memory:
             yield from self._allocation_lines()
         for times in (self._ops, self._cpu):
-            yield from ("", *times.lines()) if times else ()
+            if times:
+                yield from ("", *times.lines())
 
     def _allocation_lines(self) -> Iterator[str]:
         recording, count = self._view.definitions.recording, sum(row.count for row in self._rows)
@@ -85,4 +92,5 @@ class UsageReport:
             if self._callers:
                 yield from self._tree(row).lines(row.sums["bytes"])
         yield from text.more(len(self._rows) - self._limit)
-        yield from _odd_rank(self._rows) if list(self._keys) == ["rank"] else ()
+        if list(self._keys) == ["rank"]:
+            yield from _odd_rank(self._rows)

@@ -3,35 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.model.census import Hold, Holders
+from tracer.model.census import Holders
 from tracer.model.devices import device_name
 from tracer.reports.commands.census import names_text
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json
-
-ADVICE = {
-    Hold.CYCLE: "An unreachable cycle is freed only when the garbage collector runs: break it, or use weakref.",
-    Hold.NONE: "No holder was found for some: C++ code holds them, or they were in use while the process was read.",
-}
-_GRAPH_ADVICE = "A tensor with a grad_fn keeps all that its graph saved: keep .item() or .detach(), or use no_grad."
-_VIEW_ADVICE = "A view keeps its whole storage: keep a .clone() of it."
-
-
-def _pins(size: int, viewed_bytes: int) -> bool:
-    return 2 * viewed_bytes <= size
-
-
-def describe(path: str, size: int, count: int, viewed_bytes: int) -> str:
-    if _pins(size, viewed_bytes):
-        views = f"{text.counted(count, 'view')} of {text.size(viewed_bytes / max(1, count))}"
-        return f"{path}: {views} {'pins' if count == 1 else 'pin'} {text.size(size)}"
-    return f"{path}: {text.size(size)} in {text.counted(count, 'storage')}"
-
-
-def advice(path: str, kind: str, size: int, viewed_bytes: int) -> str | None:
-    if kind in ADVICE:
-        return ADVICE[Hold(kind)]
-    return _GRAPH_ADVICE if " -> grad_fn" in path else _VIEW_ADVICE if _pins(size, viewed_bytes) else None
+from tracer.reports.parts.holders import advice, describe
+from tracer.reports.parts.shared import Json
 
 
 class WhyReport:
@@ -46,7 +23,7 @@ class WhyReport:
             {
                 "path": holder.path,
                 "bytes": holder.bytes,
-                "count": len(holder.storages),
+                "count": holder.count,
                 "kind": holder.kind,
                 "viewed_bytes": holder.viewed_bytes,
                 "names": sorted(storage.name for storage in holder.storages if storage.name),
@@ -59,7 +36,7 @@ class WhyReport:
 
     def lines(self) -> Iterator[str]:
         found, shown = self._found, self._found.holders[: self._limit]
-        storages = text.counted(sum(len(holder.storages) for holder in found.holders), "storage")
+        storages = text.counted(sum(holder.count for holder in found.holders), "storage")
         yield f"# process {found.pid}: {text.size(self._bytes)} in {storages}"
         yield from (f"# partial: {warning}" for warning in found.warnings)
         yield ""
@@ -67,9 +44,9 @@ class WhyReport:
             devices = Counter(device_name(storage.device) for storage in holder.storages)
             where = "" if devices.keys() == {"cpu"} else f" on {', '.join(devices)}"
             where += f" ({names})" if (names := names_text(holder.storages)) else ""
-            held = describe(holder.path, holder.bytes, len(holder.storages), holder.viewed_bytes)
-            yield f"{text.share(holder.bytes, self._bytes):>6}  {held}{where}"
+            yield f"{text.share(holder.bytes, self._bytes):>6}  {describe(holder)}{where}"
         yield from text.more(len(found.holders) - self._limit)
         large = [holder for holder in shown if 20 * holder.bytes >= self._bytes]
-        tips = dict.fromkeys(filter(None, (advice(h.path, h.kind, h.bytes, h.viewed_bytes) for h in large)))
-        yield from ("", *tips) if tips else ()
+        tips = dict.fromkeys(filter(None, map(advice, large)))
+        if tips:
+            yield from ("", *tips)

@@ -7,17 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracer.analysis.memory.gauges import readings, resident
-from tracer.analysis.replay.timeline import SharedOnce, changes
-from tracer.analysis.replay.view import Replay, Step, View
+from tracer.analysis.replay.batch import Batch, Changes
+from tracer.analysis.replay.scan import batches
+from tracer.analysis.replay.view import View
 from tracer.analysis.time.steps import find_loops
 from tracer.model.categories import Category
 from tracer.model.codes import Outcome, State
 from tracer.model.devices import device_name
-from tracer.model.tables import Table, where
+from tracer.model.tables import Table
 from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json
+from tracer.reports.parts.shared import Json
 
 # A step begins within an op, and spans on one thread must nest, so steps have a thread of their own.
 _STEPS_TID = 0
@@ -90,7 +91,7 @@ class _Events:
                 arguments |= {"Input Dims": known.shapes(), "Input type": [each or "" for each in known.dtypes()]}
             return _members(cat="cpu_op", name=text.clean(name), args=arguments)
 
-        for rows in self._view.rows("ops", "end_ns"):
+        for rows in self._view.rows("ops"):
             columns = _columns(rows, "process", "tid", "start_ns", "end_ns", "stack", "signature", "outcome")
             for process, tid, start, end, stack, signature, outcome in columns:
                 # An end that was never seen would overlap the ops that came after it.
@@ -103,10 +104,10 @@ class _Events:
             details = {"function": text.clean(text.place(call_path(self._view, stack)[0])), "ops": self._chain(stack)}
             return f"{self._site(stack)},{_members(cat='sample', s='t', args=details)}"
 
-        for rows in self._view.rows("samples", "time_ns"):
+        for rows in self._view.rows("samples"):
             for process, tid, time_ns, stack in _columns(rows, "process", "tid", "time_ns", "stack"):
                 yield self._at("i", process, tid, time_ns, sample(stack))
-        for rows in self._view.rows("out_of_memory", "time_ns"):
+        for rows in self._view.rows("out_of_memory"):
             for process, tid, time_ns, size, device in _columns(rows, "process", "tid", "time_ns", "bytes", "device"):
                 details = {"bytes": size, "device": device_name(device)}
                 rest = _members(cat="out_of_memory", name="out of memory", s="p", args=details)
@@ -121,7 +122,7 @@ class _Events:
         identity = f'"cat":"memory","id2":{{"local":"{block:#x}"}},{self._site(stack)}'
         return self._at(phase, process, tid, max(time_ns, self._view.start_ns), f'{identity},"args":{{{rest}}}')
 
-    def _births(self, step: Step, once: SharedOnce) -> Iterator[str]:
+    def _births(self, batch: Batch) -> Iterator[str]:
         view, labels = self._view, self._view.labels
 
         @functools.cache
@@ -131,10 +132,8 @@ class _Events:
             known = {key: value for key, value in details.items() if value}
             return _members(device=device_name(device), ops=self._chain(stack), **known)
 
-        made = view.counts_as_made(step)
-        counted = where(made, once.is_first(made))["id"]
-        for rows in (step.carried, step.born):
-            weights = view.flow_weights(rows) * np.isin(rows["id"], counted)
+        for rows in (batch.carried, batch.born):
+            weights = view.flow_weights(rows) * np.isin(rows["id"], batch.made.rows["id"])
             more = zip(weights.tolist(), labels.categories(rows).tolist(), labels.names(rows).tolist(), strict=True)
             columns = _columns(rows, "process", "tid", "alloc_ns", "id", "stack", "device", "bytes")
             for (*event, stack, device, size), (weight, category, name) in zip(columns, more, strict=True):
@@ -149,22 +148,19 @@ class _Events:
         ):
             yield self._lifetime("e", process, tid, min(end, last_ns), block, stack, states[state])
 
-    def _levels(self, step: Step, levels: dict[tuple[int, int], int]) -> Iterator[str]:
-        changed = changes(step)
-        columns = (changed["process"], changed["device"], changed.time_ns, changed.deltas)
+    def _levels(self, changed: Changes, levels: dict[tuple[int, int], int]) -> Iterator[str]:
+        columns = (changed["process"], changed["device"], changed.time_ns, changed.own_deltas)
         for process, device, time_ns, delta in zip(*(column.tolist() for column in columns), strict=True):
             level = levels[process, device] = levels.get((process, device), 0) + delta
             rest = f'"name":"live on {device_name(device)}","args":{{"bytes":{level}}}'
             yield self._at("C", process, 0, max(time_ns, self._view.start_ns), rest)
 
     def memory(self) -> Iterator[str]:
-        replay, once = Replay(self._view), SharedOnce()
         levels: dict[tuple[int, int], int] = {}
-        for step in replay:
-            yield from self._births(step, once)
-            yield from self._ends(step.ended)
-            yield from self._levels(step, levels)
-        yield from self._ends(replay.live())
+        for batch in batches(self._view):
+            yield from self._births(batch)
+            yield from self._ends(batch.unended if batch.is_last else batch.ended)
+            yield from self._levels(batch.changes, levels)
 
 
 def chrome(view: View) -> Iterator[bytes]:

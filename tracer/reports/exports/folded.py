@@ -21,7 +21,7 @@ def _label(frame: Frame) -> str:
 
 def folded(view: View, measure: Measure) -> Iterator[bytes]:
     label, by_stack, by_path = functools.cache(_label), Counter[int](), Counter[tuple[str, ...]]()
-    for (stack, *_), (_, amount) in stack_sums(view, measure).items():
+    for (stack, *_), (_, amount) in stack_sums(view, measure)[0].items():
         by_stack[stack] += amount
     for stack, amount in (+by_stack).items():
         by_path[tuple(map(label, reversed(call_path(view, stack))))] += amount

@@ -7,13 +7,16 @@ import string
 from collections.abc import Iterator
 from importlib import resources
 
+from tracer.analysis.leaks.find import find_leaks
 from tracer.analysis.memory.history import SLICES, resident_history
+from tracer.analysis.memory.stack_sums import Measure, StackSums
 from tracer.analysis.replay.view import View
+from tracer.analysis.time.ops import OpTimes
 from tracer.analysis.time.steps import find_loops
 from tracer.reports.exports import page
 from tracer.reports.exports.page.charts import Charts
-from tracer.reports.exports.page.findings import Findings
-from tracer.reports.parts.header import Json
+from tracer.reports.exports.page.findings import findings_json, growing, ops_json
+from tracer.reports.parts.shared import Json
 
 _SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "timeline.js", "flame.js", "tables.js", "main.js")
 _STYLES = ("vendor/uPlot.min.css", "page.css")
@@ -34,8 +37,9 @@ def _steps(view: View) -> Json | None:
 
 
 def _data(view: View) -> Json:
-    findings = Findings(view)
-    charts = Charts(view, findings.growing)
+    leaks = find_leaks(view) if view.definitions.recording.memory else None
+    allocated, op_times = StackSums(view, Measure.ALLOCATED), OpTimes(view)
+    charts = Charts(view, growing(leaks), allocated, op_times)
     return {
         "slices": SLICES,
         # From the start of the trace, as --since and --until count.
@@ -46,7 +50,8 @@ def _data(view: View) -> Json:
         "steps": _steps(view),
         "devices_left_out": charts.devices_left_out,
         **charts.json(),
-        **findings.json(),
+        **findings_json(view, leaks),
+        "ops": ops_json(view, allocated, op_times),
     }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracer.analysis.memory.stack_sums import Measure, weighed
+from tracer.analysis.replay.scan import batches
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.reports.exports.paths import call_path, location
@@ -49,7 +50,8 @@ def perf_script(view: View, measure: Measure) -> Iterator[bytes]:
         word = re.sub(r"[^\w.+-]", "_", name[:15]).ljust(2, "_")
         return f"{word} {process.pid}/{tid or process.pid} [000]"
 
-    for rows, times, _, amounts in weighed(view, measure):
+    for batch in batches(view, measure.tables):
+        rows, times, _, amounts = weighed(view, batch, measure)
         order = np.argsort(times, kind="stable")
         columns = (rows["process"], rows["tid"], times, amounts, rows["stack"])
         for process, tid, time_ns, amount, stack in zip(*(each[order].tolist() for each in columns), strict=True):

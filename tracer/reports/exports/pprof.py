@@ -84,12 +84,12 @@ def pprof(view: View, measure: Measure) -> Iterator[bytes]:
     if measure.is_time:
         types = _TIMES[measure]
         profile, shown = _Profile(types, types[1], sample_period_ns(view) if measure is Measure.CPU else 1), types[1][0]
-        for (stack, process), values in stack_sums(view, measure).items():
+        for (stack, process), values in stack_sums(view, measure)[0].items():
             profile.add(call_path(view, stack), values, pid=str(processes[process].pid))
     else:
         profile = _Profile(_HEAP, _SPACE, max(1, recording.sample_bytes))
         shown = "inuse_space" if measure is Measure.LIVE else "alloc_space"
-        allocated, live = stack_sums(view, Measure.ALLOCATED), stack_sums(view, Measure.LIVE)
+        allocated, live = stack_sums(view, Measure.ALLOCATED, Measure.LIVE)
         for key in sorted(allocated.keys() | live.keys()):
             (stack, process, device), both = key, (*allocated.get(key, (0, 0)), *live.get(key, (0, 0)))
             profile.add(call_path(view, stack), both, pid=str(processes[process].pid), device=device_name(device))

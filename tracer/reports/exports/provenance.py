@@ -1,15 +1,17 @@
 """What an export says of its trace, as it is read away from the terminal that showed the warnings."""
 
 import math
+from collections import deque
 
 from tracer.analysis.replay.view import View
-from tracer.reports.parts.header import Context
+from tracer.reports.parts.header import warnings
 
 
 def caveats(view: View) -> list[str]:
-    """Ask after the analysis, which may come upon damage."""
+    """Lists what is missing or estimated. Checksums are verified first, as an export may have read only a part."""
+    deque(view.chunks(()), maxlen=0)
     estimate = ["figures are estimates, as only some allocations were recorded"] if view.is_estimate else []
-    return [*Context(view).warnings(), *estimate]
+    return [*warnings(view), *estimate]
 
 
 def epoch_offset_ns(view: View) -> int:

@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tracer.analysis.replay.timeline import changes
-from tracer.analysis.replay.view import Replay, Step, View
+from tracer.analysis.replay.batch import Batch, Changes
+from tracer.analysis.replay.scan import batches
+from tracer.analysis.replay.view import View
 from tracer.model.categories import Category
 from tracer.model.codes import State
 from tracer.model.definitions import Frame
@@ -47,11 +48,11 @@ class _Snapshot:
         self._extents: dict[_Heap, list[tuple[int, int]]] = defaultdict(list)
         self._frame, self._frames = functools.cache(self._pickle_frame), functools.cache(self._pickle_stack)
         self._origin = functools.cache(self._pickle_origin)
-        replay, left = Replay(view), []
-        for step in replay:
-            left.append(where(step.ended, step.ended["state"] == State.LIVE))
-            self._add_entries(step)
-        self._live = sorted_by(join([replay.live(), *left], ALLOCATION), "address")
+        left = []
+        for batch in batches(view):
+            left.append(where(batch.ended, batch.ended["state"] == State.LIVE))
+            self._add_entries(batch)
+        self._live = sorted_by(join([batch.unended, *left], ALLOCATION), "address")
         heaps = {*self._extents, *zip(self._live["process"].tolist(), self._live["device"].tolist(), strict=True)}
         self.numbers = _numbered(sorted(heaps))
 
@@ -71,11 +72,11 @@ class _Snapshot:
             pairs += self._shared.pairs(category=self._shared.word(Category(category).name.lower()))
         return pairs
 
-    def _add_entries(self, step: Step) -> None:
+    def _add_entries(self, batch: Batch) -> None:
         """As in PyTorch's own, a block from before the history has no `alloc`."""
         view, shared = self._view, self._shared
-        freed = where(step.ended, step.ended["state"] != State.LIVE)
-        changed = changes(Step(view.made_in_range(step.carried), step.born, freed))
+        freed = where(batch.ended, batch.ended["state"] != State.LIVE)
+        changed = Changes(join([view.made_in_range(batch.carried), batch.born], ALLOCATION), freed)
         alloc, *frees = (
             pickling.OPEN_MAPPING + shared.pairs(action=shared.word(action), stream=integer(0))
             for action in ("alloc", "free_requested", "free_completed")

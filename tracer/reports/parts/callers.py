@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tracer.analysis.attribution.sites import Sites
 from tracer.model.definitions import Frame
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json, frame_json
+from tracer.reports.parts.shared import Json, frame_json
 
 _SMALLEST_BRANCH = 0.01
 _DEEPEST_BRANCH = 300

@@ -1,89 +1,46 @@
 """What every report says about its trace: what it covers, and what is missing from it."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
-from tracer.analysis.attribution.sites import Sites
-from tracer.analysis.overview import PostMortem, find_post_mortems
-from tracer.analysis.replay.estimates import Interval
+from tracer.analysis.leaks.post_mortem import Overview, PostMortem, find_overview
 from tracer.analysis.replay.view import View
-from tracer.model.definitions import NATIVE_ORIGINS, Frame
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES, describe_losses, lost_events
-from tracer.model.schema import LAYOUTS
-from tracer.model.tables import Table, empty, join
 from tracer.reports.parts import text
 from tracer.reports.parts.processes import ending_text, who_text
+from tracer.reports.parts.shared import Json, site_json, site_text
 
-Json = dict[str, Any]
-_MAX_FAILURES = 100
 _FAILURES_SHOWN = 3
 _SITES_SHOWN, _MAX_SITES = 3, 100
 
 
-def frame_json(frame: Frame | None) -> Json:
-    if frame is None:
-        return {"name": None, "file": None, "line": None}
-    place = {"name": frame.name, "file": frame.file, "line": frame.line}
-    if frame.origin in NATIVE_ORIGINS:
-        return place | {
-            "language": "native",
-            "library": frame.library,
-            "address": frame.address,
-            "inlined": frame.is_inlined,
-        }
-    return place | {"language": "python"}
+def warnings(view: View) -> Iterator[str]:
+    """Tells what is missing from a trace. Ask after the analysis, which may come upon damage."""
+    recording = view.definitions.recording
+    if view.trace.damage:
+        yield f"the trace is incomplete, as {view.trace.damage}; the sections before that are used"
+    elif recording.stopped_by is None:
+        yield "the recording is still running, or its recorder was killed; this is what it has written"
+    if view.trace.has_unknown_codes:
+        yield "a newer tensorsnoop wrote rows of kinds that this one passes over; upgrade to see them"
+    yield from describe_losses(recording.losses)
+    if lost_events(recording.losses):
+        yield "record with a larger --buffer-size to lose fewer events"
+    yield from recording.warnings
 
 
-def site_json(view: View, stack: int) -> Json:
-    frame, caller, ops = view.sites.frame(stack), view.sites.caller(stack), view.definitions.stacks[stack].ops
-    return frame_json(frame) | {
-        "source": frame.source if frame else None,
-        "ops": None if ops is None else list(ops),
-        "node": view.definitions.stacks[stack].node,
-        "caller": frame_json(caller) if caller else None,
-    }
+class Header:
+    """Make the header after the analysis, which may come upon damage."""
 
-
-def site_text(sites: Sites, stack: int) -> str:
-    caller = sites.caller(stack)
-    return text.place(sites.frame(stack)) + (f" <- {text.place(caller)}" if caller else "")
-
-
-def margin(estimate: int, interval: Interval | None) -> str:
-    """To follow a size. It is the wider side of the interval."""
-    if not interval or not estimate:
-        return ""
-    return f" ±{(interval[1] - estimate) / estimate:.0%}" if interval[1] < 10 * estimate else " ±?"
-
-
-class Context:
-    """Make it after the analysis, which may come upon damage."""
-
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._recording = view.definitions.recording
-        self._failures: list[Json] = []
-        self._failure_count = 0
-        latest = empty(LAYOUTS["out_of_memory"])
-        for failures in view.rows("out_of_memory", "time_ns"):
-            self._note_failures(failures)
-            latest = join([latest, failures], LAYOUTS["out_of_memory"])[-_MAX_FAILURES:]
-        self._post_mortems = find_post_mortems(view, latest)
-
-    def _note_failures(self, failures: Table) -> None:
-        self._failure_count += len(failures)
-        for row in failures[: _MAX_FAILURES - len(self._failures)]:
-            self._failures.append(
-                {
-                    "time_ns": int(row["time_ns"]),
-                    "pid": self._view.definitions.processes[int(row["process"])].pid,
-                    "device": device_name(int(row["device"])),
-                    "bytes": int(row["bytes"]),
-                    **site_json(self._view, int(row["stack"])),
-                }
-            )
+    def __init__(self, view: View, overview: Overview | None = None) -> None:
+        self._view, self._recording = view, view.definitions.recording
+        overview = overview or find_overview(view)
+        self._failure_count, self._post_mortems = overview.failure_count, overview.post_mortems
+        self._failures: list[Json] = [
+            {"time_ns": time_ns, "pid": view.processes[process].pid, "device": device_name(device), "bytes": size}
+            | site_json(view, stack)
+            for time_ns, size, stack, process, _, device in overview.failures.tolist()
+        ]
 
     def _gaps(self) -> list[Json]:
         return [
@@ -92,18 +49,6 @@ class Context:
             for process in self._view.processes.values()
             if process.gap_start_ns is not None
         ]
-
-    def warnings(self) -> Iterator[str]:
-        if self._view.trace.damage:
-            yield f"the trace is incomplete, as {self._view.trace.damage}; the sections before that are used"
-        elif self._recording.stopped_by is None:
-            yield "the recording is still running, or its recorder was killed; this is what it has written"
-        if self._view.trace.has_unknown_codes:
-            yield "a newer tensorsnoop wrote rows of kinds that this one passes over; upgrade to see them"
-        yield from describe_losses(self._recording.losses)
-        if lost_events(self._recording.losses):
-            yield "record with a larger --buffer-size to lose fewer events"
-        yield from self._recording.warnings
 
     def json(self) -> Json:
         view = self._view
@@ -120,7 +65,7 @@ class Context:
             "sample_bytes": self._recording.sample_bytes or None,
             "budget": self._budget_json(),
             "complete": self._recording.stopped_by is not None and not view.trace.damage,
-            "warnings": list(self.warnings()),
+            "warnings": list(warnings(self._view)),
         }
 
     def _budget_json(self) -> Json | None:
@@ -174,9 +119,6 @@ class Context:
             else:
                 yield f"# {cost}; the probes never had to detach"
 
-    def processes_json(self) -> list[Json]:
-        return [dataclasses.asdict(process) for process in self._view.processes.values()]
-
     def lines(self) -> Iterator[str]:
         view, selection = self._view, self._view.selection
         pids = {process.pid for process in view.processes.values()}
@@ -201,5 +143,5 @@ class Context:
             longest = max(max(gap["end_ns"], gap["ops_end_ns"] or 0) - gap["start_ns"] for gap in gaps)
             late = text.counted(len(gaps), "process", "processes")
             yield f"# gap: {late} had torch for up to {text.duration(longest)} before all probes were live"
-        for warning in self.warnings():
+        for warning in warnings(self._view):
             yield f"# warning: {warning}"

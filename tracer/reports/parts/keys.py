@@ -5,7 +5,7 @@ from typing import Any
 
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Signature
-from tracer.reports.parts.header import Json, site_json, site_text
+from tracer.reports.parts.shared import Json, site_json, site_text
 
 _INPUTS_SHOWN = 6
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tracer.analysis.leaks.objects import Fate, Objects, Survivors
 from tracer.analysis.replay.view import View
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json, frame_json, site_json, site_text
+from tracer.reports.parts.shared import Json, frame_json, site_json, site_text
 
 _FRAMES_SHOWN = 3
 _HEADINGS = {

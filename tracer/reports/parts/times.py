@@ -1,22 +1,22 @@
 """The parts of `report` about time: ops as probed, and clock samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tracer.analysis.memory.usage import find_op_times
 from tracer.analysis.replay.view import View
-from tracer.analysis.time.profile import Hotspot, find_profile
+from tracer.analysis.time.ops import OpTime
+from tracer.analysis.time.profile import Hotspot, Profile
 from tracer.model.definitions import Frame
 from tracer.reports.parts import text
 from tracer.reports.parts.callers import caller_tree
-from tracer.reports.parts.header import Json, frame_json
 from tracer.reports.parts.keys import signature_json, signature_text
+from tracer.reports.parts.shared import Json, frame_json
 
 
-class OpTimes:
-    def __init__(self, view: View, by_shape: bool, limit: int) -> None:
+class OpTimesPart:
+    def __init__(self, ops: Sequence[OpTime], by_shape: bool, limit: int) -> None:
         self._limit = limit
         self._by_shape = by_shape
-        self._ops = find_op_times(view, by_shape)
+        self._ops = ops
 
     def json(self) -> list[Json]:
         return [
@@ -39,13 +39,13 @@ class OpTimes:
         yield from text.more(len(self._ops) - self._limit)
 
 
-class CpuTimes:
-    def __init__(self, view: View, callers: bool, limit: int) -> None:
+class ProfilePart:
+    def __init__(self, view: View, profile: Profile, callers: bool, limit: int) -> None:
         self._sites = view.sites
         self._callers = callers
         self._limit = limit
         self._hertz = view.definitions.recording.cpu_hertz
-        self._profile = find_profile(view)
+        self._profile = profile
 
     def _time(self, samples: int) -> int:
         return samples * 10**9 // self._hertz

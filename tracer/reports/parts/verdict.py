@@ -3,10 +3,11 @@
 import textwrap
 from collections.abc import Iterator
 
+from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.verdict import Verdict
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json
+from tracer.reports.parts.shared import Json
 
 _PARTS = {
     "tensors": ("tensors", "The lines are below."),
@@ -55,19 +56,19 @@ def verdict_json(verdict: Verdict | None) -> Json:
     return {"growth": verdict.growth | {"total": verdict.total}, "devices": devices, "driver_bytes": driver}
 
 
-def verdict_lines(verdict: Verdict | None, min_growth: int, has_sites: bool) -> Iterator[str]:
-    if verdict is None:
+def verdict_lines(found: Leaks) -> Iterator[str]:
+    if (verdict := found.verdict) is None:
         yield "The recording is too short to tell whether the process's memory grew."
         return
     span, total = text.duration(verdict.end_ns - verdict.start_ns), verdict.total
-    if total < min_growth:
+    if total < found.min_growth:
         yield f"Host memory is not growing: {_signed(total)} in {span}."
     else:
         yield f"Host memory grew by {text.size(total)} in {span}:"
         for part, size in sorted(verdict.growth.items(), key=lambda item: -item[1]):
             title, advice = _PARTS[part]
             if 100 * abs(size) >= total or part == "tensors":
-                advice = _NO_LINE if part == "tensors" and not has_sites else advice
+                advice = _NO_LINE if part == "tensors" and not found.sites else advice
                 start = f"  {_signed(size):>11}  {title:<27}"
                 shown = advice if 5 * size >= total else ""
                 yield from textwrap.wrap(start + shown, _WIDTH, subsequent_indent=" " * len(start))

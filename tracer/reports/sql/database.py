@@ -158,7 +158,7 @@ class Database:
             into = f"INSERT INTO raw.{name}" if number else f"CREATE OR REPLACE TABLE raw.{name} AS"
             connection.execute(f"{into} FROM batch")
             connection.unregister("batch")
-            for column in batch.keys() & {"device", "name", "module"}:
+            for column in batch.keys() & {"device", "name", "module", "kind"}:
                 used = lookups.used_devices if column == "device" else lookups.used_names
                 used.update(np.flatnonzero(np.bincount(batch[column])).tolist())
 

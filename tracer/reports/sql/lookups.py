@@ -11,7 +11,7 @@ from tracer.model.devices import device_name
 from tracer.model.losses import lost_events
 from tracer.reports.exports.paths import location
 from tracer.reports.exports.provenance import caveats, epoch_offset_ns
-from tracer.reports.parts.header import Json, frame_json
+from tracer.reports.parts.shared import Json, frame_json
 
 
 class Lookups:

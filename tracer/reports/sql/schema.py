@@ -114,4 +114,11 @@ TABLES = {
         by_process=False,
     ),
     "recordings": Definition("FROM raw.recordings", "start_ns", ("recordings",), by_process=False),
+    "spans": _events(
+        "spans",
+        f"n.text AS kind, r.start_ns, r.end_ns, {_SITE}, {_TID}",
+        "start_ns",
+        *("stacks", "names"),
+        joins="LEFT JOIN raw.names n ON n.number = r.kind",
+    ),
 }

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracer.analysis.memory.history import Groups, MemoryHistory, time_history
+from tracer.analysis.leaks.leak import Leak
+from tracer.analysis.memory.history import MemoryHistory, TimeHistory
 from tracer.analysis.memory.stack_sums import Measure
 from tracer.analysis.replay.grouping import Key
+from tracer.analysis.replay.scan import Analysis, scan
 from tracer.analysis.replay.view import View
 from tracer.model.categories import Category
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
@@ -19,7 +21,7 @@ from tracer.model.tables import Integers
 from tracer.reports.exports.page.wording import shown
 from tracer.reports.exports.paths import call_path, location
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Json
+from tracer.reports.parts.shared import Json
 
 _BUDGET = 5_000_000  # Of JSON.
 _MOST_STACKS = 4096
@@ -34,7 +36,7 @@ _DEEPER = Frame("[more frames]", None, None, Origin.UNKNOWN)
 
 
 @dataclass
-class _Source:
+class _Chart:
     """A device's memory, or a kind of time. A key's stack is negative where it stands for a whole site."""
 
     name: str
@@ -58,23 +60,27 @@ def _runs(values: Integers) -> list[int]:
 
 
 class Charts:
-    def __init__(self, view: View, leaks: Sequence[Json]) -> None:
-        self._view, recording = view, view.definitions.recording
+    def __init__(self, view: View, leaks: Sequence[Leak], *others: Analysis) -> None:
+        """`others` are fed by the same pass over the trace."""
+        self._view = view
         first: dict[tuple[object, ...], int] = {}
         stacks = range(len(view.definitions.stacks))
         alike = np.array([first.setdefault(self._likeness(n), n) for n in stacks], np.int64)
-        self._sources: list[_Source] = []
-        devices = MemoryHistory(view, alike, self._by_site).devices if recording.memory else {}
+        self._charts: list[_Chart] = []
+        memory = MemoryHistory(view, alike, self._by_site)
+        times = [TimeHistory(view, measure, alike, self._by_site) for measure in (Measure.CPU, Measure.OPS)]
+        scan(view, memory, *times, *others)
+        devices = memory.devices
         ranked = sorted(devices, key=lambda device: -int(devices[device].highest.max()))
         self.devices_left_out = max(0, len(ranked) - _MOST_DEVICES)
         for device in ranked[:_MOST_DEVICES]:
             history, name = devices[device], device_name(device)
             grids = {"live": history.live.of(history.groups), "allocated": history.allocated.of(history.groups)}
-            self._sources.append(_Source(name, history.groups.keys, grids, self._leaking(leaks, name)))
-        for measure, recorded in ((Measure.CPU, recording.cpu_hertz), (Measure.OPS, recording.ops)):
-            groups = Groups(self._by_site)
-            if recorded and len(grid := time_history(view, measure, alike, groups)):
-                self._sources.append(_Source(measure, groups.keys, {"time": grid}))
+            leaking = frozenset(self._site(leak.stack) for leak in leaks if leak.device == device)
+            self._charts.append(_Chart(name, history.groups.keys, grids, leaking))
+        for each in times:
+            if each.groups.keys:
+                self._charts.append(_Chart(each.measure, each.groups.keys, {"time": each.grid.of(each.groups)}))
 
     def _likeness(self, number: int) -> tuple[object, ...]:
         """Equal for stacks that differ only in native frames that are not shown."""
@@ -84,11 +90,6 @@ class Charts:
         if self._view.sites.plumbing or not python:
             return (number,)
         return self._site(number), stack.ops, stack.node, stack.cut, *python
-
-    def _leaking(self, leaks: Sequence[Json], device: str) -> frozenset[int]:
-        places = {(leak["file"], leak["line"], leak["name"]) for leak in leaks if leak["device"] == device}
-        sites = [(frame.file, frame.line, frame.name) if frame else (None,) * 3 for frame in self._view.sites.all]
-        return frozenset(number for number, place in enumerate(sites) if place in places)
 
     def _site(self, stack: int) -> int:
         return int(self._view.sites.of_stack[stack]) if stack >= 0 else -stack - 2
@@ -107,17 +108,17 @@ class Charts:
         half = _MOST_DEPTH // 2
         return path if len(path) <= _MOST_DEPTH else [*path[:half], _DEEPER, *path[-half:]]
 
-    def _source_json(self, source: _Source, most: int, frames: dict[Frame, int]) -> Json:
+    def _chart_json(self, chart: _Chart, most: int, frames: dict[Frame, int]) -> Json:
         """The `most` important stacks stay. The others are merged, by site where that is named or leaks."""
         weights: Counter[int] = Counter()
-        main = next(iter(source.grids.values()))
-        for (stack, _), weight in zip(source.keys, main.max(axis=1) + main.mean(axis=1), strict=True):
+        main = next(iter(chart.grids.values()))
+        for (stack, _), weight in zip(chart.keys, main.max(axis=1) + main.mean(axis=1), strict=True):
             weights[self._site(stack)] += weight
         named = [site for site, weight in weights.most_common(_NAMED_SITES) if weight]
-        kept, merged = set(np.argsort(-source.importance)[:most].tolist()), dict[Key, list[int]]()
-        for number, key in enumerate(source.keys):
+        kept, merged = set(np.argsort(-chart.importance)[:most].tolist()), dict[Key, list[int]]()
+        for number, key in enumerate(chart.keys):
             if number not in kept:
-                is_known = self._site(key[0]) in {*named, *source.leaking}
+                is_known = self._site(key[0]) in {*named, *chart.leaking}
                 key = self._by_site(key) if is_known else (-_OTHER_SITES - 2, key[1])
             merged.setdefault(key, []).append(number)
         rows = [
@@ -125,25 +126,25 @@ class Charts:
                 "path": [frames.setdefault(frame, len(frames)) for frame in self._path(stack)],
                 "site": named.index(site) if (site := self._site(stack)) in named else None,
                 "category": Category(category).label,
-                "leaks": site in source.leaking,
-                **{name: _runs(grid[numbers].sum(axis=0)) for name, grid in source.grids.items()},
+                "leaks": site in chart.leaking,
+                **{name: _runs(grid[numbers].sum(axis=0)) for name, grid in chart.grids.items()},
             }
             for (stack, category), numbers in merged.items()
         ]
         sites = [shown(text.place(self._view.sites.all[site])) for site in named]
-        return {"name": source.name, "sites": sites, "rows": rows}
+        return {"name": chart.name, "sites": sites, "rows": rows}
 
     def _json(self, most: int) -> Json:
         frames: dict[Frame, int] = {}
-        sources = [self._source_json(source, most, frames) for source in self._sources]
+        charts = [self._chart_json(chart, most, frames) for chart in self._charts]
         return {
-            "devices": [each for each, source in zip(sources, self._sources, strict=True) if "live" in source.grids],
-            "times": [each for each, source in zip(sources, self._sources, strict=True) if "time" in source.grids],
+            "devices": [each for each, chart in zip(charts, self._charts, strict=True) if "live" in chart.grids],
+            "times": [each for each, chart in zip(charts, self._charts, strict=True) if "time" in chart.grids],
             "frames": [list(map(shown, (f.name or "[unknown]", location(f), f.source, f.origin))) for f in frames],
         }
 
     def json(self) -> Json:
-        most = _MOST_STACKS // max(1, len(self._sources) // 2)
+        most = _MOST_STACKS // max(1, len(self._charts) // 2)
         while len(json.dumps(data := self._json(most), separators=(",", ":"))) > _BUDGET and most:
             most //= 2
         return data

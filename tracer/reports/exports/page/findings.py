@@ -1,18 +1,23 @@
-"""The page's words and tables. The verdict and the leaks are those of `leaks`, so that the two agree."""
+"""The page's words and tables, from the same results as `leaks` and `report`."""
 
 import itertools
 from collections import Counter
 
-from tracer.analysis.leaks.exact import DEFAULT_MIN_GROWTH, Kind
+from tracer.analysis.leaks.find import Leaks
+from tracer.analysis.leaks.leak import Leak, LeakKind
 from tracer.analysis.leaks.objects import Fate
-from tracer.analysis.memory.stack_sums import Measure, stack_sums
-from tracer.analysis.memory.usage import find_op_times
+from tracer.analysis.memory.stack_sums import StackSums
 from tracer.analysis.replay.view import View
+from tracer.analysis.time.ops import OpTimes
+from tracer.model.definitions import Frame
+from tracer.model.devices import device_name
 from tracer.reports.commands.leaks import LeaksReport
-from tracer.reports.commands.why import advice, describe
 from tracer.reports.exports.page.wording import shown
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Context, Json
+from tracer.reports.parts.header import Header
+from tracer.reports.parts.holders import advice, describe
+from tracer.reports.parts.shared import Json
+from tracer.reports.parts.verdict import verdict_lines
 
 _MOST_LEAKS = 25
 _MOST_OPS = 200
@@ -20,61 +25,53 @@ _MOST_LINES = 400
 _MOST_DETAILS = 3
 
 
-def _place(frame: Json) -> str:
-    name = frame["name"] or "[no frames]"
-    return f"{text.short_path(frame['file'])}:{frame['line']} in {name}" if frame["file"] else name
+def _place(frame: Frame | None) -> str | None:
+    name = (frame and frame.name) or "[no frames]"
+    return shown(f"{text.short_path(frame.file)}:{frame.line} in {name}" if frame and frame.file else name)
 
 
-def _holder(holder: Json) -> Json:
-    tip = advice(holder["path"], holder["kind"], holder["bytes"], holder["viewed_bytes"])
-    what = describe(holder["path"], holder["bytes"], holder["count"], holder["viewed_bytes"])
-    return {"text": shown(what), "advice": shown(tip)}
-
-
-def _leak(site: Json) -> Json:
+def _leak_json(view: View, leak: Leak) -> Json:
+    frame = view.sites.frame(leak.stack)
+    holders = [{"text": shown(describe(each)), "advice": shown(advice(each))} for each in leak.holders()]
     return {
-        **{key: site[key] for key in ("kind", "device", "live_bytes", "live_blocks", "bytes_per_second")},
-        "place": shown(_place(site)),
-        "source": shown(site["source"]),
-        "ops": shown(" > ".join(filter(None, [site["node"], *(site["ops"] or ())]))),
-        "callers": [shown(_place(caller)) for caller in site["callers"][:_MOST_DETAILS]],
-        "holders": None if site["holders"] is None else list(map(_holder, site["holders"][:_MOST_DETAILS])),
+        **{"kind": leak.kind, "device": device_name(leak.device), "live_bytes": leak.live_bytes},
+        **{"live_blocks": leak.live_blocks, "bytes_per_second": round(leak.bytes_per_second)},
+        "place": _place(frame),
+        "source": shown(frame.source if frame else None),
+        "ops": shown(text.chain(view.definitions.stacks[leak.stack])),
+        "callers": list(map(_place, view.sites.callers(leak.stack)[:_MOST_DETAILS])),
+        "holders": holders[:_MOST_DETAILS] if view.definitions.recording.holders else None,
     }
 
 
-class Findings:
-    def __init__(self, view: View) -> None:
-        self._view = view
-        report = LeaksReport(view, DEFAULT_MIN_GROWTH, _MOST_LEAKS) if view.definitions.recording.memory else None
-        self._report = report.json() if report else {"sites": [], "objects": None}
-        self._lines = list(itertools.islice(report.lines(), _MOST_LINES)) if report else []
-        self.growing = [site for site in self._report["sites"][:_MOST_LEAKS] if site["kind"] != Kind.LEVELLED_OFF]
+def growing(found: Leaks | None) -> list[Leak]:
+    return [leak for leak in found.sites[:_MOST_LEAKS] if leak.kind is not LeakKind.LEVELLED_OFF] if found else []
 
-    def _verdict(self) -> list[str]:
-        """The first paragraph of `leaks` that is not a comment."""
-        lines = itertools.dropwhile(lambda line: not line or line.startswith("#"), self._lines)
-        return list(itertools.takewhile(bool, lines)) or ["This recording has clock samples, and no allocations."]
 
-    def _ops(self) -> Json:
-        """Bytes are those allocated within an op, and in the ops that it calls."""
-        view, allocated = self._view, Counter[str]()
-        for (stack, *_), (_, size) in stack_sums(view, Measure.ALLOCATED).items():
-            allocated.update(dict.fromkeys(view.definitions.stacks[stack].ops or (), size))
-        times = {name: sums for name, _, sums in find_op_times(view)} if view.definitions.recording.ops else {}
-        names = list(dict.fromkeys([*times, *(name for name, _ in allocated.most_common())]))
-        rows = [{"name": shown(name), "bytes": allocated[name], **times.get(name, {})} for name in names[:_MOST_OPS]]
-        return {"rows": rows, "count": len(names), "timed": bool(times)}
+def ops_json(view: View, allocated: StackSums, op_times: OpTimes) -> Json:
+    """An op's bytes are those allocated within it, and in the ops that it calls."""
+    sizes, times = Counter[str](), {op.name: op.sums for op in op_times.result()}
+    for (stack, *_), (_, size) in sorted(allocated.result().items()):
+        sizes.update(dict.fromkeys(view.definitions.stacks[stack].ops or (), size))
+    names = list(dict.fromkeys([*times, *(name for name, _ in sizes.most_common())]))
+    rows = [{"name": shown(name), "bytes": sizes[name], **times.get(name, {})} for name in names[:_MOST_OPS]]
+    return {"rows": rows, "count": len(names), "timed": bool(times)}
 
-    def json(self) -> Json:
-        ops, objects = self._ops(), self._report["objects"] or []
-        objects = [each for each in objects if each["kind"] == Fate.ACCUMULATING and not each["by_torch"]]
-        notes = [line.removeprefix("# ") for line in itertools.islice(Context(self._view).lines(), _MOST_LEAKS)]
-        return {
-            "notes": list(map(shown, notes)),
-            "verdict": list(map(shown, self._verdict())),
-            "text": list(map(shown, self._lines)),
-            "leaks": list(map(_leak, self._report["sites"][:_MOST_LEAKS])),
-            "leak_count": len(self._report["sites"]),
-            "objects": [{"place": shown(_place(each)), "count": each["count"]} for each in objects[:_MOST_LEAKS]],
-            "ops": ops,
-        }
+
+def findings_json(view: View, found: Leaks | None) -> Json:
+    """`found` is None for a recording that has no allocations."""
+    header = itertools.islice(Header(view, found.overview if found else None).lines(), _MOST_LEAKS)
+    verdict = verdict_lines(found) if found else ["This recording has clock samples, and no allocations."]
+    report = itertools.islice(LeaksReport(view, found, _MOST_LEAKS).lines(), _MOST_LINES) if found else ()
+    leaks, survivors = found.sites if found else [], found.objects.survivors if found and found.objects else []
+    piles = [each for each in survivors if each.fate is Fate.ACCUMULATING and not each.by_torch]
+    return {
+        "notes": [shown(line.removeprefix("# ")) for line in header],
+        "verdict": list(map(shown, verdict)),
+        "text": list(map(shown, report)),
+        "leaks": [_leak_json(view, leak) for leak in leaks[:_MOST_LEAKS]],
+        "leak_count": len(leaks),
+        "objects": [
+            {"place": _place(view.sites.frame(each.stack)), "count": each.count} for each in piles[:_MOST_LEAKS]
+        ],
+    }

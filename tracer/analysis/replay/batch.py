@@ -1,0 +1,189 @@
+"""What the replay hands to each analysis: one chunk, with filters, weights, sharing and nesting applied."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.analysis.replay.nesting import Nesting, is_block, is_covered_again
+from tracer.analysis.replay.sharing import SharedOnce, distinct_blocks
+from tracer.analysis.replay.view import View
+from tracer.model.codes import State
+from tracer.model.lifetimes import LiveRows, reopen
+from tracer.model.schema import ALLOCATION, ENDING, OPEN
+from tracer.model.tables import (
+    Chunk,
+    Integers,
+    Mask,
+    Table,
+    empty,
+    estimated_bytes,
+    join,
+    sorted_by,
+    weighted_bytes,
+    where,
+)
+
+# Counts are summed in these parts of one, as a sampled block stands for a fraction more than itself.
+PARTS = 1024
+
+
+class Amounts(NamedTuple):
+    """Rows of blocks, with the number of blocks that each stands for."""
+
+    rows: Table
+    weights: NDArray[np.floating]
+
+    @classmethod
+    def live(cls, rows: Table) -> "Amounts":
+        """Weighs blocks that are live at one moment."""
+        return cls(rows, rows["weight"])
+
+    def where(self, mask: Mask) -> "Amounts":
+        return self if mask.all() else Amounts(where(self.rows, mask), self.weights[mask])
+
+    @property
+    def bytes(self) -> Integers:
+        return weighted_bytes(self.rows["bytes"], self.weights)
+
+    @property
+    def counts(self) -> NDArray[np.floating]:
+        return self.weights * is_block(self.rows)
+
+    @property
+    def parts(self) -> NDArray[np.floating]:
+        return np.rint(self.counts * PARTS)
+
+
+class Changes:
+    """Births and ends in the order in which they happened. Indexing gives a column of their rows."""
+
+    def __init__(self, born: Table, ended: Table, shared: SharedOnce | None = None) -> None:
+        # Ends come first: a block whose free was lost ends at the very moment when its address is used again.
+        times = np.concatenate([ended["end_ns"], born["alloc_ns"]])
+        self._rows, self._order = join([ended, born], ALLOCATION), np.argsort(times, kind="stable")
+        self.time_ns = times[self._order]
+        self.sign = np.where(self._order < len(ended), -1, 1)
+        # The change in live bytes, as each process sees it and with shared memory counted once.
+        self.own_deltas = self.deltas = estimated_bytes(self._rows)[self._order] * self.sign
+        if shared and self._rows["share"].any():
+            self.deltas = self.deltas.copy()
+            self.deltas[shared.repeats(self["share"], self["bytes"], self.sign)] = 0
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, column: str) -> Integers:
+        return self._rows[column].astype(np.int64)[self._order]
+
+    @property
+    def counts(self) -> Integers:
+        """Gives the change in the number of live blocks."""
+        return self.sign * is_block(self._rows)[self._order]
+
+    @property
+    def rows(self) -> Table:
+        return self._rows.take(self._order)
+
+
+class Batch:
+    """The tables are of whole rows. The last batch of a replay has only those that never ended."""
+
+    def __init__(
+        self, replay: "Replay", chunk: Chunk, carried: Table, born: Table, ended: Table, is_last: bool
+    ) -> None:
+        self._replay, self._view = replay, replay.view
+        self.chunk, self.is_last = chunk, is_last
+        self._carried, self._ended = carried, ended
+        self._begun = join([carried, born], ALLOCATION) if len(carried) else born
+        self._made = join([self._view.made_in_range(carried), born], ALLOCATION) if len(carried) else born
+        self._final = replay.live.rows() if is_last else ended
+        # Blocks as they were recorded. `carried` ones were live before the range, or a census found them.
+        self.carried, self.born, self.ended, self.unended = (
+            where(rows, is_block(rows)) for rows in (carried, born, ended, self._final if is_last else ended[:0])
+        )
+        # Sharing has a memory, so it must see every batch, whatever the analyses ask for.
+        self._is_first_made, self._is_first_final = map(replay.shared.is_first, (self._made, self._final))
+        if self._begun["share"].any() or ended["share"].any():
+            replay.shared_at_exit.append(where(ended, (ended["share"] != 0) & (ended["state"] == State.LIVE)))
+            self.changes = Changes(self._begun, ended, replay.shared)
+
+    def rows(self, name: str) -> Table:
+        """Returns the chunk's rows of any other table, with every filter applied."""
+        return self._view.select(self._view.within(self.chunk, name))
+
+    @functools.cached_property
+    def changes(self) -> Changes:
+        return Changes(self._begun, self._ended)
+
+    def _flow(self, rows: Table) -> Amounts:
+        return Amounts(rows, self._view.flow_weights(rows) * ~is_covered_again(rows))
+
+    @functools.cached_property
+    def made(self) -> Amounts:
+        """The allocations that count in a total over time."""
+        return self._flow(where(self._made, self._is_first_made))
+
+    def final(self, shared_once: bool = True) -> Amounts:
+        """Returns the blocks whose fate is now known, weighed for a total over time."""
+        return self._flow(where(self._final, self._is_first_final) if shared_once else self._final)
+
+    @property
+    def older(self) -> Amounts:
+        """The blocks that a census found."""
+        return Amounts.live(distinct_blocks(where(self._carried, self._carried["census"] != 0)))
+
+    @property
+    def outlived(self) -> Amounts:
+        """Over all batches, the blocks that were live at the end of the range or of their process."""
+        if self.is_last:
+            return Amounts.live(distinct_blocks(join([self._final, *self._replay.shared_at_exit], ALLOCATION)))
+        return Amounts.live(where(self._ended, (self._ended["state"] == State.LIVE) & (self._ended["share"] == 0)))
+
+    def live_at(self, time_ns: int) -> Table:
+        """Returns the rows, holes included, that were live at a time within the chunk."""
+        rows = join([self._replay.live.rows(), self._ended], ALLOCATION)
+        return sorted_by(where(rows, (rows["alloc_ns"] <= time_ns) & (time_ns < rows["end_ns"])), "id")
+
+
+class Replay:
+    """Keeps the live set of a view as its chunks go by. `names` are BLOCKS or OBJECTS."""
+
+    def __init__(self, view: View, names: tuple[str, str]) -> None:
+        self.view, self._names = view, names
+        self.live, self.shared = LiveRows(), SharedOnce()
+        self.shared_at_exit: list[Table] = []
+        self._nesting = Nesting(view.selection.since_ns or 0) if view.definitions.recording.domains else None
+        self._has_started = False
+
+    def feed(self, chunk: Chunk) -> Batch | None:
+        """Returns None for a chunk that lies outside the range."""
+        view, (born, endings), carried = self.view, (chunk[name] for name in self._names), empty(ALLOCATION)
+        if max(chunk.start_ns, view.start_ns) > min(view.trace.end_ns, view.selection.until_ns or OPEN):
+            return None
+        if self._nesting:
+            born, endings = self._nesting.with_holes(born, endings)
+        born = view.select(born)
+        if not self._has_started:
+            _, _, born, endings = self._advance(born, endings, view.start_ns - 1)
+            if chunk.end_ns < view.start_ns:
+                return None
+            self._has_started, carried = True, sorted_by(self.live.rows(), "id")
+        born, ended, _, _ = self._advance(born, endings, min(chunk.end_ns, view.end_ns))
+        if (found := born["census"] != 0).any():
+            carried, born = join([carried, where(born, found)], ALLOCATION), where(born, ~found)
+        return Batch(self, chunk, carried, born, ended, is_last=False)
+
+    def _advance(self, born: Table, endings: Table, until_ns: int) -> tuple[Table, Table, Table, Table]:
+        """Returns what was born and what ended up to a time, then the births and the endings that are left."""
+        has_begun, is_due = born["alloc_ns"] <= until_ns, endings["end_ns"] <= until_ns
+        born, later_births, later = where(born, has_begun), where(born, ~has_begun), where(endings, ~is_due)
+        if ((born["end_ns"] > until_ns) & (born["end_ns"] != OPEN)).any():
+            born = born.copy()
+            later = join([later, reopen(born, until_ns)], ENDING)
+        return born, self.live.advance(born, where(endings, is_due)), later_births, later
+
+    def finish(self) -> Batch:
+        nothing = empty(ALLOCATION)
+        return Batch(self, Chunk(self.view.end_ns, self.view.end_ns), nothing, nothing, nothing, is_last=True)
