@@ -38,7 +38,7 @@ class Hook(enum.IntEnum):
     WRAP_END = 14
     TENSOR_CREATE = 15
     TENSOR_DESTROY = 16
-    OP_MARK = 17  # One site that every op passes, for kernels on which each site is dear.
+    OP_MARK = 17  # One site that every op passes, for kernels on which each site is costly.
     NODE_OUTPUT = 18
 
 

@@ -35,7 +35,7 @@ class Base(enum.IntEnum):
     UNKNOWN = 5
 
 
-class Rule(NamedTuple):
+class UnwindRule(NamedTuple):
     base: Base
     offset: int = 0  # Above the base; for REALIGNED, below the frame pointer.
     saved_frame_pointer: int = 0  # Below the canonical frame address; 0 if the register is unchanged.
@@ -210,34 +210,34 @@ class UnwindTable:
             raise BadElf(f"its .eh_frame is malformed ({error})") from None
         return found[:2] if found else None
 
-    def rule_at(self, address: int) -> Rule:
+    def rule_at(self, address: int) -> UnwindRule:
         """For a caller, ask about its return address less one: a call may be its function's last instruction."""
         try:
             if (found := self._function(address)) is None:
-                return Rule(Base.UNKNOWN)
+                return UnwindRule(Base.UNKNOWN)
             start, _, common, entry = found
             return self._simplify(_execute(entry, common, address - start), common, address)
         except (ValueError, LookupError, struct.error) as error:
             raise BadElf(f"its .eh_frame is malformed ({error})") from None
 
-    def _simplify(self, row: _Row, common: _Common, address: int) -> Rule:
+    def _simplify(self, row: _Row, common: _Common, address: int) -> UnwindRule:
         stack_pointer, frame_pointer, link_register, _ = self._registers
         returns, saved = row.saved.get(common.return_register, 0), row.saved.get(frame_pointer, 0)
         if returns == _UNDEFINED:
-            return Rule(Base.OUTERMOST)
+            return UnwindRule(Base.OUTERMOST)
         is_linked = common.return_register == link_register
         if not isinstance(returns, int) or not (returns <= 0 if is_linked else returns == -8):
-            return Rule(Base.UNKNOWN)
+            return UnwindRule(Base.UNKNOWN)
         if expression := row.cfa_expression:
             if expression.startswith(_PLT_EXPRESSION):
                 pushed_from = expression[len(_PLT_EXPRESSION)] - 0x30
-                return Rule(Base.STACK_POINTER, 16 if address % 16 >= pushed_from else 8)
+                return UnwindRule(Base.STACK_POINTER, 16 if address % 16 >= pushed_from else 8)
             operands = _Cursor(expression[1:])
             offset, from_frame = operands.number(True), _OP_BREG0 + frame_pointer
             realigned = (expression[0], operands.data[operands.at :]) == (from_frame, bytes([_OP_DEREF]))
             if realigned and offset < 0 and saved == bytes([from_frame, 0]):
-                return Rule(Base.REALIGNED, -offset)
+                return UnwindRule(Base.REALIGNED, -offset)
         elif row.cfa_register in (stack_pointer, frame_pointer) and isinstance(saved, int) and saved <= 0:
             base = Base.STACK_POINTER if row.cfa_register == stack_pointer else Base.FRAME_POINTER
-            return Rule(base, row.cfa_offset, -saved, -returns)
-        return Rule(Base.UNKNOWN)
+            return UnwindRule(base, row.cfa_offset, -saved, -returns)
+        return UnwindRule(Base.UNKNOWN)

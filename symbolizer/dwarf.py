@@ -67,7 +67,8 @@ class _Unit:
         self._rows: list[tuple[int, int, int, int]] = []
         self._functions: dict[int, list[tuple[int, int, Any]]] = {}
         sequence: list[Any] = []
-        for step in self._program.get_entries() if self._program else ():
+        steps = self._program.get_entries() if self._program else []
+        for step in steps:
             if step.state:
                 sequence.append(step.state)
             if step.state and step.state.end_sequence:

@@ -16,18 +16,18 @@ _MAX_VARIABLES = 10_000
 
 
 @dataclass(frozen=True)
-class Variable:
+class TlsSymbol:
     symbol: str
     bytes: int
     offset: int
 
 
 @dataclass
-class Storage:
+class TlsSegment:
     bytes: int
     initialized_bytes: int
     alignment: int
-    variables: list[Variable]
+    variables: list[TlsSymbol]
     flagged_static: bool
     reaches_own_statically: bool
     reaches_statically: set[str]  # Variables of other libraries, which then need static storage too.
@@ -36,13 +36,13 @@ class Storage:
     is_program: bool
 
 
-def _variables(elf: ElfFile) -> list[Variable]:
+def _variables(elf: ElfFile) -> list[TlsSymbol]:
     found = {}
     for table in symbol_tables(elf):
         rows = table.defined[(table.defined["info"] & 15 == _TLS_SYMBOL) & (table.defined["size"] > 0)]
         for row in rows[np.argsort(rows["size"])[::-1][:_MAX_VARIABLES]]:
             name = table.strings.at(int(row["name"])).partition("@")[0]
-            found[name, int(row["value"])] = Variable(name, int(row["size"]), int(row["value"]))
+            found[name, int(row["value"])] = TlsSymbol(name, int(row["size"]), int(row["value"]))
     return sorted(found.values(), key=lambda variable: (-variable.bytes, variable.offset, variable.symbol))
 
 
@@ -60,7 +60,7 @@ def _static_references(elf: ElfFile, static_relocations: Collection[int]) -> tup
     return own, foreign
 
 
-def read_storage(elf: ElfFile, static_relocations: Collection[int]) -> Storage:
+def read_tls(elf: ElfFile, static_relocations: Collection[int]) -> TlsSegment:
     """`static_relocations` are the kinds that ask for a fixed offset from the thread pointer."""
     segment = next((each for each in elf.segments if each.kind == "PT_TLS"), None)
     dynamic, strings = elf.section(".dynamic"), elf.section(".dynstr")
@@ -69,7 +69,7 @@ def read_storage(elf: ElfFile, static_relocations: Collection[int]) -> Storage:
     def names(wanted: int) -> list[str]:
         return [Strings(elf, strings).at(value) for tag, value in entries if tag == wanted] if strings else []
 
-    return Storage(
+    return TlsSegment(
         *((segment.memory_size, segment.file_size, segment.align) if segment else (0, 0, 0)),
         _variables(elf) if segment else [],
         any(tag == _FLAGS and value & _STATIC_TLS_FLAG for tag, value in entries),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symbolizer.cfi import Base, Registers, Rule
+from symbolizer.cfi import Base, Registers, UnwindRule
 
 _MAX_GUESSES = 32
 _MAX_SCANNED_WORDS = 4096
@@ -24,7 +24,7 @@ class StackCopy:
 
 
 @dataclass
-class Unwound:
+class Backtrace:
     # The address to look up, which for a caller is its return address less one, and the stack pointer.
     frames: list[tuple[int, int]] = field(default_factory=list)
     whole: bool = False
@@ -43,10 +43,10 @@ class Position(NamedTuple):
 class Unwinder:
     stack: StackCopy
     registers: Registers
-    rule_at: Callable[[int], Rule]
+    rule_at: Callable[[int], UnwindRule]
 
-    def unwind(self, start: Position, limit: int) -> Unwound:
-        (pc, sp, fp, link), stack, result = start, self.stack, Unwound()
+    def unwind(self, start: Position, limit: int) -> Backtrace:
+        (pc, sp, fp, link), stack, result = start, self.stack, Backtrace()
         while pc > 0 and len(result.frames) < limit:
             result.frames.append((pc, sp))
             rule = self.rule_at(pc)
@@ -64,7 +64,7 @@ class Unwinder:
             pc, sp, link = (returns & self.registers.address_mask) - 1, above, 0
         return result
 
-    def resume_by_scanning(self, last: Position, may_return_to: Callable[[int], bool], limit: int) -> Unwound | None:
+    def resume_by_scanning(self, last: Position, may_return_to: Callable[[int], bool], limit: int) -> Backtrace | None:
         """The callers of code that has no rules, such as oneDNN's generated kernels.
 
         Takes the nearest return address from which the rules lead all the way to the thread's start.

@@ -18,8 +18,8 @@ from tracer.target.objects.search import Search
 from tracer.target.objects.types import Types
 from tracer.target.process.interpreter import find_interpreter
 from tracer.target.process.live import LiveProcess
+from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.process.pages import Pages
-from tracer.target.process.snapshot import Snapshot
 
 _CHANGE = struct.Struct("<HBq")
 _EXTREMES = [0, 1, -1, -8, 4097, 1 << 18, (1 << 28) - 1, 1 << 31, 1 << 55, (1 << 63) - 8, (1 << 63) - 1, -(1 << 63)]
@@ -40,7 +40,7 @@ class _Misread(LiveProcess):
         return bytes(data)
 
 
-class _Watched(Snapshot):
+class _Watched(MemoryCopy):
     def __init__(self, pages):
         super().__init__(pages)
         self.seen = set()
@@ -70,7 +70,7 @@ class Subject:
     def walk(self, changes, memory=None):
         """The path to every object."""
         self.process.changes = changes
-        types = Types(Snapshot(self.pages) if memory is None else memory, self.python)
+        types = Types(MemoryCopy(self.pages) if memory is None else memory, self.python)
         list(running_frames(types))
         search = Search(Graph(types, [self.addresses["all"]]))
         search.module_scopes()

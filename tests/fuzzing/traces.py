@@ -14,7 +14,7 @@ from synthetic import from_lifetimes, write_trace
 
 from tracer.cli.main import tensorsnoop
 from tracer.model.errors import Failure
-from tracer.store.format import sections
+from tracer.store.format import packets
 
 COMMANDS = [
     "stat",
@@ -37,16 +37,16 @@ _EXTREMES += [float("nan"), float("inf"), None, True, False, "", "\0", "\udcff",
 
 def unpacked(path):
     with open(path, "rb") as file:
-        found = sections.scan(file.fileno(), sections.FILE_HEADER.size, os.path.getsize(path))
+        found = packets.scan(file.fileno(), packets.FILE_HEADER.size, os.path.getsize(path))
         return SEPARATOR.join(
-            _HEADER.pack(b.kind, b.start_ns, b.end_ns) + sections.unpack(file.fileno(), b) for b in found
+            _HEADER.pack(b.kind, b.start_ns, b.end_ns) + packets.unpack(file.fileno(), b) for b in found
         )
 
 
 def packed(data):
     parts = (part for part in data.split(SEPARATOR) if len(part) >= _HEADER.size)
-    header = sections.FILE_HEADER.pack(sections.MAGIC, 1)
-    return header + b"".join(sections.pack(*_HEADER.unpack_from(part), part[_HEADER.size :]) for part in parts)
+    header = packets.FILE_HEADER.pack(packets.MAGIC, 1)
+    return header + b"".join(packets.pack(*_HEADER.unpack_from(part), part[_HEADER.size :]) for part in parts)
 
 
 def seeds():

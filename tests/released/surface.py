@@ -15,7 +15,7 @@ from tracer.cli import agent_file, main
 from tracer.model.codes import Domain, Evidence, Gauge, Outcome, Provider, State, WindowState
 from tracer.model.definitions import Origin
 from tracer.model.schema import LAYOUTS
-from tracer.store.format import sections
+from tracer.store.format import packets
 from tracer.store.format.notes import FIELDS
 
 HERE = Path(__file__).parent
@@ -61,8 +61,8 @@ def sql():
 
 
 def trace_format():
-    yield f"magic: {sections.MAGIC!r}"
-    yield from (f"section {kind.name.lower()}: {kind.value}" for kind in sections.Kind)
+    yield f"magic: {packets.MAGIC!r}"
+    yield from (f"packet {kind.name.lower()}: {kind.value}" for kind in packets.Kind)
     for name, layout in LAYOUTS.items():
         yield from (f"column {name}.{column}: {layout[column]}" for column in layout.names)
     codes = {"state": State, "source": Provider, "gauge": Gauge, "outcome": Outcome, "domain": Domain}
@@ -77,7 +77,7 @@ def trace_format():
 def _key_fact(kind, key, field):
     """A key that has its default is left out of a trace, so the default is part of the format."""
     hint = typing.get_type_hints(kind)[field.name]
-    spelled = inspect.formatannotation(hint).replace("Optional[int]", "int | None")
+    spelled = inspect.formatannotation(hint).replace("typing.", "").replace("Optional[int]", "int | None")
     default = "" if field.default is dataclasses.MISSING else f" = {field.default!r}"
     return f"key {kind.__name__.lower()}.{key}: {spelled}{default}"
 

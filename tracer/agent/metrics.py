@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.live import Job, Level, Snapshot
+from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES
 from tracer.reports.parts import text
@@ -20,7 +22,7 @@ _ENDINGS = ("exit", "signal", "oom_kill", "exec", "unknown")
 class Published:
     """Replaced whole, so that the server's threads never see half of a change."""
 
-    snapshot: Snapshot | None = None
+    snapshot: Snapshot = field(default_factory=lambda: Snapshot(0, Sites(Definitions())))
     start_ns: int = 0
     processes: int = 0
     losses: Counter[str] = field(default_factory=Counter)
@@ -43,9 +45,8 @@ def _top_sites(snapshot: Snapshot, most: int) -> Iterator[tuple[list[str], Level
             by_job[place.job][site, place.device].add(level)
     for job, levels in by_job.items():
         others: dict[int, Level] = defaultdict(Level)
-        for rank, (site, device) in enumerate(
-            sorted(levels, key=lambda key: (-levels[key].growth, -levels[key].live_bytes))
-        ):
+        ordered = sorted(levels, key=lambda key: (-levels[key].growth, -levels[key].live_bytes))
+        for rank, (site, device) in enumerate(ordered):
             if rank < most:
                 yield [*_labels(job), device_name(device), site], levels[site, device]
             else:
@@ -93,4 +94,4 @@ def families(state: Published, top_sites: int) -> Iterator[Metric]:
         for kind in kinds:
             family.add_metric([kind], counts[kind])
         yield family
-    yield from _of_jobs(state.snapshot, top_sites) if state.snapshot else ()
+    yield from _of_jobs(state.snapshot, top_sites)

@@ -12,9 +12,7 @@ from prometheus_client.core import Metric
 
 from tracer.agent.metrics import Published, families
 from tracer.agent.settings import Settings
-from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.live import Level
-from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
 from tracer.reports.exports.pprof import heap_profile
 
@@ -56,15 +54,14 @@ class Server(http.server.ThreadingHTTPServer):
 
     def _heap(self, pids: list[str] | None) -> bytes:
         state, sums = self.state, defaultdict[int, Level](Level)
-        for place, level in state.snapshot.levels.items() if state.snapshot else ():
+        for place, level in state.snapshot.levels.items():
             if pids is None or str(place.job.pid) in pids:
                 sums[place.stack].add(level)
         values = {
             s: (each.allocations, each.allocated_bytes, each.live_blocks, each.live_bytes) for s, each in sums.items()
         }
-        sites = state.snapshot.sites if state.snapshot else Sites(Definitions())
-        duration_ns = max(0, state.snapshot.time_ns - state.start_ns) if state.snapshot else 0
-        return heap_profile(sites, values, self.settings.sample_bytes or 1, duration_ns)
+        duration_ns = max(0, state.snapshot.time_ns - state.start_ns)
+        return heap_profile(state.snapshot.sites, values, self.settings.sample_bytes or 1, duration_ns)
 
     def answer(self, url: str) -> tuple[int, str, bytes]:
         parts = urllib.parse.urlsplit(url)

@@ -67,7 +67,7 @@ def host_checks() -> Iterator[Check]:
         fix = "Use a kernel with CONFIG_PROC_CHILDREN, or name each child with -p."
         yield Check("children", WARNING, "children from before the recording cannot be found", fix)
     if problem := cache.problem():
-        fix = "Mend that, or name another folder in TENSORSNOOP_CACHE_DIR."
+        fix = "Fix that, or name another folder in TENSORSNOOP_CACHE_DIR."
         yield Check("cache", WARNING, f"{cache.folder()} is not used: {problem}", fix)
     else:
         yield Check("cache", OK, cache.folder())

@@ -59,7 +59,7 @@ def _page(lines: Iterator[str]) -> None:
     try:
         shlex.split(os.environ.get("PAGER", ""))
     except ValueError as error:
-        raise Failure(f"PAGER is not a command ({error})", "Mend it, or use --no-pager.") from None
+        raise Failure(f"PAGER is not a command ({error})", "Fix it, or use --no-pager.") from None
     # A reader may quit at any line.
     with survived("write to the pager", BrokenPipeError), click.get_pager_file() as pager:
         for line in lines:

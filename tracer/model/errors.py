@@ -2,7 +2,7 @@
 
 
 class Failure(Exception):
-    """Something that the user can mend: its cause, and what to do next."""
+    """Something that the user can fix: its cause, and what to do next."""
 
     def __init__(self, cause: str, next_step: str) -> None:
         super().__init__(cause, next_step)

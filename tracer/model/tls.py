@@ -12,7 +12,7 @@ class Variable:
 
 
 @dataclass
-class Library:
+class TlsLibrary:
     path: str
     bytes: int
     initialized_bytes: int
@@ -29,6 +29,6 @@ class Library:
 
 @dataclass
 class Survey:
-    libraries: list[Library]
+    libraries: list[TlsLibrary]
     threads: int | None
     warnings: list[str]

@@ -93,11 +93,11 @@ class TopScreen(App[None]):
     def _draw(self) -> None:
         if not (report := self._report):
             return
-        state = [
-            f"by {self._order}",
-            *[f"with '{self._filter.value}'"] * bool(self._filter.value),
-            *["PAUSED"] * self._is_paused,
-        ]
+        state = [f"by {self._order}"]
+        if self._filter.value:
+            state.append(f"with '{self._filter.value}'")
+        if self._is_paused:
+            state.append("PAUSED")
         head = Text(f"{report.heading()}; {', '.join(state)}\n", style="bold", no_wrap=True)
         for (name, values), colour in zip(self._charts.items(), ("cyan", "yellow"), strict=True):
             head.append(f"{name:<8}{text.size(values[-1]):>10}  ", style="not bold")

@@ -32,13 +32,13 @@ class Draft:
         return f".tensorsnoop-{secrets.token_hex(6)}"
 
     def append(self, data: bytes) -> None:
-        """All of it or none, so that a full disk leaves whole sections."""
+        """All of it or none, so that a full disk leaves whole packets."""
         written = 0
         try:
             while written < len(data):
                 written += os.pwrite(self._descriptor, memoryview(data)[written:], self.size + written)
         except OSError:
-            with survived("cut off half a section", OSError):
+            with survived("cut off half of a packet", OSError):
                 os.ftruncate(self._descriptor, self.size)
             raise
         self.size += written

@@ -15,8 +15,8 @@ from tracer.model.errors import Failure
 from tracer.model.lifetimes import distinct_ids
 from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OPEN, SCHEMA, TIME_COLUMNS, Role
 from tracer.model.tables import Chunk, Table, empty, join, project, where
-from tracer.store.format import columns, notes, sections
-from tracer.store.format.sections import Damaged, Kind, Section
+from tracer.store.format import columns, notes, packets
+from tracer.store.format.packets import Damaged, Kind, Packet
 
 
 class Trace:
@@ -24,8 +24,8 @@ class Trace:
 
     def __init__(self, path: str) -> None:
         self._begin(path, [path], Definitions())
-        self._checkpoints: list[Section] = []
-        self._censuses: list[Section] = []
+        self._checkpoints: list[Packet] = []
+        self._censuses: list[Packet] = []
         self._descriptor = _open(path)
         try:
             self._index()
@@ -46,20 +46,20 @@ class Trace:
     def _index(self) -> None:
         self.size = self._whole_size = os.fstat(self._descriptor).st_size
         self.version = _read_version(self._descriptor, self.path)
-        self.end_ns, end = 0, sections.FILE_HEADER.size
+        self.end_ns, end = 0, packets.FILE_HEADER.size
         try:
-            for section in sections.scan(self._descriptor, end, self.size):
-                if section.kind == Kind.NOTES:
-                    notes.apply(sections.unpack(self._descriptor, section), self.definitions)
-                elif section.kind == Kind.CENSUS:
-                    self._censuses.append(section)
-                elif section.kind in (Kind.CHECKPOINT, Kind.CHUNK):
-                    if section.start_ns < self.end_ns:
-                        raise Damaged("its sections are out of order")
-                    self.end_ns = section.end_ns
-                    if section.kind == Kind.CHECKPOINT:
-                        self._checkpoints.append(section)
-                end = section.offset + section.size
+            for packet in packets.scan(self._descriptor, end, self.size):
+                if packet.kind == Kind.NOTES:
+                    notes.apply(packets.unpack(self._descriptor, packet), self.definitions)
+                elif packet.kind == Kind.CENSUS:
+                    self._censuses.append(packet)
+                elif packet.kind in (Kind.CHECKPOINT, Kind.CHUNK):
+                    if packet.start_ns < self.end_ns:
+                        raise Damaged("its packets are out of order")
+                    self.end_ns = packet.end_ns
+                    if packet.kind == Kind.CHECKPOINT:
+                        self._checkpoints.append(packet)
+                end = packet.offset + packet.size
             if end < self.size:
                 self.damage = f"it is truncated after byte {end:,}"
         except Damaged as damage:
@@ -67,10 +67,10 @@ class Trace:
         self._whole_size = end
         if not self._checkpoints:
             raise Failure(
-                f"{self.path} has no whole section of events: {self.damage or 'it is truncated'}",
+                f"{self.path} has no whole packet of events: {self.damage or 'it is truncated'}",
                 "Copy it again, or record again.",
             )
-        if self.version > sections.version_for(self.definitions.recording):
+        if self.version > packets.version_for(self.definitions.recording):
             self.damage = "its format version does not fit its contents"
         self.start_ns = self._checkpoints[0].start_ns
         self._processes = np.array(sorted(self.definitions.processes), np.uint32)
@@ -110,49 +110,50 @@ class Trace:
 
     def stored_chunks(self, since_ns: int, tables: frozenset[str] | None, after_ns: int = -1) -> Iterator[Chunk]:
         """As `chunks`, but without what a census found later, and without those that end by `after_ns`."""
-        earlier = [section for section in self._checkpoints if section.start_ns < min(since_ns, self.end_ns + 1)]
-        section = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
-        rest = sections.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
+        earlier = [packet for packet in self._checkpoints if packet.start_ns < min(since_ns, self.end_ns + 1)]
+        packet = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
+        rest = packets.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
         try:
-            for section in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
-                if section.end_ns > self.end_ns:
+            for packet in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
+                if packet.end_ns > self.end_ns:
                     return
-                if section.end_ns > after_ns:
-                    self.progress(section.end_ns)
-                    yield self._read(section, tables)
+                if packet.end_ns > after_ns:
+                    self.progress(packet.end_ns)
+                    yield self._read(packet, tables)
         except Damaged as damage:
-            self._note(damage, section)
+            self._note(damage, packet)
 
     def found_later(self, time_ns: int) -> Table:
         """Blocks that were live at a time, and that a census found only after it."""
         found = []
-        for section in self._censuses:
+        for packet in self._censuses:
             try:
-                found += [self._read(section, None)["allocations"]] if section.end_ns > time_ns else []
+                if packet.end_ns > time_ns:
+                    found.append(self._read(packet, None)["allocations"])
             except Damaged as damage:
-                self._note(damage, section)
+                self._note(damage, packet)
                 break
         rows = join(found, ALLOCATION)
         return where(rows, rows["end_ns"] > time_ns)
 
-    def _note(self, damage: Damaged, section: Section) -> None:
-        self.damage = f"{damage} at byte {section.offset:,}"
-        self.end_ns = min(self.end_ns, section.start_ns)
+    def _note(self, damage: Damaged, packet: Packet) -> None:
+        self.damage = f"{damage} at byte {packet.offset:,}"
+        self.end_ns = min(self.end_ns, packet.start_ns)
 
-    def _read(self, section: Section, wanted: frozenset[str] | None) -> Chunk:
-        tables = columns.decode(sections.Payload(self._descriptor, section), wanted)
-        checked = {name: self._checked(name, table, section) for name, table in tables.items()}
-        return Chunk(section.start_ns, section.end_ns, checked)
+    def _read(self, packet: Packet, wanted: frozenset[str] | None) -> Chunk:
+        tables = columns.decode(packets.Payload(self._descriptor, packet), wanted)
+        checked = {name: self._checked(name, table, packet) for name, table in tables.items()}
+        return Chunk(packet.start_ns, packet.end_ns, checked)
 
-    def _checked(self, name: str, table: Table, section: Section) -> Table:
+    def _checked(self, name: str, table: Table, packet: Packet) -> Table:
         """Raises Damaged for what no recorder writes. Returns the rows whose codes this version understands."""
-        earliest = section.start_ns if section.kind == Kind.CHUNK else 0
+        earliest = packet.start_ns if packet.kind == Kind.CHUNK else 0
         bounds_by_role = {
             Role.STACK: (0, len(self.definitions.stacks) - 1),
             Role.SIGNATURE: (0, len(self.definitions.signatures) - 1),
             Role.NAME: (0, len(self.definitions.names) - 1),
-            Role.MOMENT: (earliest, section.end_ns),
-            Role.START: (0, section.end_ns),
+            Role.MOMENT: (earliest, packet.end_ns),
+            Role.START: (0, packet.end_ns),
         }
         understood = np.ones(len(table), bool)
         for column in SCHEMA[name]:
@@ -160,13 +161,13 @@ class Trace:
             if bounds := column.bounds or bounds_by_role.get(column.role):
                 values = np.ascontiguousarray(values)
                 if not bounds[0] <= values.min() <= values.max() <= bounds[1]:
-                    raise Damaged(f"a section has an impossible {column.name}")
+                    raise Damaged(f"a packet has an impossible {column.name}")
             elif column.role is Role.ID and not (values[0] >= 0 and (np.diff(values) > 0).all()):
-                raise Damaged("a section's IDs are out of order")
+                raise Damaged("a packet's IDs are out of order")
             elif column.role is Role.END and (values < table[TIME_COLUMNS[name]]).any():
                 raise Damaged("an allocation ends before it begins")
             elif column.role is Role.PROCESS and not np.isin(values, self._processes).all():
-                raise Damaged("a section names a process that is not defined")
+                raise Damaged("a packet names a process that is not defined")
             elif column.codes and values.max() >= column.codes:
                 self.has_unknown_codes = True
                 if column.unknown_code is None:
@@ -199,15 +200,15 @@ def _open(path: str) -> int:
 
 
 def _read_version(descriptor: int, path: str) -> int:
-    header = os.pread(descriptor, sections.FILE_HEADER.size, 0)
-    if not sections.MAGIC.startswith(header[: len(sections.MAGIC)]):
+    header = os.pread(descriptor, packets.FILE_HEADER.size, 0)
+    if not packets.MAGIC.startswith(header[: len(packets.MAGIC)]):
         raise Failure(f"{path} is not a tensorsnoop trace", "Name a file that `tensorsnoop record` wrote with -i.")
-    if len(header) < sections.FILE_HEADER.size:
+    if len(header) < packets.FILE_HEADER.size:
         raise Failure(f"{path} is empty, or truncated within its header", "Copy it again, or record again.")
-    version: int = sections.FILE_HEADER.unpack(header)[1]
-    if version > sections.VERSION:
+    version: int = packets.FILE_HEADER.unpack(header)[1]
+    if version > packets.VERSION:
         raise Failure(
-            f"{path} has format version {version}, which is newer than this tensorsnoop reads ({sections.VERSION})",
+            f"{path} has format version {version}, which is newer than this tensorsnoop reads ({packets.VERSION})",
             "Upgrade tensorsnoop.",
         )
     return version

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from tracer.model.definitions import Definitions
 from tracer.model.errors import Failure
 from tracer.model.tables import Chunk, Table, sorted_by
-from tracer.store.format import columns, sections
+from tracer.store.format import columns, packets
 from tracer.store.format.notes import NoteTaker
-from tracer.store.format.sections import Kind
+from tracer.store.format.packets import Kind
 from tracer.store.output import Draft, Output
 
 CHECKPOINT_ROWS = 200_000
@@ -23,7 +23,7 @@ class _File:
 
     def news(self, definitions: Definitions) -> bytes:
         raw = self.notes.news(definitions)
-        return sections.pack(Kind.NOTES, 0, 0, raw) if raw else b""
+        return packets.pack(Kind.NOTES, 0, 0, raw) if raw else b""
 
 
 class Writer:
@@ -56,11 +56,11 @@ class Writer:
     def _checkpoint(self, time_ns: int) -> bytes:
         live = {name: sorted_by(table, "id") for name, table in self._live().items()}
         self._rows_until_checkpoint = max(CHECKPOINT_ROWS, 4 * sum(map(len, live.values())))
-        return sections.pack(Kind.CHECKPOINT, time_ns, time_ns, columns.encode(live))
+        return packets.pack(Kind.CHECKPOINT, time_ns, time_ns, columns.encode(live))
 
     def _begin(self, time_ns: int) -> _File:
         file = _File(self._output.draft())
-        header = sections.FILE_HEADER.pack(sections.MAGIC, sections.version_for(self._definitions.recording))
+        header = packets.FILE_HEADER.pack(packets.MAGIC, packets.version_for(self._definitions.recording))
         file.draft.append(header + file.news(self._definitions) + self._checkpoint(time_ns))
         file.preamble_size = file.draft.size
         return file
@@ -89,11 +89,9 @@ class Writer:
             self._file.draft.append(self._file.news(self._definitions))
 
     def _write(self, chunk: Chunk) -> None:
-        data = sections.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))
+        data = packets.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))
         if chunk.census is not None:
-            data += sections.pack(
-                Kind.CENSUS, chunk.end_ns, chunk.end_ns, columns.encode({"allocations": chunk.census})
-            )
+            data += packets.pack(Kind.CENSUS, chunk.end_ns, chunk.end_ns, columns.encode({"allocations": chunk.census}))
         self._rows_until_checkpoint -= _CHUNK_COST_IN_ROWS + sum(map(len, chunk.tables.values()))
         if self._rows_until_checkpoint <= 0:
             data += self._checkpoint(chunk.end_ns)

@@ -19,8 +19,8 @@ from tracer.target.objects.search import Search
 from tracer.target.objects.types import Form, Types
 from tracer.target.process.interpreter import UnknownPython, find_interpreter
 from tracer.target.process.live import LiveProcess
+from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.process.pages import Pages
-from tracer.target.process.snapshot import Snapshot
 from tracer.target.process.source_files import origin_of
 from tracer.target.pytorch.autograd import Autograd, Walked
 from tracer.target.pytorch.census import Inventory, take_inventory
@@ -33,7 +33,7 @@ NO_HOLDER = "[no holder found]"
 class _Claims:
     """Each storage goes to the first path that reaches it."""
 
-    def __init__(self, inventory: Inventory, memory: Snapshot) -> None:
+    def __init__(self, inventory: Inventory, memory: MemoryCopy) -> None:
         self._inventory = inventory
         self._read = memory.pages.process.read
         self._memory = memory
@@ -105,7 +105,8 @@ class _Claims:
                 for address, step in ((meta.gradient, ".grad"), (meta.base, "._base")):
                     if address:
                         self.tensor(self.autograd.tensor_at(address), path.then(step))
-                self._graphs += [(meta.function, path)] if meta.function else []
+                if meta.function:
+                    self._graphs.append((meta.function, path))
                 continue
             node, path = self._graphs.popleft()
             if (walked := self.autograd.walk(node)).nodes:
@@ -117,9 +118,8 @@ class _Claims:
         """Only those that are still there: a busy process has freed others since the census."""
         nobody, layout = Path(Hold.NONE, NO_HOLDER, NO_HOLDER), self._inventory.layout
         for found in self._inventory.objects.values():
-            if (found.device, found.data) not in self._claimed and layout.read_storage(
-                self._read, found.address
-            ) == found:
+            is_claimed = (found.device, found.data) in self._claimed
+            if not is_claimed and layout.read_storage(self._read, found.address) == found:
                 self.storage(found, nobody)
 
 
@@ -181,7 +181,7 @@ def find_holders(process: LiveProcess) -> Holders:
     except Unreadable:
         return Holders(process.pid, [], 0, ["the process exited before it was read"])
     with contextlib.closing(pages):
-        inventory, memory = take_inventory(pages), Snapshot(pages)
+        inventory, memory = take_inventory(pages), MemoryCopy(pages)
         claims, objects, warnings = _Claims(inventory, memory), 0, inventory.census.warnings
         try:
             if python := find_interpreter(process, pages.mappings):

@@ -5,34 +5,34 @@ import os
 from collections.abc import Iterable, Sequence
 
 from symbolizer.elf import BadElf, ElfFile, explain
-from symbolizer.tls import Storage, read_storage
+from symbolizer.tls import TlsSegment, read_tls
 from symbolizer.worker import Worker
 from tracer.model.errors import Failure
-from tracer.model.tls import Library, Survey, Variable
+from tracer.model.tls import Survey, TlsLibrary, Variable
 from tracer.target.arch import BY_ELF_MACHINE
 from tracer.target.process.live import LiveProcess
 
 
-def _read(elf: ElfFile) -> Storage:
+def _read(elf: ElfFile) -> TlsSegment:
     architecture = BY_ELF_MACHINE.get(elf.machine)
-    return read_storage(elf, architecture.STATIC_TLS_RELOCATIONS if architecture else ())
+    return read_tls(elf, architecture.STATIC_TLS_RELOCATIONS if architecture else ())
 
 
-def _why_static(storage: Storage, files: dict[str, Storage]) -> str | None:
-    if not storage.bytes:
+def _why_static(segment: TlsSegment, files: dict[str, TlsSegment]) -> str | None:
+    if not segment.bytes:
         return None
-    if storage.is_program:
+    if segment.is_program:
         return "it is the program"
-    if storage.reaches_own_statically or (storage.flagged_static and not storage.reaches_statically):
+    if segment.reaches_own_statically or (segment.flagged_static and not segment.reaches_statically):
         return "it uses the initial-exec model"
-    symbols = {variable.symbol for variable in storage.variables}
+    symbols = {variable.symbol for variable in segment.variables}
     user = next((path for path, other in files.items() if other.reaches_statically & symbols), None)
     return user and f"{os.path.basename(user)} uses its variables with the initial-exec model"
 
 
-def _loaded_at_startup(files: dict[str, Storage], preloaded: Iterable[str]) -> set[str]:
-    by_name = {name: path for path, storage in files.items() for name in (os.path.basename(path), storage.soname)}
-    work = [path for path, storage in files.items() if storage.is_program]
+def _loaded_at_startup(files: dict[str, TlsSegment], preloaded: Iterable[str]) -> set[str]:
+    by_name = {name: path for path, segment in files.items() for name in (os.path.basename(path), segment.soname)}
+    work = [path for path, segment in files.items() if segment.is_program]
     work += [by_name[name] for name in map(os.path.basename, preloaded) if name in by_name]
     found = set()
     while work:
@@ -42,22 +42,22 @@ def _loaded_at_startup(files: dict[str, Storage], preloaded: Iterable[str]) -> s
     return found
 
 
-def _libraries(files: dict[str, Storage], at_startup: set[str] | None) -> list[Library]:
-    symbols = sorted({variable.symbol for storage in files.values() for variable in storage.variables})
+def _libraries(files: dict[str, TlsSegment], at_startup: set[str] | None) -> list[TlsLibrary]:
+    symbols = sorted({variable.symbol for segment in files.values() for variable in segment.variables})
     with contextlib.closing(Worker()) as worker:
         names = dict(zip(symbols, worker.readable(symbols), strict=True))
     return [
-        Library(
+        TlsLibrary(
             path,
-            storage.bytes,
-            storage.initialized_bytes,
-            storage.alignment,
-            storage.flagged_static,
-            _why_static(storage, files),
-            storage.is_program or (None if at_startup is None else path in at_startup),
-            [Variable(names[each.symbol], each.symbol, each.bytes, each.offset) for each in storage.variables],
+            segment.bytes,
+            segment.initialized_bytes,
+            segment.alignment,
+            segment.flagged_static,
+            _why_static(segment, files),
+            segment.is_program or (None if at_startup is None else path in at_startup),
+            [Variable(names[each.symbol], each.symbol, each.bytes, each.offset) for each in segment.variables],
         )
-        for path, storage in files.items()
+        for path, segment in files.items()
     ]
 
 

@@ -18,7 +18,7 @@ from tracer.model.errors import Failure
 from tracer.model.schema import LAYOUTS, OPEN, SCHEMA, Role
 from tracer.model.tables import join
 from tracer.store import writer
-from tracer.store.format import sections
+from tracer.store.format import packets
 from tracer.store.sets.opening import open_traces
 
 SUMS = ("allocations", "allocated_bytes", "frees", "freed_bytes", "live", "live_bytes", "census_blocks", "census_bytes")
@@ -158,8 +158,8 @@ def test_another_file_makes_up_for_damage(tmp_path):
     job = Job(LEAKING, length=1000, chunk=100)
     whole, (early, late) = job.write(tmp_path / "whole"), rotated(job, tmp_path, [(0, 8), (2, 8)])
     with open(early, "r+b") as file:
-        found = sections.scan(file.fileno(), sections.FILE_HEADER.size, OPEN)
-        file.seek([block for block in found if block.kind == sections.Kind.CHUNK][4].offset)
+        found = packets.scan(file.fileno(), packets.FILE_HEADER.size, OPEN)
+        file.seek([block for block in found if block.kind == packets.Kind.CHUNK][4].offset)
         file.write(b"??")
     totals = answer("stat", [early, late])
     assert totals["allocations"] == answer("stat", [whole])["allocations"]
@@ -288,7 +288,7 @@ def test_each_recording_keeps_its_own_weights(tmp_path):
     exact, budgeted = Job([Block(5, 6, 8)]), Job([Block(5, 6, 8, weight=3)], host="b").with_window(10)
     with open_traces([exact.write(tmp_path / "a"), budgeted.write(tmp_path / "b")]) as trace:
         view = View(trace)
-        assert view.flow_weights(next(view.rows("allocations", "alloc_ns"))) == pytest.approx([1, 30])
+        assert view.flow_weights(next(view.rows("allocations"))) == pytest.approx([1, 30])
 
 
 def test_samples_at_different_rates_give_the_same_time(tmp_path):

@@ -18,7 +18,7 @@ from tracer.reports.commands.peak import PeakReport
 from tracer.reports.commands.script import ScriptReport
 from tracer.reports.commands.stat import StatReport
 from tracer.reports.commands.usage import UsageReport
-from tracer.store.format import sections
+from tracer.store.format import packets
 from tracer.store.reader import Trace
 
 REPORTS = ["report", "script", "stat", "leaks", "peak"]
@@ -32,8 +32,8 @@ def sample(tmp_path_factory):
 
 def blocks_of(path):
     with open(path, "rb") as file:
-        found = sections.scan(file.fileno(), sections.FILE_HEADER.size, path.stat().st_size)
-        return [(block, sections.unpack(file.fileno(), block)) for block in found]
+        found = packets.scan(file.fileno(), packets.FILE_HEADER.size, path.stat().st_size)
+        return [(block, packets.unpack(file.fileno(), block)) for block in found]
 
 
 def read_everything(path, data):
@@ -76,12 +76,12 @@ def test_a_changed_byte_never_goes_unnoticed(sample, data):
 def test_nonsense_with_valid_checksums_is_refused_or_read(sample, chance):
     parts = blocks_of(sample)
     for _ in range(5):
-        victim, content = chance.randrange(len(parts)), sections.FILE_HEADER.pack(sections.MAGIC, 1)
+        victim, content = chance.randrange(len(parts)), packets.FILE_HEADER.pack(packets.MAGIC, 1)
         for index, (block, raw) in enumerate(parts):
             raw = bytearray(raw)
             if index == victim:
                 raw[chance.randrange(len(raw))] = chance.choice(b'\0\x7f\xff019-"[{')
-            content += sections.pack(block.kind, block.start_ns, block.end_ns, bytes(raw))
+            content += packets.pack(block.kind, block.start_ns, block.end_ns, bytes(raw))
         rows, _ = read_everything(sample.with_name("nonsense"), content)
         assert rows is None or len(rows) <= 100
 
@@ -91,8 +91,8 @@ def test_nonsense_with_valid_checksums_is_refused_or_read(sample, chance):
     [
         (b"", ["empty"]),
         (b"PERFILE2" + bytes(100), ["not a tensorsnoop trace"]),
-        (sections.MAGIC + struct.pack("<I", 99), ["version 99", "Upgrade"]),
-        (sections.MAGIC + struct.pack("<I", 1) + b"ab", ["truncated"]),
+        (packets.MAGIC + struct.pack("<I", 99), ["version 99", "Upgrade"]),
+        (packets.MAGIC + struct.pack("<I", 1) + b"ab", ["truncated"]),
     ],
 )
 def test_what_is_no_trace_gets_one_message(tmp_path, content, words):

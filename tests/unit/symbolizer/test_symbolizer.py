@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from symbolizer import cache, worker
-from symbolizer.cfi import Base, Rule, UnwindTable
+from symbolizer.cfi import Base, UnwindRule, UnwindTable
 from symbolizer.debug_files import Library
 from symbolizer.elf import BadElf, ElfFile
 from symbolizer.names import readable, shorten
 from symbolizer.native import Resolver
-from symbolizer.tls import read_storage
+from symbolizer.tls import read_tls
 from tracer.target.arch import x86_64
 
 
@@ -81,7 +81,9 @@ def test_rules_equal_readelfs_for_every_row_of_libc10(plugin, torch_folder):
                         rule, (register, _, offset) = table.rule_at(address), row["CFA"].partition("+")
                         seen.add(rule.base)
                         if register in bases and (saved := row.get("rbp", "u")) != "exp":
-                            assert rule == Rule(bases[register], int(offset), 0 if saved == "u" else -int(saved[1:]))
+                            assert rule == UnwindRule(
+                                bases[register], int(offset), 0 if saved == "u" else -int(saved[1:])
+                            )
     assert {Base.STACK_POINTER, Base.FRAME_POINTER, Base.REALIGNED} <= seen
 
 
@@ -145,9 +147,9 @@ def test_a_damaged_file_gives_answers_or_one_kind_of_error(plugin, chance):
         library.debug_folders, library.root = [], None
         assert len(resolve(library, addresses, lines=False).places) == len(addresses)
         with ElfFile.open(str(path)) as elf:
-            read_storage(elf, x86_64.STATIC_TLS_RELOCATIONS)
+            read_tls(elf, x86_64.STATIC_TLS_RELOCATIONS)
             table = UnwindTable(elf, x86_64.DWARF_REGISTERS)
-            assert all(isinstance(table.rule_at(address), Rule) for address in addresses)
+            assert all(isinstance(table.rule_at(address), UnwindRule) for address in addresses)
     except BadElf:
         pass
 

@@ -7,7 +7,7 @@ import pytest
 from fuzzing.rules import ARM64_CIE, FUNCTION, function, table_of
 
 from probes.layouts import ABOVE_STACK_POINTER
-from symbolizer.cfi import Base, Rule
+from symbolizer.cfi import Base, UnwindRule
 from symbolizer.unwind import Position, StackCopy, Unwinder
 from tracer.target.arch import arm64, x86_64
 from tracer.target.arch.instruction import Entry, Flow, Passed, Result
@@ -222,12 +222,12 @@ def test_rules_follow_a_signed_return_address_from_the_link_register_to_the_stac
     # paciasp; stp x29, x30, [sp, #-32]!; mov x29, sp; ldp x29, x30, [sp], #32; then the start of a thread.
     table = table_of(arm64, ARM64_CIE, function(bytes.fromhex("41 2d 41 0e20 9d04 9e03 41 0d1d 41 dedd0c1f00 41 071e")))
     assert [table.rule_at(FUNCTION + 4 * index) for index in range(6)] == [
-        Rule(Base.STACK_POINTER, 0, 0, 0),
-        Rule(Base.STACK_POINTER, 0, 0, 0),
-        Rule(Base.STACK_POINTER, 32, 32, 24),
-        Rule(Base.FRAME_POINTER, 32, 32, 24),
-        Rule(Base.STACK_POINTER, 0, 0, 0),
-        Rule(Base.OUTERMOST),
+        UnwindRule(Base.STACK_POINTER, 0, 0, 0),
+        UnwindRule(Base.STACK_POINTER, 0, 0, 0),
+        UnwindRule(Base.STACK_POINTER, 32, 32, 24),
+        UnwindRule(Base.FRAME_POINTER, 32, 32, 24),
+        UnwindRule(Base.STACK_POINTER, 0, 0, 0),
+        UnwindRule(Base.OUTERMOST),
     ]
 
 
@@ -244,7 +244,7 @@ def by_the_probes_macro(name, packed):
     [(0, 0, 0), (48, 0, 0), (16, 0, 16), (496, 496, 488), (96, 96, 80), (20032, 20016, 20008), (400_000, 16, 8)],
 )
 def test_the_probes_read_a_rule_as_it_was_packed(offset, frame_pointer, returns):
-    packed = arm64.pack_rule(Rule(Base.FRAME_POINTER, offset, frame_pointer, returns))
+    packed = arm64.pack_rule(UnwindRule(Base.FRAME_POINTER, offset, frame_pointer, returns))
     assert (packed & 7, packed >> 32) == (Base.FRAME_POINTER, 0)
     assert by_the_probes_macro("RULE_OFFSET", packed) == offset
     assert by_the_probes_macro("RULE_RETURN_ADDRESS", packed) == returns
@@ -254,22 +254,22 @@ def test_the_probes_read_a_rule_as_it_was_packed(offset, frame_pointer, returns)
 
 @pytest.mark.parametrize("fields", [(1 << 19, 16, 8), (20_000, 10_008, 10_000), (96, 96, 8), (32, 8, 16), (32, 8, 8)])
 def test_a_rule_that_does_not_fit_is_unknown(fields):
-    assert arm64.pack_rule(Rule(Base.STACK_POINTER, *fields)) == Base.UNKNOWN
+    assert arm64.pack_rule(UnwindRule(Base.STACK_POINTER, *fields)) == Base.UNKNOWN
 
 
 LEAF, NO_RULES, CALLER, THREAD_START = (number << 16 for number in range(1, 5))
 SIGNATURE, SP = 0x5A << 48, 0x7000_0000
 RULES = {
-    LEAF: Rule(Base.STACK_POINTER, 0, 0, 0),
-    CALLER: Rule(Base.STACK_POINTER, 48, 32, 24),
-    THREAD_START: Rule(Base.OUTERMOST),
+    LEAF: UnwindRule(Base.STACK_POINTER, 0, 0, 0),
+    CALLER: UnwindRule(Base.STACK_POINTER, 48, 32, 24),
+    THREAD_START: UnwindRule(Base.OUTERMOST),
 }
 # A frame record of code without rules, with words on either side. Then CALLER's frame, whose record is 16 bytes in.
 WORDS = [0, SP + 48, SIGNATURE | CALLER + 4, 0, 0, 0, SP + 80, SIGNATURE | THREAD_START + 4, 0, 0, 0, 0]
 UNWINDER = Unwinder(
     StackCopy(SP, struct.pack("<12Q", *WORDS)),
     arm64.DWARF_REGISTERS,
-    lambda pc: RULES.get(pc >> 16 << 16, Rule(Base.UNKNOWN)),
+    lambda pc: RULES.get(pc >> 16 << 16, UnwindRule(Base.UNKNOWN)),
 )
 CALLERS = [(CALLER + 3, SP + 32), (THREAD_START + 3, SP + 80)]
 

@@ -24,7 +24,7 @@ class Pair:
 
 
 @dataclass
-class Row:
+class DiffRow:
     """One op at one site."""
 
     op: str | None
@@ -55,7 +55,7 @@ class Diff:
     sides: tuple[Rates, Rates]
     stepless: list[str]  # "A", "B", both or neither. With any, the unit is a second.
     totals: dict[str, Pair]  # Of the measures that both have.
-    rows: list[Row]  # By the size of their change.
+    rows: list[DiffRow]  # By the size of their change.
     ops: list[OpChange] | None
 
     def base(self, measure: str) -> float:
@@ -71,15 +71,15 @@ def _names_ops(view: View) -> bool:
     return any(stack.ops for stack in view.definitions.stacks)
 
 
-def _rows(a: Rates, b: Rates, measures: list[str]) -> Iterable[Row]:
+def _rows(a: Rates, b: Rates, measures: list[str]) -> Iterable[DiffRow]:
     matched, with_ops = match_sites(a.view.sites.all, b.view.sites.all), _names_ops(a.view) and _names_ops(b.view)
-    rows: dict[tuple[int, str | None], Row] = {}
+    rows: dict[tuple[int, str | None], DiffRow] = {}
     for side, rates in enumerate((a, b)):
         sums: dict[tuple[int, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for stack, amounts in sorted(rates.by_stack.items(), key=lambda item: (item[1]["allocated"], item[1]["peak"])):
             site, ops = int(rates.view.sites.of_stack[stack]), rates.view.definitions.stacks[stack].ops
             key = (site if side else matched.get(site, -1 - site), ops[0] if ops and with_ops else None)
-            rows.setdefault(key, Row(key[1], {measure: Pair() for measure in measures})).stacks[side] = stack
+            rows.setdefault(key, DiffRow(key[1], {measure: Pair() for measure in measures})).stacks[side] = stack
             for measure, amount in amounts.items():
                 sums[key][measure] += amount
         for key, amounts in sums.items():
@@ -114,11 +114,12 @@ def find_diff(a: View, b: View, per_second: bool = False) -> Diff:
     by_site = [measure for measure in measures if measure != "time"]
     rows, ops = list(_rows(old, new, by_site)), _op_changes(old, new) if "time" in measures else None
     totals = {measure: _total([row.amounts[measure] for row in rows]) for measure in by_site}
-    totals |= {} if ops is None else {"time": _total([op.self_ns for op in ops])}
+    if ops is not None:
+        totals["time"] = _total([op.self_ns for op in ops])
     # Each change counts as a share of its total, since a peak is a level and the others are rates.
     wholes = {name: totals["peak" if name == "peak" else "allocated"] for name in SIZES if name in totals}
 
-    def size(row: Row) -> tuple[float, float]:
+    def size(row: DiffRow) -> tuple[float, float]:
         shares = (abs(row.amounts[name].change) / max(whole.a, whole.b, 1) for name, whole in wholes.items())
         return sum(shares), abs(row.amounts["count"].change)
 

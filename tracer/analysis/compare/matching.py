@@ -54,7 +54,9 @@ def _match_files(old: Sites, new: Sites) -> dict[str, str]:
     codes: list[dict[str, set[Hashable]]] = [defaultdict(set), defaultdict(set)]
     for by_file, sites in zip(codes, (old, new), strict=True):
         for frame in sites.values():
-            by_file[_file(frame)].update([_code(frame)] if frame.source else [])
+            own = by_file[_file(frame)]
+            if frame.source:
+                own.add(_code(frame))
     same = {file: file for file in codes[0] if file in codes[1]}
     scored = []
     for ours in sorted(codes[0].keys() - same.keys()):
@@ -100,12 +102,13 @@ class _Matcher:
             yield from zip(ours[start : start + length], theirs[other : other + length], strict=True)
 
     def _edited(self, ours: list[int], theirs: list[int]) -> Iterable[tuple[int, int]]:
+        if len(ours) * len(theirs) > _MOST_COMPARISONS:
+            return ()
         scored = []
-        for before in ours if len(ours) * len(theirs) <= _MOST_COMPARISONS else ():
-            for after in theirs:
-                was, now = self._old[before].source, self._new[after].source
-                if was and now and (likeness := difflib.SequenceMatcher(None, was, now).ratio()) >= _ALIKE:
-                    scored.append(((likeness,), before, after))
+        for before, after in itertools.product(ours, theirs):
+            was, now = self._old[before].source, self._new[after].source
+            if was and now and (likeness := difflib.SequenceMatcher(None, was, now).ratio()) >= _ALIKE:
+                scored.append(((likeness,), before, after))
         return _best_pairs(scored).items()
 
     def _without_source(self, ours: list[int], theirs: list[int]) -> Iterable[tuple[int, int]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tracer.analysis.leaks.exact import SiteHistories, judge_exact
 from tracer.analysis.leaks.leak import Leak, LeakKind, merged, worst_first
 from tracer.analysis.leaks.objects import Fate, ObjectLives, Objects, judge_objects
-from tracer.analysis.leaks.post_mortem import Failures, Moment, Overview
+from tracer.analysis.leaks.post_mortem import Failures, Incident, Overview
 from tracer.analysis.leaks.verdict import MemoryReadings, Verdict, added, verdict_of
 from tracer.analysis.leaks.windowed import LedgerUntil, judge_windowed
 from tracer.analysis.leaks.working import working_times
@@ -77,10 +77,10 @@ def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | N
     view.windows = join(windows.rows, WINDOW)
 
     lives = ObjectLives(view, working_times(view), within) if view.definitions.recording.tensors else None
-    moments, examined = failures.moments(), dict[Moment, LiveAt]()
+    incidents, examined = failures.incidents(), dict[Incident, LiveAt]()
     leaks, verdicts = [], []
     for part, own_readings in zip(parts, readings, strict=True):
-        own = {moment: moment.analysis(part) for moment in moments if moment.process in part.processes}
+        own = {each: each.analysis(part) for each in incidents if each.process in part.processes}
         found, verdict = _judge(part, own_readings, min_growth, [*own.values(), *filter(None, [lives])])
         examined |= own
         leaks += found
@@ -92,7 +92,7 @@ def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | N
         functools.reduce(added, verdicts) if verdicts else None,
         judge_objects(view, lives) if lives else None,
         frees.counts["older_frees"],
-        failures.overview({moment: examined[moment] for moment in moments}),
+        failures.overview({each: examined[each] for each in incidents}),
         min_growth,
         within,
     )

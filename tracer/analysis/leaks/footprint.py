@@ -40,7 +40,7 @@ class Footprints:
             if gauge in (Gauge.ANONYMOUS, Gauge.FILE, Gauge.PRIVATE):
                 resident[process][gauge] = value
         self.resident |= {process: sum(parts.values()) for process, parts in resident.items()}
-        for key, readings in self._readings.items() if len(gauges) else ():
+        for key, readings in self._readings.items():
             if len(readings) > _MOST_READINGS:
                 times = np.array(list(readings))
                 spread = np.unique(np.searchsorted(times, np.linspace(times[0], times[-1], _MOST_READINGS // 2)[:-1]))

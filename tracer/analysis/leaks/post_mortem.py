@@ -34,7 +34,7 @@ class Overview:
     post_mortems: list[PostMortem]
 
 
-class Moment(NamedTuple):
+class Incident(NamedTuple):
     process: int
     time_ns: int
     refused_device: int | None = None
@@ -64,8 +64,8 @@ class Failures(Analysis):
             self._latest = join([self._latest, rows], rows.dtype)[-_MOST_FAILURES:]
             self._count += len(rows)
 
-    def moments(self) -> list[Moment]:
-        """Chooses the moments that get a post-mortem, the worst first."""
+    def incidents(self) -> list[Incident]:
+        """Chooses the incidents that get a post-mortem, the worst first."""
         view, root_pid, found = self.view, self.view.definitions.recording.root_pid, []
         ends = {n: each.end_ns or 0 for n, each in view.processes.items() if _has_died(each, root_pid)}
         for number in sorted(ends, key=lambda number: (view.processes[number].ending != "oom_kill", ends[number])):
@@ -74,14 +74,14 @@ class Failures(Analysis):
                 continue
             # A program that exits frees everything first.
             if process.ending != "exit":
-                found.append(Moment(number, ends[number] - 1))
+                found.append(Incident(number, ends[number] - 1))
             elif number not in self._latest["process"] and (process.last_allocation_ns or 0) >= view.start_ns:
-                found.append(Moment(number, process.last_allocation_ns or 0))
+                found.append(Incident(number, process.last_allocation_ns or 0))
         # A process's first refusal may be a search for a batch size. The last is the one that it stopped at.
-        found += {row[0]: Moment(*row) for row in self._latest[["process", "time_ns", "device"]].tolist()}.values()
+        found += {row[0]: Incident(*row) for row in self._latest[["process", "time_ns", "device"]].tolist()}.values()
         return found[:_MOST_POST_MORTEMS] if view.definitions.recording.memory else []
 
-    def overview(self, examined: Mapping[Moment, LiveAt]) -> Overview:
+    def overview(self, examined: Mapping[Incident, LiveAt]) -> Overview:
         found = []
         for (number, time_ns, device), analysis in examined.items():
             live = analysis.live()
@@ -93,10 +93,10 @@ class Failures(Analysis):
 
 def find_overview(view: View) -> Overview:
     scan(view, failures := Failures(view))
-    examined: dict[Moment, LiveAt] = {}
-    for moment in failures.moments():
-        if view.has_gaps_in(moment.process):
-            scan(view, examined.setdefault(moment, LedgerUntil(view, moment.time_ns)))
+    examined: dict[Incident, LiveAt] = {}
+    for incident in failures.incidents():
+        if view.has_gaps_in(incident.process):
+            scan(view, examined.setdefault(incident, LedgerUntil(view, incident.time_ns)))
         else:
-            examined[moment] = LiveAt.seek(view, moment.time_ns)
+            examined[incident] = LiveAt.seek(view, incident.time_ns)
     return failures.overview(examined)

@@ -18,8 +18,8 @@ from tracer.capture.stacks.python import PythonStacks
 from tracer.capture.stacks.symbols import NativeFrames
 from tracer.model.definitions import Definitions
 from tracer.target.image import C10, Image
+from tracer.target.process.binaries import AddressSpace, Binaries
 from tracer.target.process.live import LiveProcess
-from tracer.target.process.modules import AddressSpace, Modules
 
 _MAX_UNMERGED = 2000
 
@@ -32,7 +32,7 @@ class StackDecoder:
         self._definitions = definitions
         self._python: dict[int, PythonStacks] = {}
         self._native: dict[int, NativeStacks] = {}
-        self._modules = Modules(warn)
+        self._binaries = Binaries(warn)
         self._raw: dict[int, RawStack] = {}  # By the thread that is sending it.
         self._unmerged: dict[int, Unmerged] = {}
         self.catalog = Catalog(definitions)
@@ -54,7 +54,7 @@ class StackDecoder:
             self._python[number] = PythonStacks(process, image.python, image.libraries[C10].elf.path, self.catalog)
             self.native_frames.interpreters.add(image.python.mapping.path)
         if self._definitions.recording.native:
-            self._native[number] = NativeStacks(self._programs, number, AddressSpace(process, self._modules))
+            self._native[number] = NativeStacks(self._programs, number, AddressSpace(process, self._binaries))
             self._native[number].refresh_filter()
 
     def has_replaced_code(self, number: int) -> bool:
@@ -124,7 +124,7 @@ class StackDecoder:
 
     def close(self) -> None:
         self.native_frames.close()
-        self._modules.close()
+        self._binaries.close()
 
 
 def _sender(record: bytes) -> int:

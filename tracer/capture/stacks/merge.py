@@ -9,7 +9,7 @@ from tracer.capture.stacks.op_chains import UNOBSERVED
 from tracer.capture.stacks.python import Run
 from tracer.capture.stacks.symbols import Known
 from tracer.model.definitions import Stack
-from tracer.target.process.modules import Module
+from tracer.target.process.binaries import Binary
 
 
 @dataclass
@@ -22,8 +22,8 @@ class Unmerged:
     module: int
 
 
-def merge(stack: Unmerged, known: Mapping[tuple[Module | None, int], Known]) -> Stack:
-    native = [known[module, address] for module, address, _ in stack.native.frames]
+def merge(stack: Unmerged, known: Mapping[tuple[Binary | None, int], Known]) -> Stack:
+    native = [known[binary, address] for binary, address, _ in stack.native.frames]
     unrelated = stack.borrowed and native and not any(each.serves_backward for each in native)
     runs, frames = deque([] if unrelated else stack.python), []
     # A run of Python frames goes just inside the native frame that holds its anchor.

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probes import layouts
-from symbolizer.cfi import Base, Rule
+from symbolizer.cfi import Base, UnwindRule
 from symbolizer.elf import BadElf
 from symbolizer.unwind import Position, StackCopy, Unwinder
 from tracer.capture.bpf.programs import Programs
 from tracer.log import survived
 from tracer.target.arch import host
-from tracer.target.process.modules import AddressSpace, Module
+from tracer.target.process.binaries import AddressSpace, Binary
 
 _MAX_REMEMBERED = 1 << 17
 _MAX_FILTERED_SPAN = 4 << 30
@@ -34,7 +34,7 @@ class RawStack:
 @dataclass
 class NativeStack:
     # Each frame's file (None for generated code), its address there, and its stack pointer.
-    frames: list[tuple[Module | None, int, int]] = field(default_factory=list)
+    frames: list[tuple[Binary | None, int, int]] = field(default_factory=list)
     cut: bool = False
     scanned: bool = False
 
@@ -65,9 +65,9 @@ class NativeStacks:
         with survived("update the code filter", OSError):
             self._programs.maps["code_filters"].set(self._key, value)
 
-    def _rule_at(self, pc: int, may_be_new: bool = True) -> Rule:
+    def _rule_at(self, pc: int, may_be_new: bool = True) -> UnwindRule:
         found = self.space.locate(pc, may_be_new)
-        return found[0].rule_at(found[1]) if found else Rule(Base.UNKNOWN)
+        return found[0].rule_at(found[1]) if found else UnwindRule(Base.UNKNOWN)
 
     def _may_return_to(self, pc: int) -> bool:
         found = self.space.locate(pc, may_be_new=False)
@@ -105,11 +105,12 @@ class NativeStacks:
                 last = start if len(rest.frames) == 1 else Position(*rest.frames[-1], start.fp)
                 scanner = Unwinder(stack, host.DWARF_REGISTERS, lambda pc: self._rule_at(pc, may_be_new=False))
                 callers = scanner.resume_by_scanning(last, self._may_return_to, room - len(rest.frames))
-                frames += callers.frames if callers else []
+                if callers:
+                    frames += callers.frames
             self._teach(int(header["rule_salt"]), rest.frames, bool(header["sampled"]))
         located = [(self.space.locate(pc) or (None, 0), sp) for pc, sp in frames]
         return NativeStack(
-            [(module, address, sp) for (module, address), sp in located], not (whole or callers), bool(callers)
+            [(binary, address, sp) for (binary, address), sp in located], not (whole or callers), bool(callers)
         )
 
     def close(self) -> None:

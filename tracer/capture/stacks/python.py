@@ -13,7 +13,7 @@ from tracer.log import survived
 from tracer.model.definitions import Frame, Origin
 from tracer.target.process.interpreter import Interpreter
 from tracer.target.process.live import LiveProcess
-from tracer.target.process.source_files import Sources, origin_of
+from tracer.target.process.source_files import SourceFiles, origin_of
 
 _UNKNOWN = Frame(None, None, None, Origin.UNKNOWN)
 
@@ -63,7 +63,7 @@ class PythonStacks:
         self._layout = python.layout
         self._markers = Markers(python.layout)
         self._catalog = catalog
-        self._sources = Sources(process)
+        self._sources = SourceFiles(process)
         package = os.path.dirname(os.path.dirname(c10_path))
         self._torch_folder = package if os.path.basename(package) == "torch" else None
         self.is_data_worker = False

@@ -15,7 +15,7 @@ from symbolizer.worker import Answer, Worker
 from tracer.capture.stacks.catalog import Catalog
 from tracer.model.definitions import Definitions, Frame, Origin, with_places
 from tracer.target.probing.op_names import OpNamer, node_name
-from tracer.target.process.modules import Module
+from tracer.target.process.binaries import Binary
 
 _IDLE_SECONDS = 10
 _OPENMP = ("libgomp", "libomp", "libiomp")
@@ -30,7 +30,7 @@ class Known(NamedTuple):
 
 @dataclass
 class _Request:
-    module: Module
+    binary: Binary
     frames: dict[int, int]  # By address.
     lines: bool
     answer: Future[Answer]
@@ -41,67 +41,67 @@ class NativeFrames:
         self._definitions = definitions
         self._catalog = catalog
         self._debug_folders = list(debug_folders)
-        self._torch: dict[Module, tuple[SymbolIndex, OpNamer]] = {}
+        self._torch: dict[Binary, tuple[SymbolIndex, OpNamer]] = {}
         # Lines can take seconds for each source file, and names must not wait for them.
         self._workers = {lines: (Worker(), ThreadPoolExecutor(1)) for lines in (False, True)}
         self._requests: list[_Request] = []
-        self._held_back: list[tuple[Module, dict[int, int]]] = []
+        self._held_back: list[tuple[Binary, dict[int, int]]] = []
         self._asked_at = 0.0
         self.interpreters: set[str] = set()
-        self.known: dict[tuple[Module | None, int], Known] = {}
+        self.known: dict[tuple[Binary | None, int], Known] = {}
 
-    def learn(self, places: Iterable[tuple[Module | None, int]]) -> None:
-        new: dict[Module, list[int]] = defaultdict(list)
-        for module, address in set(places) - self.known.keys():
-            if module is None:
+    def learn(self, places: Iterable[tuple[Binary | None, int]]) -> None:
+        new: dict[Binary, list[int]] = defaultdict(list)
+        for binary, address in set(places) - self.known.keys():
+            if binary is None:
                 self.known[None, 0] = Known(self._catalog.frame(Frame("[generated code]", None, None, Origin.NATIVE)))
             else:
-                new[module].append(address)
-        for module, addresses in new.items():
-            name = os.path.basename(module.path)
-            origin = Origin.INTERPRETER if module.path in self.interpreters else Origin.NATIVE
+                new[binary].append(address)
+        for binary, addresses in new.items():
+            name = os.path.basename(binary.path)
+            origin = Origin.INTERPRETER if binary.path in self.interpreters else Origin.NATIVE
             frames = {}
-            for address, meaning in zip(addresses, self._meanings(module, addresses), strict=True):
-                frame = Frame(f"{name}+{address:#x}", None, None, origin, None, module.path, address)
-                frames[address] = self._catalog.frame(dataclasses.replace(frame, build_id=module.library.build_id))
-                self.known[module, address] = meaning._replace(frame=frames[address])
-            if module.elf:
-                self._ask(module, frames, lines=False)
+            for address, meaning in zip(addresses, self._meanings(binary, addresses), strict=True):
+                frame = Frame(f"{name}+{address:#x}", None, None, origin, None, binary.path, address)
+                frames[address] = self._catalog.frame(dataclasses.replace(frame, build_id=binary.library.build_id))
+                self.known[binary, address] = meaning._replace(frame=frames[address])
+            if binary.elf:
+                self._ask(binary, frames, lines=False)
 
-    def _meanings(self, module: Module, addresses: list[int]) -> list[Known]:
+    def _meanings(self, binary: Binary, addresses: list[int]) -> list[Known]:
         """Which ops and autograd nodes the functions are. Stacks need these at once."""
-        name = os.path.basename(module.path)
-        if module.elf and name.startswith(("libtorch_cpu", "libtorch_python")):
+        name = os.path.basename(binary.path)
+        if binary.elf and name.startswith(("libtorch_cpu", "libtorch_python")):
             try:
-                if module not in self._torch:
-                    self._torch[module] = SymbolIndex(module.elf), OpNamer(module.elf)
-                symbols, namer = self._torch[module]
+                if binary not in self._torch:
+                    self._torch[binary] = SymbolIndex(binary.elf), OpNamer(binary.elf)
+                symbols, namer = self._torch[binary]
                 return [
                     Known(0, namer.name_if_op(s), node_name(s.name), "8autograd6Engine" in s.name) if s else Known(0)
                     for s in symbols.look_up(addresses)
                 ]
             except BadElf as error:
-                module.complain(f"ops are missing for {module.path}: {error}")
+                binary.complain(f"ops are missing for {binary.path}: {error}")
         return [Known(0, serves_backward=name.startswith(_OPENMP))] * len(addresses)
 
-    def _ask(self, module: Module, frames: dict[int, int], lines: bool) -> None:
+    def _ask(self, binary: Binary, frames: dict[int, int], lines: bool) -> None:
         (worker, thread), self._asked_at = self._workers[lines], time.monotonic()
-        library = dataclasses.replace(module.library, debug_folders=self._debug_folders)
+        library = dataclasses.replace(binary.library, debug_folders=self._debug_folders)
         self._requests.append(
-            _Request(module, frames, lines, thread.submit(worker.resolve, library, list(frames), lines))
+            _Request(binary, frames, lines, thread.submit(worker.resolve, library, list(frames), lines))
         )
 
     def apply_answers(self) -> None:
         for request in [request for request in self._requests if request.answer.done()]:
             self._requests.remove(request)
-            answer, module = request.answer.result(), request.module
+            answer, binary = request.answer.result(), request.binary
             if answer.warning:
-                module.complain(answer.warning)
+                binary.complain(answer.warning)
             for number, places in zip(request.frames.values(), answer.places, strict=True):
                 if places:
                     self._definitions.revise(number, with_places(self._definitions.frames[number], places))
             if answer.has_lines and not request.lines:
-                self._held_back.append((module, request.frames))
+                self._held_back.append((binary, request.frames))
         # The interpreter's lines are slow to read and hidden by default, so they go last.
         for item in sorted(self._held_back, key=lambda item: item[0].path in self.interpreters):
             if item[0].path not in self.interpreters or not self._requests:
@@ -124,13 +124,13 @@ class NativeFrames:
         deadline = time.monotonic() + seconds
         while True:
             self.apply_answers()
-            awaited = [r for r in self._requests if not (r.lines and r.module.path in self.interpreters)]
+            awaited = [r for r in self._requests if not (r.lines and r.binary.path in self.interpreters)]
             if not awaited or time.monotonic() > deadline or give_up():
                 break
             time.sleep(0.005)
         for request in awaited:
-            folder = os.path.dirname(request.module.path)
-            request.module.complain(f"{request.module.path} was not read in time; give reports --debug-dir {folder}")
+            folder = os.path.dirname(request.binary.path)
+            request.binary.complain(f"{request.binary.path} was not read in time; give reports --debug-dir {folder}")
 
     def close(self) -> None:
         for worker, thread in self._workers.values():

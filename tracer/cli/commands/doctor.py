@@ -12,18 +12,19 @@ from tracer.cli.output import json_option, print_lines
 @click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="Check this process too.")
 @json_option
 def doctor(pid: int | None, as_json: bool) -> None:
-    """Check what works here, and say how to mend what does not.
+    """Check what works here, and say how to fix what does not.
 
     \b
       sudo tensorsnoop doctor
       sudo tensorsnoop doctor -p 4242
     """
-    checks = [*host_checks(), *(target_checks(pid) if pid else ())]
+    checks = [*host_checks(), *target_checks(pid)] if pid else list(host_checks())
     healthy = all(check.status != FAILED for check in checks)
     if as_json:
         print_lines([json.dumps({"ok": healthy, "checks": list(map(dataclasses.asdict, checks))})])
     else:
         for check in checks:
             print_lines([f"{check.status:<8} {check.name:<13} {check.detail}"])
-            print_lines([f"{'':<22} {check.fix}"] if check.fix else [])
+            if check.fix:
+                print_lines([f"{'':<22} {check.fix}"])
     sys.exit(0 if healthy else 1)

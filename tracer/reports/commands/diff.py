@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tracer.analysis.compare.diff import Diff, Pair, Row, Threshold
+from tracer.analysis.compare.diff import Diff, DiffRow, Pair, Threshold
 from tracer.analysis.compare.rates import measures_of
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
@@ -24,7 +24,7 @@ def _format(measure: str) -> Callable[[float], str]:
 
 
 def _change(pair: Pair, measure: str) -> str:
-    return f"{'+' * (pair.change > 0)}{_format(measure)(pair.change)}" if pair.change else "."
+    return f"{'+' if pair.change > 0 else ''}{_format(measure)(pair.change)}" if pair.change else "."
 
 
 def _percent(pair: Pair) -> str:
@@ -68,11 +68,11 @@ class DiffReport:
         if len({len(view.trace.parts) for view in views}) > 1:
             yield "A and B have different numbers of recordings, and each side's are added up"
 
-    def _status(self, row: Row) -> str:
+    def _status(self, row: DiffRow) -> str:
         a, b = row.stacks
         return "new" if a is None else "gone" if b is None else "changed" if row.has_changed else "same"
 
-    def _row_json(self, row: Row) -> Json:
+    def _row_json(self, row: DiffRow) -> Json:
         a, b = (
             None if stack is None else site_json(view, stack)
             for view, stack in zip(self._views, row.stacks, strict=True)
@@ -132,8 +132,8 @@ class DiffReport:
         yield from self._site_lines()
         if diff.ops:
             yield from ("", *self._op_lines())
-        yield from [""] if self.exceeded else []
-        yield from (f"# over the threshold: {self.excess(threshold)}" for threshold in self.exceeded)
+        if self.exceeded:
+            yield from ("", *(f"# over the threshold: {self.excess(threshold)}" for threshold in self.exceeded))
 
     def excess(self, threshold: Threshold) -> str:
         measure, amount = threshold.measure, threshold.amount
@@ -142,7 +142,7 @@ class DiffReport:
         allowed = f"{limit} ({amount * 100:g}%)" if threshold.is_relative else limit
         return f"{what} rose by {_format(measure)(self._diff.totals[measure].change)}, more than {allowed}"
 
-    def _site_cells(self, row: Row) -> list[str]:
+    def _site_cells(self, row: DiffRow) -> list[str]:
         side = 0 if row.stacks[1] is None else 1
         sites, stack = self._views[side].sites, row.stacks[side] or 0
         frame, status = sites.frame(stack), self._status(row)

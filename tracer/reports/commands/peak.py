@@ -22,7 +22,7 @@ def shares_lines(view: View, found: Sequence[Share], keys: Sequence[str], limit:
         numbers = [text.share(each.bytes, whole), text.size(each.bytes), f"{each.count:,}"]
         names = [key_text(view, name, value, each.stack) for name, value in each.key.items()]
         rows.append([*numbers, *names, (frame and frame.source) or ""])
-    yield from text.table(["Share", "Bytes", "Blocks", *map(title, keys), "Source" * ("site" in keys)], rows, 3)
+    yield from text.table(["Share", "Bytes", "Blocks", *map(title, keys), "Source" if "site" in keys else ""], rows, 3)
     yield from text.more(len(found) - limit)
 
 

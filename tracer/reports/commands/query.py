@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracer.reports.parts.text import clean
-from tracer.reports.sql.database import Result
+from tracer.reports.sql.database import QueryResult
 
 _INTEGERS = {f"{sign}{size}" for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 _NUMBERS = {*_INTEGERS, "float", "double", "decimal"}
@@ -31,7 +31,7 @@ def _cell(value: Any) -> str:
 
 
 class QueryReport:
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: QueryResult) -> None:
         self._batches = result.batches
         self._names: list[str] = []
         for name in result.names:

@@ -115,15 +115,8 @@ class ScriptReport:
         def stack_keys(number: int) -> str:
             stack = self._definitions.stacks[number]
             frames = list(map(frame_json, self._sites.frames(number)))
-            return json.dumps(
-                {
-                    "ops": stack.ops,
-                    "node": stack.node,
-                    "stack": frames,
-                    "stack_cut": stack.cut,
-                    "stack_scanned": stack.scanned,
-                }
-            )[1:]
+            flags = {"stack_cut": stack.cut, "stack_scanned": stack.scanned}
+            return json.dumps({"ops": stack.ops, "node": stack.node, "stack": frames, **flags})[1:]
 
         for _, stack, event in self._events():
             event.pop("signature", None)
@@ -140,7 +133,7 @@ class ScriptReport:
                 took = text.duration(event["end_ns"] and event["end_ns"] - time_ns)
                 signature = self._definitions.signatures[event["signature"]]
                 name = event["name"] + (f"({signature_text(signature)})" if signature and signature.inputs else "")
-                yield f"{start} op     {'  ' * event['depth']}{name} {took}{' raised' * event['raised']}"
+                yield f"{start} op     {'  ' * event['depth']}{name} {took}{' raised' if event['raised'] else ''}"
                 continue
             stack, block = self._definitions.stacks[number], f"{event.get('device')} {text.size(event.get('bytes', 0))}"
             if event["type"] == "sample":

@@ -13,7 +13,7 @@ from tracer.reports.parts.shared import Json, site_json, site_text
 
 
 def _signed(size: float) -> str:
-    return f"{'+' * (size > 0)}{text.size(size)}"
+    return f"{'+' if size > 0 else ''}{text.size(size)}"
 
 
 class StepsReport:

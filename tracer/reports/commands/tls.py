@@ -11,7 +11,7 @@ from tracer.reports.parts.shared import Json
 _ADVICE = """\
 "cannot allocate memory in static TLS block" and "dlopen: cannot load any more object with static TLS"
 mean that a library which needs static TLS was loaded after start-up, when too little of glibc's reserve
-for such libraries (about 1.6 KiB) was left. Any one of these mends it:
+for such libraries (about 1.6 KiB) was left. Any one of these fixes it:
   - load it at start-up, where there is no limit: LD_PRELOAD=/path/to/library
   - enlarge the reserve (glibc 2.32 or later): GLIBC_TUNABLES=glibc.rtld.optional_static_tls=BYTES
   - import it before the libraries that use the reserve up, or rebuild it with -ftls-model=global-dynamic

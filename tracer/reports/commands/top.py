@@ -46,7 +46,8 @@ class TopReport:
         recording = self._definitions.recording
         parts = [f"process {recording.root_pid}" + (f" and {self._processes - 1} more" if self._processes > 1 else "")]
         parts += [text.duration(max(0, self.snapshot.time_ns - recording.start_ns))]
-        parts += ["estimates"] * bool(recording.sample_bytes or min(self.snapshot.coverage.values(), default=1) < 1)
+        if recording.sample_bytes or min(self.snapshot.coverage.values(), default=1) < 1:
+            parts.append("estimates")
         return ", ".join([*parts, text.counted(self._lost, "lost event")])
 
     def totals(self) -> str:
@@ -69,7 +70,8 @@ class TopReport:
             yield from (f"in {ops}", "")
         for frame in self.snapshot.sites.frames(row.stack):
             yield text.place(frame)
-            yield from [f"    {frame.source}"] if frame.source else ()
+            if frame.source:
+                yield f"    {frame.source}"
 
     def json(self, by: str, order: str) -> Json:
         rows = [

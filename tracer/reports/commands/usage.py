@@ -77,7 +77,7 @@ class UsageReport:
         cells = [
             [
                 text.share(row.sums["bytes"], self._bytes),
-                text.size(row.sums["bytes"]) + margin(row.sums["bytes"], row.interval).ljust(6 * bool(row.interval)),
+                text.size(row.sums["bytes"]) + margin(row.sums["bytes"], row.interval).ljust(6 if row.interval else 0),
                 f"{row.count:,}",
                 text.size(row.sums["live_bytes"]),
                 text.duration(row.mean_lifetime_ns),

@@ -17,7 +17,7 @@ def call_path(view: View, number: int, native: bool = True) -> list[Frame]:
     if not any(frame.origin in NATIVE_ORIGINS for frame in frames):
         names = [*reversed(stack.ops or ()), *filter(None, [stack.node])]
         frames = [*(Frame(name, None, None, OP) for name in names), *frames]
-    return [*frames, *[_CUT] * stack.cut] or [NO_FRAMES]
+    return [*frames, _CUT] if stack.cut else frames or [NO_FRAMES]
 
 
 def location(frame: Frame) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tracer.log import survived
 from tracer.model.errors import Failure
-from tracer.store.format.sections import MAGIC
+from tracer.store.format.packets import MAGIC
 from tracer.store.output import Output
 
 Owner = tuple[int, int] | None

@@ -132,10 +132,10 @@ class _Snapshot:
         yield string("notes") + notes + string("segments") + segments
         yield string("device_traces") + sequence() + pickling.OPEN_ITEMS
         self._spool.flush()
-        heaps = {number: heap for heap, number in self.numbers.items()}
-        for number in range(max(heaps, default=0) + 1):
+        extents = {number: self._extents[heap] for heap, number in self.numbers.items()}
+        for number in range(max(extents, default=0) + 1):
             yield sequence()
-            for offset, size in self._extents[heaps[number]] if number in heaps else ():
+            for offset, size in extents.get(number, ()):
                 yield os.pread(self._spool.fileno(), size, offset)
         yield pickling.CLOSE_ITEMS + pickling.CLOSE_MAPPING + pickling.STOP
 

@@ -41,7 +41,9 @@ def caller_tree(sites: Sites, weights: Counter[int], with_site: bool) -> Caller:
     """From the site outwards; where plumbing is shown, through every frame."""
     root = Caller(None, weights.total())
     for stack, weight in weights.items():
-        path = sites.frames(stack) if sites.plumbing else [*[sites.frame(stack)] * with_site, *sites.callers(stack)]
+        path: list[Frame | None] = [*(sites.frames(stack) if sites.plumbing else sites.callers(stack))]
+        if with_site and not sites.plumbing:
+            path.insert(0, sites.frame(stack))
         node = root
         for frame in path[:_DEEPEST_BRANCH]:
             node = node.callers.setdefault(text.place(frame), Caller(frame))

@@ -18,7 +18,7 @@ def warnings(view: View) -> Iterator[str]:
     """Tells what is missing from a trace. Ask after the analysis, which may come upon damage."""
     recording = view.definitions.recording
     if view.trace.damage:
-        yield f"the trace is incomplete, as {view.trace.damage}; the sections before that are used"
+        yield f"the trace is incomplete, as {view.trace.damage}; the packets before that are used"
     elif recording.stopped_by is None:
         yield "the recording is still running, or its recorder was killed; this is what it has written"
     if view.trace.has_unknown_codes:

@@ -22,7 +22,7 @@ def signature_text(signature: Signature | None) -> str:
     if signature is None:
         return "[no shapes]"
     shown = [f"{each.dtype or ''}{'[?]' if each.shape is None else list(each.shape)}" for each in signature.inputs]
-    return ", ".join(shown[:_INPUTS_SHOWN] + ["..."] * (len(shown) > _INPUTS_SHOWN)) or "[no tensors]"
+    return ", ".join([*shown[:_INPUTS_SHOWN], "..."] if len(shown) > _INPUTS_SHOWN else shown) or "[no tensors]"
 
 
 def key_json(view: View, key: Mapping[str, Hashable], stack: int) -> Json:

@@ -36,7 +36,8 @@ def _describe(view: View, each: Survivors) -> Iterator[str]:
     if each.fate is Fate.ACCUMULATING:
         inner = frames[: frames.index(site) if site in frames else 0][:_FRAMES_SHOWN]
         ops = text.chain(view.definitions.stacks[each.stack])
-        details = [f"in {ops}"] * bool(ops) + [f"made by {text.place(frame)}" for frame in inner[:1]]
+        details = [f"in {ops}"] if ops else []
+        details += [f"made by {text.place(frame)}" for frame in inner[:1]]
         details += [f"   from {text.place(frame)}" for frame in inner[1:]]
         details += [f"called from {text.place(frame)}" for frame in view.sites.callers(each.stack)[:_FRAMES_SHOWN]]
         yield from (f"{'':13}{detail}" for detail in details)

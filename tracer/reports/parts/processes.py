@@ -40,7 +40,7 @@ def _name(like: list[Process]) -> str:
 
 def who_text(processes: Iterable[Process]) -> str:
     names = list(dict.fromkeys(map(_name, _folded(processes))))
-    return ", ".join(names[:8] + [f"and {len(names) - 8:,} more"] * (len(names) > 8))
+    return ", ".join(names[:8]) + (f", and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
 def process_table(processes: Iterable[Process]) -> Iterator[str]:

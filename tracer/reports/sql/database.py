@@ -25,7 +25,7 @@ _BATCH = 2000
 Answer = TypeVar("Answer")
 
 
-class Result(NamedTuple):
+class QueryResult(NamedTuple):
     names: list[str]
     types: list[str]
     batches: Iterator[list[tuple[Any, ...]]]
@@ -106,14 +106,14 @@ class Database:
         self._load_named(query)
         return self._connection.sql(valid_utf8(query))
 
-    def stream(self, query: str) -> Result | None:
+    def stream(self, query: str) -> QueryResult | None:
         """None if there is no statement. A relation would hold all of its rows in memory."""
         self._load_named(query)
         cursor = self._interruptibly(lambda: self._connection.execute(valid_utf8(query)))
         if cursor is None:
             return None
         batches = iter(lambda: self._interruptibly(lambda: cursor.fetchmany(_BATCH)), [])
-        return Result(
+        return QueryResult(
             [name for name, *_ in cursor.description], [kind.id for _, kind, *_ in cursor.description], batches
         )
 

@@ -1,5 +1,6 @@
 """The text that rows refer to by number. Each method gives the rows of the lookup of its name."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Iterator
@@ -24,10 +25,8 @@ class Lookups:
 
     def processes(self) -> Iterator[Json]:
         for number, process in self._view.processes.items():
-            yield vars(process) | {
-                "process_id": number,
-                "host": process.host or self._definitions.recording.host or None,
-            }
+            host = process.host or self._definitions.recording.host or None
+            yield dataclasses.asdict(process) | {"process_id": number, "host": host}
 
     def stacks(self) -> Iterator[Json]:
         sites = self._view.sites

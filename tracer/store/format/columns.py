@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tracer.model.schema import BLOCKS, LAYOUTS, OBJECTS, OPEN, SCHEMA, TIME_COLUMNS, Column, Role
 from tracer.model.tables import Table
-from tracer.store.format.sections import MAX_RAW_BYTES, Damaged, Payload
+from tracer.store.format.packets import MAX_RAW_BYTES, Damaged, Payload
 
 _LENGTH = struct.Struct("<I")
 _STEPS = "steps"

@@ -1,4 +1,4 @@
-"""Definitions as JSON. Each section of notes has what is new or has changed since the one before."""
+"""Definitions as JSON. Each packet of notes has what is new or has changed since the one before."""
 
 import copy
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tracer.model.definitions import Definitions, Frame, Holding, Input, Process, Recording, Signature, Stack
-from tracer.store.format.sections import Damaged
+from tracer.store.format.packets import Damaged
 
 Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding, Input)
 
@@ -32,7 +32,7 @@ _Object = dict[str, Any]
 
 
 class _Notes(msgspec.Struct):
-    """One section as it is on the wire."""
+    """One packet as it is on the wire."""
 
     recording: _Object | None = None
     frames: list[_Object] = []
@@ -95,7 +95,7 @@ def _require_below(numbers: Iterable[int], count: int, what: str) -> None:
 
 
 def apply(raw: bytes, definitions: Definitions) -> None:
-    """Adds a section's notes to the definitions. Nothing changes unless all of them are sound."""
+    """Adds a packet's notes to the definitions. Nothing changes unless all of them are sound."""
     try:
         notes = msgspec.convert(json.loads(raw), _Notes)
         recording = definitions.recording if notes.recording is None else _load(Recording, notes.recording)
@@ -116,7 +116,7 @@ def apply(raw: bytes, definitions: Definitions) -> None:
         used = itertools.chain(revised, *(stack.frames for stack in stacks))
         _require_below(used, len(definitions.frames) + len(frames), "a frame")
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise Damaged(f"a section of notes is malformed ({error})") from None
+        raise Damaged(f"a packet of notes is malformed ({error})") from None
     definitions.recording = recording
     definitions.frames += frames
     for number, frame in revised.items():

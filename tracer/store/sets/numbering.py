@@ -97,5 +97,6 @@ class Numbering:
 
 
 def _shifted(process: Process, shift_ns: int) -> Process:
-    times = {name: value for name, value in vars(process).items() if name.endswith("_ns") and value is not None}
+    values = dataclasses.asdict(process)
+    times = {name: value for name, value in values.items() if name.endswith("_ns") and value is not None}
     return dataclasses.replace(process, **{name: value + shift_ns for name, value in times.items()})

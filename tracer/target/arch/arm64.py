@@ -12,7 +12,7 @@ import numpy as np
 
 from probes import layouts
 from probes.layouts import ABOVE_STACK_POINTER
-from symbolizer.cfi import Registers, Rule
+from symbolizer.cfi import Registers, UnwindRule
 from tracer.target.arch.instruction import Entry, Flow, Instruction, Passed, Result
 
 ELF_MACHINE = "EM_AARCH64"
@@ -174,9 +174,10 @@ def decode(code: bytes, start: int) -> list[Instruction]:
             pages, slots = {}, {}
         elif flow is Flow.NEXT:
             page = pages.get(source)
-            for register in _may_write(word) if pages or slots else ():
-                pages.pop(register, None)
-                slots.pop(register, None)
+            if pages or slots:
+                for register in _may_write(word):
+                    pages.pop(register, None)
+                    slots.pop(register, None)
             if emulated := _is_address(word):
                 if word >> 31:
                     pages[word & 31] = _address(word, at)
@@ -240,10 +241,12 @@ def _growth(instruction: _Plain) -> int | None:
 
 def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
     """The first emulated instruction before any argument changes, else a first one that is safe to step."""
+    if start % 4:
+        return None
     needed = {f"x{number}" for number in (*range(min(arguments, ARGUMENT_REGISTERS)), _LINK)}
     pushed = 0
     sites: list[Entry] = []
-    for at, instruction in _until_emulated(code, start) if start % 4 == 0 else ():
+    for at, instruction in _until_emulated(code, start):
         if instruction is None:
             sites.insert(0, Entry(at, pushed, True))
             break
@@ -294,7 +297,9 @@ def find_result(code: bytes, start: int) -> Result | None:
             spilled = ABOVE_STACK_POINTER, int(spill[1] or "0", 0)
         elif "sp" in written:
             spilled = None
-        holders = holders - written | ({first} if copies else set())
+        holders -= written
+        if copies:
+            holders.add(first)
     return None
 
 
@@ -337,7 +342,7 @@ def field_compared_with(code: bytes, start: int, value: int) -> int | None:
     return None
 
 
-def pack_rule(rule: Rule) -> int:
+def pack_rule(rule: UnwindRule) -> int:
     """In 32 bits. The return address is near one end of the frame, and the frame pointer just below it."""
     offset, returns = rule.offset, rule.return_address
     from_base = returns >= 8 << 9

@@ -9,7 +9,7 @@ import capstone
 
 from probes import layouts
 from probes.layouts import ABOVE_STACK_POINTER, BELOW_FRAME_POINTER
-from symbolizer.cfi import Registers, Rule
+from symbolizer.cfi import Registers, UnwindRule
 from tracer.target.arch.instruction import Entry, Flow, Instruction, Passed, Result
 
 ELF_MACHINE = "EM_X86_64"
@@ -56,23 +56,7 @@ struct pt_regs {
 #define RULE_FRAME_POINTER(rule) (((rule) >> 3 & 127) * 8)
 """
 
-_SAVED_REGISTERS = (
-    "r15",
-    "r14",
-    "r13",
-    "r12",
-    "rbp",
-    "rbx",
-    "r11",
-    "r10",
-    "r9",
-    "r8",
-    "rax",
-    "rcx",
-    "rdx",
-    "rsi",
-    "rdi",
-)
+_PT_REGS = ["r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi"]
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 ARGUMENT_REGISTERS = len(_ARGUMENTS)
 RESULT_ARGUMENTS = 1  # The argument registers that the address of a result in memory takes.
@@ -177,17 +161,18 @@ def find_result(code: bytes, start: int) -> Result | None:
     holders, spilled = {"rax"}, None
     for instruction in _disassembler(True).disasm(code, start):
         if _is_emulated(bytes(instruction.bytes)):
-            place = (_SAVED_REGISTERS.index(min(holders)), 0) if holders else spilled
+            place = (_PT_REGS.index(min(holders)), 0) if holders else spilled
             return Result(instruction.address, *place) if place else None
         destination, _, source = instruction.op_str.partition(", ")
-        copies = instruction.mnemonic == "mov" and source in holders and destination in _SAVED_REGISTERS
+        copies = instruction.mnemonic == "mov" and source in holders and destination in _PT_REGS
         spill = re.fullmatch(r"qword ptr \[(rsp \+|rbp -) (0x[0-9a-f]{0,2}[08]|8)\]", destination)
         if instruction.mnemonic == "mov" and source in holders and spill:
             spilled = ABOVE_STACK_POINTER if spill[1] == "rsp +" else BELOW_FRAME_POINTER, int(spill[2], 0)
         elif _written(instruction) & {"rsp", "rbp"}:
             spilled = None
         holders -= _written(instruction)
-        holders |= {destination} if copies else set()
+        if copies:
+            holders.add(destination)
         if instruction.group(capstone.CS_GRP_JUMP) or instruction.group(capstone.CS_GRP_CALL):
             break
     return None
@@ -216,7 +201,7 @@ def field_compared_with(code: bytes, start: int, value: int) -> int | None:
     return None
 
 
-def pack_rule(rule: Rule) -> int:
+def pack_rule(rule: UnwindRule) -> int:
     """In 26 bits."""
     offset, saved = rule.offset, rule.saved_frame_pointer
     if offset % 8 or saved % 8 or not (0 <= offset < 8 << 16 and saved < 8 << 7):

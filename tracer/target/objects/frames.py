@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from symbolizer.cpython.code import Markers
 from tracer.target.objects.types import Form, Types
-from tracer.target.process.snapshot import could_be_pointer
+from tracer.target.process.memory_copy import could_be_pointer
 
 _MAX_THREADS = 10_000
 _MAX_FRAMES = 10_000

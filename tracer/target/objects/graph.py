@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tracer.model.tables import Integers, Mask
 from tracer.target.objects.references import References, Spans
 from tracer.target.objects.types import Form, Type, Types
-from tracer.target.process.snapshot import could_be_pointers
+from tracer.target.process.memory_copy import could_be_pointers
 
 MAX_OBJECTS = 50_000_000
 MAX_SLOTS = 2_000_000_000
@@ -81,8 +81,10 @@ class Graph:
                 break
             self.addresses = np.sort(np.concatenate([self.addresses, new]), kind="stable")
             new = np.concatenate([self._expand(batch) for batch in _batches(new)])
-        self.warnings += [] if self._is_whole else [CHANGED]
-        self.warnings += [TOO_LARGE] if len(new) or self._slots_left < 0 or types.memory.is_full else []
+        if not self._is_whole:
+            self.warnings.append(CHANGED)
+        if len(new) or self._slots_left < 0 or types.memory.is_full:
+            self.warnings.append(TOO_LARGE)
         self._finish()
 
     def index(self, addresses: Integers) -> Integers:
@@ -98,9 +100,10 @@ class Graph:
         pointers = np.where(could_be_pointers(pointers), pointers, 0)
         distinct = _sorted_unique(pointers)
         for pointer in set(distinct.tolist()) - self._numbers.keys():
-            kind = self.types.at(pointer)
-            self._numbers[pointer] = len(self.kinds) if kind and kind.form is not Form.LEAF else -1
-            self.kinds += [kind] if kind and kind.form is not Form.LEAF else []
+            self._numbers[pointer] = -1
+            if (kind := self.types.at(pointer)) and kind.form is not Form.LEAF:
+                self._numbers[pointer] = len(self.kinds)
+                self.kinds.append(kind)
         numbers = np.array([self._numbers[pointer] for pointer in distinct.tolist()], np.int64)
         return numbers[np.searchsorted(distinct, pointers)]
 
@@ -141,12 +144,12 @@ class Graph:
         counts = memory.words(objects)
         counts = counts & 0xFFFFFFFF if self.types.layout.minor >= 14 else counts
         objects = objects[(counts > 0) & (counts < _MOST_REFERENCES) & (self._kinds_of(objects) >= 0)]
-        for spans in self.references.spans(objects, self.kinds, self._kinds_of(objects)) if len(objects) else ():
-            for start, size in (
-                zip(spans.starts.tolist(), (spans.counts * spans.strides).tolist(), strict=True) if anew else ()
-            ):
-                if size:
-                    memory.forget(start, size)
+        if not len(objects):
+            return objects
+        for spans in self.references.spans(objects, self.kinds, self._kinds_of(objects)):
+            if anew:
+                for at in np.flatnonzero(spans.counts).tolist():
+                    memory.forget(int(spans.starts[at]), int(spans.counts[at] * spans.strides[at]))
             for owners, slots in _slots(self._believable(spans)):
                 self._slots_left -= len(slots)
                 if self._slots_left < 0:

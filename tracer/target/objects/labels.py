@@ -41,7 +41,7 @@ _ATTRIBUTES = "attributes"
 GLOBALS = _ATTRIBUTES
 
 
-class Labels:
+class PathLabels:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._types = graph.types

@@ -35,5 +35,5 @@ class Path:
         return child
 
     def __str__(self) -> str:
-        nodes = f" -> {self.nodes:,} node{'s' * (self.nodes > 1)}" if self.nodes else ""
-        return f"{self.parent or ''}{self.exact or self.folded}{'...' * self.goes_on}{nodes}"
+        nodes = f" -> {self.nodes:,} node{'s' if self.nodes > 1 else ''}" if self.nodes else ""
+        return f"{self.parent or ''}{self.exact or self.folded}{'...' if self.goes_on else ''}{nodes}"

@@ -10,7 +10,7 @@ from tracer.log import survived
 from tracer.model.tables import Integers
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
-from tracer.target.process.snapshot import could_be_pointer
+from tracer.target.process.memory_copy import could_be_pointer
 
 _MAX_ITEMS = 1 << 28
 _WORTH_CHECKING = 8
@@ -143,7 +143,7 @@ class References:
         yield _spans(owners, starts, counts)
 
     def moved(self, objects: Integers, forms: Integers) -> Integers:
-        """The containers whose items the snapshot does not have. Their copies are forgotten."""
+        """The containers whose items the copy does not have. Their copies are forgotten."""
         layout, memory, read, moved = self._layout, self._memory, self._memory.pages.process.read, []
         pointers = {
             Form.LIST: layout["PyListObject.ob_item"],

@@ -7,7 +7,7 @@ import numpy as np
 from tracer.model.census import Hold
 from tracer.model.tables import Integers
 from tracer.target.objects.graph import Graph
-from tracer.target.objects.labels import GLOBALS, Labels
+from tracer.target.objects.labels import GLOBALS, PathLabels
 from tracer.target.objects.paths import Path
 from tracer.target.objects.types import Form
 
@@ -19,7 +19,7 @@ class Search:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.warnings: list[str] = []
-        self._labels = Labels(graph)
+        self._labels = PathLabels(graph)
         # The edge by which each object was first reached, or one of the three states.
         self._via = np.full(len(graph.addresses), _UNREACHED, np.int64)
         self._pending: list[int] = []

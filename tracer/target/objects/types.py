@@ -9,7 +9,7 @@ from symbolizer.cpython.objects import read_string
 from symbolizer.memory import Unreadable
 from tracer.log import survived
 from tracer.target.process.interpreter import Interpreter
-from tracer.target.process.snapshot import Snapshot
+from tracer.target.process.memory_copy import MemoryCopy
 
 _MAX_BASES = 64
 _MAX_MEMBERS = 1024
@@ -69,7 +69,7 @@ class Type:
 
 
 class Types:
-    def __init__(self, memory: Snapshot, python: Interpreter) -> None:
+    def __init__(self, memory: MemoryCopy, python: Interpreter) -> None:
         self.memory = memory
         self.python = python
         self.layout = python.layout
@@ -112,8 +112,8 @@ class Types:
         names = {}
         for base in kind.bases:
             table = self.field(base, "PyTypeObject.tp_members")
-            for entry in range(table, table + _MEMBER_BYTES * _MAX_MEMBERS, _MEMBER_BYTES) if table else ():
-                if not self.memory.word(entry):
+            for entry in range(table, table + _MEMBER_BYTES * _MAX_MEMBERS, _MEMBER_BYTES):
+                if not table or not self.memory.word(entry):
                     break
                 names[self.memory.word(entry + _MEMBER_OFFSET)] = self.memory.text(self.memory.word(entry))
         return names

@@ -82,8 +82,9 @@ def search(elf: ElfFile) -> str:
         instructions = host.decode(elf.read_at(symbol.address, symbol.size), symbol.address)
         is_boxed, is_node = symbol in boxed, symbol in nodes
         name = None if is_boxed else NODE if is_node else namer.name(symbol, instructions)
-        for call in filter(marking.__contains__, instructions) if mark and name and not is_node else ():
-            sites.marked.append((elf.file_offset(call.address) + call.size - (mark.offset if mark else 0), name or ""))
+        if mark and name and not is_node:
+            for call in filter(marking.__contains__, instructions):
+                sites.marked.append((elf.file_offset(call.address) + call.size - mark.offset, name))
         entry, plan = _entry(elf, symbol, name, _NODE_PLAN if is_node else planner.plan(symbol.name))
         if entry is None or not (name or is_boxed):
             skipped += 1

@@ -77,7 +77,7 @@ class Pages:
     def _from_files(self, start: int, end: int) -> bytearray:
         data = bytearray(end - start)
         first = max(0, bisect.bisect_right(self._starts, start) - 1)
-        for mapping in self.mappings[first : bisect.bisect_left(self._starts, end)] if data else ():
+        for mapping in self.mappings[first : bisect.bisect_left(self._starts, end)]:
             low, high = max(start, mapping.start), min(end, mapping.end)
             if low < high and mapping.file[1] and mapping.permissions[::3] == "rp":
                 with survived("read a mapped file", OSError, BadElf):

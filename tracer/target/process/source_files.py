@@ -28,7 +28,7 @@ def origin_of(file: str, torch_folder: str | None) -> Origin:
     return Origin.STDLIB if _STDLIB.match(file) else Origin.USER
 
 
-class Sources:
+class SourceFiles:
     """Reads a process's source files as that process sees them, even after it has exited."""
 
     def __init__(self, process: LiveProcess) -> None:

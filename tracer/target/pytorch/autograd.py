@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from symbolizer.memory import Unreadable
 from tracer.log import survived
-from tracer.target.process.snapshot import Snapshot
+from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.pytorch.census import Inventory
 from tracer.target.pytorch.layout import TensorObject
 
@@ -43,7 +43,7 @@ class Walked:
 
 
 class Autograd:
-    def __init__(self, memory: Snapshot, inventory: Inventory) -> None:
+    def __init__(self, memory: MemoryCopy, inventory: Inventory) -> None:
         self._memory = memory
         self._inventory = inventory
         self._seen: set[int] = set()
@@ -51,7 +51,7 @@ class Autograd:
         self.is_cut_short = False
 
     def _words(self, address: int, count: int) -> tuple[int, ...]:
-        """The heap as it is now, since a graph may grow with every step. Files come from the snapshot."""
+        """The heap as it is now, since a graph may grow with every step. Files come from the copy."""
         mapping = self._memory.pages.mapping_at(address)
         if mapping is None or not mapping.file[1]:
             with survived("read an autograd object", Unreadable):
@@ -107,8 +107,8 @@ class Autograd:
     @functools.cached_property
     def _base_words(self) -> int:
         """The size of Node itself, whose unused space holds stale pointers. An accumulator's leaf comes next."""
-        for tensor in self._inventory.tensors.values():
-            for word in self._words(tensor.autograd, _META_WORDS + 2) if tensor.autograd else ():
+        for tensor in (each for each in self._inventory.tensors.values() if each.autograd):
+            for word in self._words(tensor.autograd, _META_WORDS + 2):
                 if "AccumulateGrad" in self._name_of(word):
                     places = [at for at, each in enumerate(self._extent(word)) if each == tensor.address]
                     if places:

@@ -15,8 +15,8 @@ from tracer.target.objects.attributes import attributes_of, by_name, items_of
 from tracer.target.objects.graph import tracked_objects
 from tracer.target.objects.types import Form, Types
 from tracer.target.process.interpreter import UnknownPython, find_interpreter
+from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.process.pages import Pages
-from tracer.target.process.snapshot import Snapshot
 from tracer.target.pytorch.layout import gradient_of, wrapped_pointer
 
 _MAX_MODULES = 200_000
@@ -45,12 +45,8 @@ def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
         for address in np.unique(kinds).tolist()
         if (kind := types.at(address))
     }
-    return {
-        name: objects[np.isin(kinds, [kind for kind, names in lineages.items() if name in names])][
-            :_MAX_MODULES
-        ].tolist()
-        for name in ("Module", "Optimizer")
-    }
+    chosen = {name: [kind for kind, names in lineages.items() if name in names] for name in ("Module", "Optimizer")}
+    return {name: objects[np.isin(kinds, own)][:_MAX_MODULES].tolist() for name, own in chosen.items()}
 
 
 class _Reader:
@@ -82,15 +78,12 @@ class _Reader:
     def read_modules(self, modules: list[int]) -> None:
         types = self._types
         attributes = {module: own for module in modules if "_modules" in (own := attributes_of(types, module))}
-        children, parameters, buffers = (
-            {
-                module: by_name(types, items)
-                for module, items in zip(
-                    attributes, items_of(types, [own.get(name, 0) for own in attributes.values()]), strict=True
-                )
-            }
-            for name in ("_modules", "_parameters", "_buffers")
-        )
+
+        def dicts(name: str) -> dict[int, dict[str, int]]:
+            found = items_of(types, [own.get(name, 0) for own in attributes.values()])
+            return {module: by_name(types, items) for module, items in zip(attributes, found, strict=True)}
+
+        children, parameters, buffers = dicts("_modules"), dicts("_parameters"), dicts("_buffers")
         for module, path in self._paths(children):
             kind = types.of(module)
             self.names.modules[module] = path[:-1] or f"[{kind.name if kind else 'Module'}]"
@@ -120,6 +113,6 @@ def find_names(pages: Pages) -> Names:
     """None for a process with no Python that we know."""
     with survived("read the names of tensors", UnknownPython, Unreadable):
         if python := find_interpreter(pages.process, pages.mappings):
-            types = Types(Snapshot(pages), python)
+            types = Types(MemoryCopy(pages), python)
             return read_names(types, np.sort(tracked_objects(types)[0]))
     return Names()

@@ -70,7 +70,7 @@ class Charts:
         memory = MemoryHistory(view, alike, self._by_site)
         times = [TimeHistory(view, measure, alike, self._by_site) for measure in (Measure.CPU, Measure.OPS)]
         scan(view, memory, *times, *others)
-        devices = memory.devices
+        devices = memory.devices if view.definitions.recording.memory else {}
         ranked = sorted(devices, key=lambda device: -int(devices[device].highest.max()))
         self.devices_left_out = max(0, len(ranked) - _MOST_DEVICES)
         for device in ranked[:_MOST_DEVICES]:

@@ -10,16 +10,16 @@ from tracer.model.tables import Integers
 from tracer.target.process.pages import Pages
 
 _SHIFT = 14
-_BLOCK_BYTES = 1 << _SHIFT
-_BLOCK_WORDS = _BLOCK_BYTES // 8
-_ZEROS = bytes(_BLOCK_BYTES)
+_PIECE_BYTES = 1 << _SHIFT
+_PIECE_WORDS = _PIECE_BYTES // 8
+_ZEROS = bytes(_PIECE_BYTES)
 _MAP_NORESERVE = 0x4000
 _MAX_BYTES = 8 << 30
 _HIGHEST_ADDRESS = 1 << 56
 
 
-class Snapshot(dict[int, int]):
-    """From a block's number to its place in the copy. Place 0 is zeros, for what is not there."""
+class MemoryCopy(dict[int, int]):
+    """From a piece's number to its place in the copy. Place 0 is zeros, for what is not there."""
 
     def __init__(self, pages: Pages) -> None:
         super().__init__()
@@ -30,40 +30,40 @@ class Snapshot(dict[int, int]):
         self._array = np.frombuffer(self._bytes, np.int64)
         self._words = memoryview(self._bytes).cast("q")
 
-    def __missing__(self, block: int) -> int:
-        start = block << _SHIFT
-        self.is_full = self._used * _BLOCK_BYTES == _MAX_BYTES
+    def __missing__(self, piece: int) -> int:
+        start = piece << _SHIFT
+        self.is_full = self._used * _PIECE_BYTES == _MAX_BYTES
         if not 0 < start < _HIGHEST_ADDRESS or self.is_full:
             return 0
-        data = self.pages.read(start, _BLOCK_BYTES)
-        self[block] = self._used if data != _ZEROS else 0
-        if self[block]:
+        data = self.pages.read(start, _PIECE_BYTES)
+        self[piece] = self._used if data != _ZEROS else 0
+        if self[piece]:
             self._bytes[self._used << _SHIFT : (self._used + 1) << _SHIFT] = data
             self._used += 1
-        return self[block]
+        return self[piece]
 
     def forget(self, address: int, size: int) -> None:
         """The next read of these bytes copies them anew."""
-        for block in range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1):
-            self.pop(block, None)
+        for piece in range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1):
+            self.pop(piece, None)
 
     def word(self, address: int) -> int:
         """Signed, and of the aligned word that has the address."""
-        return self._words[(self[address >> _SHIFT] << _SHIFT | address & _BLOCK_BYTES - 1) >> 3]
+        return self._words[(self[address >> _SHIFT] << _SHIFT | address & _PIECE_BYTES - 1) >> 3]
 
     def follow_ring(self, head: int, link: int, opposite: int, found: "array[int]", most: int) -> bool:
         """Appends the nodes of a doubly linked list whose pointers have two flags, and tells whether it closed."""
-        words, previous, current, block, base = self._words, head, self.word(head + link) & ~3, -1, 0
+        words, previous, current, piece, base = self._words, head, self.word(head + link) & ~3, -1, 0
         link, opposite = link >> 3, opposite >> 3
         for _ in range(most - len(found)):
             if current == head:
                 break
-            # Most lie in the block of the one before.
-            if current >> _SHIFT != block:
-                block = current >> _SHIFT
-                base = (self[block] - block) * _BLOCK_WORDS
+            # Most lie in the piece of the one before.
+            if current >> _SHIFT != piece:
+                piece = current >> _SHIFT
+                base = (self[piece] - piece) * _PIECE_WORDS
             at = base + (current >> 3)
-            straddles = current & _BLOCK_BYTES - 1 >= _BLOCK_BYTES - 8
+            straddles = current & _PIECE_BYTES - 1 >= _PIECE_BYTES - 8
             pair = (self.word(current), self.word(current + 8)) if straddles else (words[at], words[at + 1])
             if pair[opposite] & ~3 != previous:
                 break
@@ -76,7 +76,7 @@ class Snapshot(dict[int, int]):
         while len(data) < size:
             at = address + len(data)
             start = self[at >> _SHIFT] << _SHIFT
-            data += self._bytes[start + at % _BLOCK_BYTES : start + _BLOCK_BYTES][: size - len(data)]
+            data += self._bytes[start + at % _PIECE_BYTES : start + _PIECE_BYTES][: size - len(data)]
         return data
 
     def number(self, address: int, size: int) -> int:
@@ -86,11 +86,11 @@ class Snapshot(dict[int, int]):
         return self.read(address, limit).partition(b"\0")[0].decode(errors="replace")
 
     def words(self, addresses: Integers) -> Integers:
-        blocks = addresses >> _SHIFT
-        starts = np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
-        places = np.fromiter(map(self.__getitem__, blocks[starts].tolist()), np.int64, len(starts))
-        places = np.repeat(places, np.diff(starts, append=len(blocks)))
-        return self._array[places * _BLOCK_WORDS + (addresses % _BLOCK_BYTES >> 3)]
+        pieces = addresses >> _SHIFT
+        starts = np.flatnonzero(np.diff(pieces, prepend=pieces[:1] - 1))
+        places = np.fromiter(map(self.__getitem__, pieces[starts].tolist()), np.int64, len(starts))
+        places = np.repeat(places, np.diff(starts, append=len(pieces)))
+        return self._array[places * _PIECE_WORDS + (addresses % _PIECE_BYTES >> 3)]
 
     def bytes_at(self, addresses: Integers) -> Integers:
         return self.words(addresses) >> addresses % 8 * 8 & 255

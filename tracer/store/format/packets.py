@@ -1,4 +1,4 @@
-"""The framing of a trace: a header, then checksummed and compressed sections. See docs/format.md."""
+"""The framing of a trace: a header, then checksummed and compressed packets. See docs/format.md."""
 
 import contextlib
 import enum
@@ -34,10 +34,10 @@ def version_for(recording: Recording) -> int:
 
 
 class Damaged(Exception):
-    """A section cannot be what a recorder wrote."""
+    """A packet cannot be what a recorder wrote."""
 
 
-class Section(NamedTuple):
+class Packet(NamedTuple):
     kind: int
     size: int
     raw_size: int
@@ -53,35 +53,35 @@ def pack(kind: Kind, start_ns: int, end_ns: int, raw: bytes) -> bytes:
     return fields + _CHECKSUMS.pack(zlib.crc32(fields), zlib.crc32(payload)) + payload
 
 
-def scan(descriptor: int, offset: int, size: int) -> Iterator[Section]:
-    """The whole sections between two offsets, without their payloads."""
+def scan(descriptor: int, offset: int, size: int) -> Iterator[Packet]:
+    """The whole packets between two offsets, without their payloads."""
     while len(header := os.pread(descriptor, _HEADER_BYTES, offset)) == _HEADER_BYTES:
         header_checksum, checksum = _CHECKSUMS.unpack_from(header, _FIELDS.size)
         if zlib.crc32(header[: _FIELDS.size]) != header_checksum:
-            raise Damaged("a section's header fails its checksum")
+            raise Damaged("a packet's header fails its checksum")
         kind, length, raw_size, start_ns, end_ns = _FIELDS.unpack_from(header)
         if not 0 <= start_ns <= end_ns < 1 << 62:
-            raise Damaged("a section's times are impossible")
-        section = Section(kind, length, raw_size, start_ns, end_ns, checksum, offset + _HEADER_BYTES)
-        offset = section.offset + section.size
+            raise Damaged("a packet's times are impossible")
+        packet = Packet(kind, length, raw_size, start_ns, end_ns, checksum, offset + _HEADER_BYTES)
+        offset = packet.offset + packet.size
         if offset > size:
             return
-        yield section
+        yield packet
 
 
 class Payload:
     """Decompresses only as far as it is read: a pass over one small table need not pay for the large ones."""
 
-    def __init__(self, descriptor: int, section: Section) -> None:
-        if max(section.size, section.raw_size) > MAX_RAW_BYTES:
-            raise Damaged("a section is impossibly large")
-        payload = os.pread(descriptor, section.size, section.offset)
-        if zlib.crc32(payload) != section.checksum:
-            raise Damaged("a section fails its checksum")
+    def __init__(self, descriptor: int, packet: Packet) -> None:
+        if max(packet.size, packet.raw_size) > MAX_RAW_BYTES:
+            raise Damaged("a packet is impossibly large")
+        payload = os.pread(descriptor, packet.size, packet.offset)
+        if zlib.crc32(payload) != packet.checksum:
+            raise Damaged("a packet fails its checksum")
         with _decompressing():
-            if zstandard.frame_content_size(payload) != section.raw_size:
-                raise Damaged("a section is not the size that it claims")
-        self.size = section.raw_size
+            if zstandard.frame_content_size(payload) != packet.raw_size:
+                raise Damaged("a packet is not the size that it claims")
+        self.size = packet.raw_size
         self._stream = zstandard.ZstdDecompressor().stream_reader(payload)
 
     def read(self, offset: int, count: int) -> bytes:
@@ -91,7 +91,7 @@ class Payload:
                 self._stream.seek(offset)
                 if len(raw := self._stream.read(count)) == count:
                     return raw
-        raise Damaged("a section is shorter than its contents")
+        raise Damaged("a packet is shorter than its contents")
 
 
 @contextlib.contextmanager
@@ -99,8 +99,8 @@ def _decompressing() -> Iterator[None]:
     try:
         yield
     except zstandard.ZstdError as error:
-        raise Damaged(f"a section does not decompress ({error})") from None
+        raise Damaged(f"a packet does not decompress ({error})") from None
 
 
-def unpack(descriptor: int, section: Section) -> bytes:
-    return Payload(descriptor, section).read(0, section.raw_size)
+def unpack(descriptor: int, packet: Packet) -> bytes:
+    return Payload(descriptor, packet).read(0, packet.raw_size)

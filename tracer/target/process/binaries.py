@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from symbolizer.cfi import Base, Rule, UnwindTable
+from symbolizer.cfi import Base, UnwindRule, UnwindTable
 from symbolizer.debug_files import Library
 from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.memory import Unreadable
@@ -20,7 +20,7 @@ _MAX_VDSO_BYTES = 1 << 20
 _REREAD_SECONDS = 0.2
 
 
-class Module:
+class Binary:
     """One file, shared by the processes that map it. `elf` is None if it cannot be read."""
 
     def __init__(self, path: str, root: str, opener: Callable[[], ElfFile], warn: Callable[[str], None]) -> None:
@@ -47,29 +47,29 @@ class Module:
             self._complained = True
             self._warn(warning)
 
-    def _rule_at(self, address: int) -> Rule:
+    def _rule_at(self, address: int) -> UnwindRule:
         try:
-            return self._table.rule_at(address) if self._table else Rule(Base.UNKNOWN)
+            return self._table.rule_at(address) if self._table else UnwindRule(Base.UNKNOWN)
         except BadElf as error:
             self.complain(f"stacks are cut at {self.path}: {error}")
-            return Rule(Base.UNKNOWN)
+            return UnwindRule(Base.UNKNOWN)
 
 
-class Modules:
+class Binaries:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._open: dict[tuple[str, int], Module] = {}
+        self._open: dict[tuple[str, int], Binary] = {}
 
-    def get(self, process: LiveProcess, path: str, inode: int, opener: Callable[[], ElfFile]) -> Module:
+    def get(self, process: LiveProcess, path: str, inode: int, opener: Callable[[], ElfFile]) -> Binary:
         # A file that is held open keeps its inode, so no other file can come to have this key.
         if (path, inode) not in self._open:
-            self._open[path, inode] = Module(path, process.root_path, opener, self._warn)
+            self._open[path, inode] = Binary(path, process.root_path, opener, self._warn)
         return self._open[path, inode]
 
     def close(self) -> None:
-        for module in self._open.values():
-            if module.elf:
-                module.elf.close()
+        for binary in self._open.values():
+            if binary.elf:
+                binary.elf.close()
 
 
 @dataclass
@@ -79,15 +79,15 @@ class _Region:
     path: str
     inode: int
     offset: int | None  # In the file, of a mapping. None where `start` is the load bias itself.
-    loaded: tuple[Module, int] | None = None
+    loaded: tuple[Binary, int] | None = None
 
 
 class AddressSpace:
     """Follows the loader's notices in order, so it is right even about a library that has gone again."""
 
-    def __init__(self, process: LiveProcess, modules: Modules) -> None:
+    def __init__(self, process: LiveProcess, binaries: Binaries) -> None:
         self._process = process
-        self._modules = modules
+        self._binaries = binaries
         self._regions: list[_Region] = []
         self._read_at = 0.0
         self.code_mappings: list[MemoryMapping] = []
@@ -129,7 +129,7 @@ class AddressSpace:
                 inode = mapping.file[1]
         self._place(_Region(bias, dynamic, name, inode, None))
 
-    def locate(self, address: int, may_be_new: bool = True) -> tuple[Module, int] | None:
+    def locate(self, address: int, may_be_new: bool = True) -> tuple[Binary, int] | None:
         """The file at an address, and the address as that file numbers it."""
         region = self._region_at(address)
         if region is None and may_be_new and not self._is_known_anonymous(address):
@@ -137,24 +137,21 @@ class AddressSpace:
             region = self._region_at(address)
         if region is None:
             return None
-        module, bias = region.loaded = region.loaded or self._load(region)
-        return module, address - bias
+        binary, bias = region.loaded = region.loaded or self._load(region)
+        return binary, address - bias
 
     def _is_known_anonymous(self, address: int) -> bool:
         recent = time.monotonic() < self._read_at + _REREAD_SECONDS
         return recent and (not address >> 16 or any(each.start <= address < each.end for each in self.code_mappings))
 
-    def _load(self, region: _Region) -> tuple[Module, int]:
-        module = self._modules.get(self._process, region.path, region.inode, lambda: self._open(region))
+    def _load(self, region: _Region) -> tuple[Binary, int]:
+        binary = self._binaries.get(self._process, region.path, region.inode, lambda: self._open(region))
         if region.offset is None:
-            return module, region.start
-        holding = [
-            load
-            for load in (module.elf.loads if module.elf else ())
-            if load.offset < region.offset + region.end - region.start and region.offset < load.offset + load.file_size
-        ]
+            return binary, region.start
+        loads, end = binary.elf.loads if binary.elf else [], region.offset + region.end - region.start
+        holding = [load for load in loads if load.offset < end and region.offset < load.offset + load.file_size]
         code = max(holding, key=lambda load: load.executable, default=None)
-        return module, region.start - region.offset - (code.address - code.offset if code else 0)
+        return binary, region.start - region.offset - (code.address - code.offset if code else 0)
 
     def _open(self, region: _Region) -> ElfFile:
         if region.path == _VDSO:
