@@ -1,1 +1,1 @@
-"""The BPF programs, and the layouts of what they send."""
+"""Holds the BPF programs, and the layouts of what they send."""

@@ -19,7 +19,7 @@ _STACK_FILES = "stacks/python stacks/native stacks/cache stacks/raw stacks/captu
 
 @dataclass(frozen=True)
 class Bpf:
-    """The kernel's side of a source."""
+    """Describes the kernel's side of a source."""
 
     files: tuple[str, ...] = ()  # Paths from probes/bpf/sources.
     uprobes: tuple[str, ...] = ()  # The programs that run at probe sites, with those that they tail-call.

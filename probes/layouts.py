@@ -1,4 +1,4 @@
-"""What the programs and the collector exchange. Each constant, enum and struct here is declared in C too."""
+"""Declares what the programs and the collector exchange. Each constant, enum and struct here is declared in C too."""
 
 import enum
 from typing import Any
@@ -20,7 +20,7 @@ MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 class Hook(enum.IntEnum):
-    """What a probed instruction means."""
+    """Tells what a probed instruction means."""
 
     CPU_ALLOCATE = 1
     CPU_FREE = 2
@@ -43,7 +43,7 @@ class Hook(enum.IntEnum):
 
 
 class Passing(enum.IntEnum):
-    """How an op takes tensors."""
+    """Tells how an op takes tensors."""
 
     TENSOR = 1
     OPTIONAL = 2
@@ -55,7 +55,7 @@ class Passing(enum.IntEnum):
 
 
 class Detail(enum.IntEnum):
-    """The kinds of record in the details ring."""
+    """These are the kinds of record in the details ring."""
 
     STACK = 1
     CODE = 2
@@ -82,7 +82,7 @@ class Stage(enum.IntEnum):
 
 
 class Unwound(enum.IntEnum):
-    """How the kernel's unwinding ended."""
+    """Tells how the kernel's unwinding ended."""
 
     WHOLE = 0
     CUT = 1
@@ -90,7 +90,7 @@ class Unwound(enum.IntEnum):
 
 
 class Base(enum.IntEnum):
-    """Where an unwind rule finds the caller's frame. The names are those of symbolizer.cfi."""
+    """Tells where an unwind rule finds the caller's frame. The names are those of symbolizer.cfi."""
 
     STACK_POINTER = 1
     FRAME_POINTER = 2
@@ -109,7 +109,7 @@ POSITION_BITS = 48
 
 
 def share_of(device: str, inode: int) -> int:
-    """As shared_file_at in shared.c has it, from a line of /proc/PID/maps."""
+    """Identifies a file from a line of /proc/PID/maps, as shared_file_at in shared.c does."""
     major, minor = (int(part, 16) for part in device.split(":"))
     return (inode ^ (major << 20 | minor) * MULTIPLIER >> 32) % (1 << 32)
 
@@ -119,7 +119,7 @@ def rule_key(salt: int, pc: int) -> int:
 
 
 def code_filter_bits(spans: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The bits to set for addresses shifted right by 16, as looks_like_code in stacks/raw.c tests them."""
+    """Returns the bits to set for addresses shifted right by 16, as looks_like_code in stacks/raw.c tests them."""
     hashes = spans * np.uint64(MULTIPLIER)
     bits: NDArray[np.uint64] = np.concatenate([hashes >> 44, hashes >> 24]) % (8 * CODE_FILTER_BYTES)
     return bits

@@ -1,1 +1,1 @@
-"""Addresses to frames. Knows nothing of BPF, torch or traces."""
+"""Turns addresses into frames. It knows nothing of BPF, torch or traces."""

@@ -1,4 +1,4 @@
-"""Facts about files, kept between runs in a folder that only its owner can write."""
+"""Keeps facts about files between runs, in a folder that only its owner can write."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ def _opened() -> Iterator[int]:
 
 
 def problem() -> str | None:
-    """Why the cache is not used, if it is not."""
+    """Tells why the cache is not used, if it is not."""
     try:
         with _opened():
             return None
@@ -54,7 +54,7 @@ def load(name: str) -> bytes | None:
 
 
 def save(name: str, data: bytes) -> None:
-    """Best effort: without a cache, work is only repeated."""
+    """Saves what it can: without a cache, work is only repeated."""
     with survived("write to the cache", OSError), _opened() as directory:
         draft = f".{secrets.token_hex(8)}"
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)

@@ -1,4 +1,4 @@
-"""Unwind rules from .eh_frame, one address at a time.
+"""Reads unwind rules from .eh_frame, one address at a time.
 
 pyelftools parses the whole section, which takes minutes for libtorch_cpu, and rejects
 DW_CFA_GNU_args_size. The format is that of DWARF 5, section 6.4, with the Linux Standard Base's changes.
@@ -26,7 +26,7 @@ _PLT_EXPRESSION = b"\x77\x08\x80\x00\x3f\x1a"
 
 
 class Base(enum.IntEnum):
-    """Where the canonical frame address (the caller's stack pointer) comes from."""
+    """Tells where the canonical frame address (the caller's stack pointer) comes from."""
 
     STACK_POINTER = 1
     FRAME_POINTER = 2
@@ -43,7 +43,7 @@ class UnwindRule(NamedTuple):
 
 
 class Registers(NamedTuple):
-    """DWARF's numbers for them, and how a call leaves its return address."""
+    """Holds DWARF's numbers for the registers, and how a call leaves its return address."""
 
     stack_pointer: int
     frame_pointer: int
@@ -106,7 +106,7 @@ class _Common:
 
 
 def _execute(code: _Cursor, common: _Common, distance: int) -> _Row:
-    """The row that holds `distance` bytes into the function."""
+    """Computes the row that holds `distance` bytes into the function."""
     row, unit = common.initial.copy(), common.data_unit
     remembered: list[_Row] = []
     while code.at < len(code.data) and distance >= 0:
@@ -203,7 +203,7 @@ class UnwindTable:
         return (start, size, common, entry) if start <= address < start + size else None
 
     def function_at(self, address: int) -> tuple[int, int] | None:
-        """The start and size of the function, even if the file is stripped."""
+        """Returns the start and size of the function, even if the file is stripped."""
         try:
             found = self._function(address)
         except (ValueError, LookupError, struct.error) as error:

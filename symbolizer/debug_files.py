@@ -65,7 +65,7 @@ def _checksum(elf: ElfFile) -> int:
 
 
 def find_debug_file(library: Library, elf: ElfFile | None) -> tuple[ElfFile | None, str | None]:
-    """A separate file of the same build, or else why one that has the right name was refused."""
+    """Returns a separate file of the same build, or else why one that has the right name was refused."""
     link, refusal = _debug_link(elf), None
     for path in dict.fromkeys(_candidates(library, link[0] if link else None)):
         if not os.path.isfile(path):

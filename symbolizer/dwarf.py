@@ -1,4 +1,4 @@
-"""Files, lines and inlined calls from DWARF. It can be slow, so symbolizer.worker runs it apart."""
+"""Reads files, lines and inlined calls from DWARF. It can be slow, so symbolizer.worker runs it apart."""
 
 import bisect
 import functools
@@ -46,7 +46,7 @@ def _ranges(entry: Any) -> list[tuple[int, int]]:
 
 
 def _name(entry: Any) -> str | None:
-    """The mangled name if there is one, from the entry or from what it is an instance of."""
+    """Returns the mangled name if there is one, from the entry or from what it is an instance of."""
     plain = None
     for _ in range(8):
         if mangled := _value(entry, "DW_AT_linkage_name") or _value(entry, "DW_AT_MIPS_linkage_name"):
@@ -148,6 +148,6 @@ class DebugInfo:
         return next((offset for low, high, offset in self._unindexed if low and low <= address < high), None)
 
     def places(self, address: int) -> list[Place]:
-        """Innermost first: each inlined function, then the one that they were inlined into."""
+        """Returns each inlined function, innermost first, and then the one that they were inlined into."""
         unit = self.unit_at(address)
         return [] if unit is None else self._unit(unit).places(address)

@@ -1,4 +1,4 @@
-"""Bounded reading of untrusted ELF files."""
+"""Reads untrusted ELF files within bounds."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class BadElf(Exception):
 
 
 def explain(error: Exception) -> str:
-    """Why a file could not be read, without its name."""
+    """Tells why a file could not be read, without its name."""
     return getattr(error, "strerror", None) or str(error)[:200] or type(error).__name__
 
 
@@ -63,7 +63,7 @@ class Symbol:
 
 
 class ElfFile:
-    """Reads, and never maps: a file cut short under a mapping would kill the reader."""
+    """Reads the file and never maps it: a file cut short under a mapping would kill the reader."""
 
     def __init__(self, file: BinaryIO, path: str) -> None:
         self.file = file
@@ -166,7 +166,7 @@ class ElfFile:
         return SymbolTable(self, section, self.sections[section.link])
 
     def find_symbols(self, pattern: bytes, table: str = ".dynsym") -> list[Symbol]:
-        """The defined symbols whose whole name matches."""
+        """Finds the defined symbols whose whole name matches."""
         symbols = self.symbol_table(table)
         return list(symbols.matching(pattern)) if symbols else []
 
@@ -207,7 +207,7 @@ class Strings:
 
 
 class SymbolTable:
-    """A NumPy view of the symbols: libtorch_cpu has half a million."""
+    """Views the symbols through NumPy, as libtorch_cpu has half a million."""
 
     _WINDOW = 4 << 20
 
@@ -217,7 +217,7 @@ class SymbolTable:
         self.defined = self.all.take(np.flatnonzero((self.all["section"] != 0) & (self.all["name"] < names.size)))
 
     def names_matching(self, pattern: bytes) -> dict[int, str]:
-        """By their offsets among the strings."""
+        """Returns the names by their offsets among the strings."""
         expression = re.compile(b"(?:" + pattern + b")\0")
         elf, names = self.strings.elf, self.strings.section
         found: dict[int, str] = {}

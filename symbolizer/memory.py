@@ -1,4 +1,4 @@
-"""Another process's memory, however it is reached."""
+"""Reads another process's memory, however it is reached."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Short names for C++ functions: no return type, template arguments or parameters."""
+"""Shortens the names of C++ functions by their return types, template arguments and parameters."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""From a library's addresses to frames, in batches. Answers are plain data, cached by build ID."""
+"""Turns a library's addresses into frames, in batches. Answers are plain data, cached by build ID."""
 
 import functools
 import json
@@ -42,7 +42,7 @@ class _Answers:
 
 
 class Resolver:
-    """For one library. What is wrong with its files costs names or lines, and gives one warning."""
+    """Resolves one library's addresses. What is wrong with its files costs names or lines, and gives one warning."""
 
     def __init__(self, library: Library) -> None:
         self._library = library

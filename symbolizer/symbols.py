@@ -1,4 +1,4 @@
-"""From addresses to the function symbols that contain them."""
+"""Finds the function symbols that contain addresses."""
 
 import io
 import lzma
@@ -26,7 +26,7 @@ def _mini_debug_info(elf: ElfFile) -> ElfFile | None:
 
 
 def symbol_tables(elf: ElfFile) -> Iterator[SymbolTable]:
-    """The full table, or else what stripping has left."""
+    """Yields the full table, or else what stripping has left."""
     if full := elf.symbol_table(".symtab"):
         yield full
         return

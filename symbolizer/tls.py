@@ -1,4 +1,4 @@
-"""A file's thread-local storage."""
+"""Reads a file's thread-local storage."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

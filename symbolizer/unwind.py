@@ -18,7 +18,7 @@ class StackCopy:
     data: bytes
 
     def word(self, address: int) -> int:
-        """0 outside the copy."""
+        """Reads a word, which is 0 outside the copy."""
         at = address - self.start
         return int.from_bytes(self.data[at : at + 8], "little") if 0 <= at <= len(self.data) - 8 else 0
 
@@ -31,7 +31,7 @@ class Backtrace:
 
 
 class Position(NamedTuple):
-    """The registers of a frame."""
+    """Holds the registers of a frame."""
 
     pc: int
     sp: int
@@ -65,7 +65,7 @@ class Unwinder:
         return result
 
     def resume_by_scanning(self, last: Position, may_return_to: Callable[[int], bool], limit: int) -> Backtrace | None:
-        """The callers of code that has no rules, such as oneDNN's generated kernels.
+        """Finds the callers of code that has no rules, such as oneDNN's generated kernels.
 
         Takes the nearest return address from which the rules lead all the way to the thread's start.
         """
@@ -77,7 +77,7 @@ class Unwinder:
         return None
 
     def _words_from(self, sp: int) -> Iterator[tuple[int, int]]:
-        """Each word, after the address just above it."""
+        """Yields each word, after the address just above it."""
         first, data = max(0, sp - self.stack.start) // 8, self.stack.data
         words = np.frombuffer(data, "<u8", len(data) // 8)[first : first + _MAX_SCANNED_WORDS].tolist()
         return ((self.stack.start + 8 * index, word) for index, word in enumerate(words, first + 1))

@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclasses.dataclass
 class Answer:
-    """As symbolizer.native.Resolved, whose module is too heavy to import here."""
+    """Mirrors symbolizer.native.Resolved, whose module is too heavy to import here."""
 
     places: list[list[tuple[str | None, str | None, int | None]]]
     has_lines: bool
@@ -59,7 +59,7 @@ class Worker:
         return dataclasses.replace(failed, places=[[] for _ in addresses])
 
     def readable(self, symbols: list[str]) -> list[str]:
-        """Short names for symbols, or the symbols themselves if that takes too much."""
+        """Returns short names for symbols, or the symbols themselves if that takes too much."""
         with survived("demangle in the helper", OSError, ValueError):
             return list(self._ask([None, symbols, False], NAMES_SECONDS))
         self._stop()

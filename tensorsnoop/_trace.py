@@ -20,7 +20,7 @@ TABLES: tuple[str, ...] = tuple(schema.TABLES)
 
 
 class Trace:
-    """An open trace, as `open` gives it. A table is loaded when it is first named."""
+    """This is an open trace, as `open` gives it. A table is loaded when it is first named."""
 
     def __init__(self, path: _Path | Iterable[_Path], *, memory_limit: int = DEFAULT_MEMORY) -> None:
         with contextlib.ExitStack() as stack, explained():
@@ -46,17 +46,17 @@ class Trace:
 
     @property
     def warnings(self) -> list[str]:
-        """What is missing from the trace, or estimated. Damage is found as the tables are read."""
+        """Lists what is missing from the trace, or estimated. Damage is found as the tables are read."""
         self._opened()
         return caveats(self._view)
 
     def table(self, name: str) -> duckdb.DuckDBPyRelation:
-        """One of TABLES, in no particular order."""
+        """Returns one of TABLES, in no particular order."""
         with explained():
             return self._opened().table(name)
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
-        """The result of a query over TABLES."""
+        """Returns the result of a query over TABLES."""
         with explained():
             relation = self._opened().sql(query)
         if relation is None:
@@ -64,7 +64,7 @@ class Trace:
         return relation
 
     def arrays(self, name: str, *columns: str) -> dict[str, NDArray[Any]]:
-        """Columns of a table, all of them by default, in the table's order. One that has a null is a masked array."""
+        """Returns columns of a table, by default all, in the table's order. One that has a null is a masked array."""
         with explained():
             relation = self.table(name)
             if unknown := [column for column in columns if column not in relation.columns]:

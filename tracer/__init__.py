@@ -1,1 +1,1 @@
-"""tensorsnoop: capture, store, analysis and reports. Nothing in here is public API."""
+"""Holds capture, the trace store, analysis, reports and the command line. Nothing in here is public API."""

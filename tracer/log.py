@@ -1,4 +1,4 @@
-"""The log of failures that are survived, which `-v` shows."""
+"""Keeps the log of failures that are survived, which `-v` shows."""
 
 import logging
 from contextlib import AbstractContextManager

@@ -1,1 +1,1 @@
-"""CPython structures, read from outside the process."""
+"""Reads CPython's structures from outside the process."""

@@ -1,4 +1,4 @@
-"""From a frame's raw words to its function, file and line."""
+"""Turns a frame's raw words into its function, file and line."""
 
 import bisect
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def read_code(read: Read, layout: Layout, address: int) -> Code:
 
 @dataclass(frozen=True)
 class Markers:
-    """The bytes of a frame that tell who owns it: `owner`, and in 3.11 `is_entry` before it."""
+    """Decodes the bytes of a frame that tell who owns it: `owner`, and in 3.11 `is_entry` before it."""
 
     layout: Layout
 
@@ -82,11 +82,11 @@ class Markers:
         return marker >= self.layout.first("FRAME_OWNED_BY_INTERPRETER", "FRAME_OWNED_BY_CSTACK")
 
     def ends_run(self, marker: int) -> bool:
-        """Whether the frame is the outermost that one call of the interpreter's loop runs."""
+        """Tells whether the frame is the outermost that one call of the interpreter's loop runs."""
         return self.layout.minor == 10 or (bool(marker & 0xFF) if self.layout.minor == 11 else self.is_shim(marker))
 
     def is_incomplete(self, marker: int, code: Code, position: int) -> bool:
-        """As _PyFrame_IsIncomplete: Python itself shows no such frame."""
+        """Tells whether Python itself would hide the frame, as _PyFrame_IsIncomplete does."""
         if self.layout.minor < 11 or self._owner(marker) == self.layout["FRAME_OWNED_BY_GENERATOR"]:
             return False
         return code.offset(position) < code.first_traceable

@@ -1,4 +1,4 @@
-"""Struct offsets for each version, which scripts/generate-python-layouts takes from real headers."""
+"""Holds struct offsets for each version, which scripts/generate-python-layouts takes from real headers."""
 
 import functools
 import json
@@ -11,12 +11,12 @@ class Layout(dict[str, int]):
         self.minor = minor
 
     def first(self, *names: str) -> int:
-        """For a member that was renamed or moved between versions."""
+        """Returns the offset of a member that was renamed or moved between versions."""
         return next(self[name] for name in names if name in self)
 
 
 @functools.cache
 def known_layouts() -> dict[int, Layout]:
-    """By minor version."""
+    """Returns the layouts by minor version."""
     layouts = json.loads(Path(__file__).with_name("layouts.json").read_text())
     return {int(version[2:]): Layout(int(version[2:]), offsets) for version, offsets in layouts.items()}

@@ -1,4 +1,4 @@
-"""Line tables, as CPython's Objects/lnotab_notes.txt and InternalDocs/code_objects.md describe them."""
+"""Decodes line tables, as CPython's Objects/lnotab_notes.txt and InternalDocs/code_objects.md describe them."""
 
 import struct
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Strings and bytes."""
+"""Reads strings and bytes."""
 
 from symbolizer.cpython.layout import Layout
 from symbolizer.memory import Read, Unreadable, word
@@ -7,7 +7,7 @@ _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 
 
 def read_string(read: Read, layout: Layout, address: int, limit: int = 1024) -> str:
-    """At most `limit` characters of it."""
+    """Reads at most `limit` characters of a string."""
     state = word(read, address + layout["PyASCIIObject.state"], 4)
     length = word(read, address + layout["PyASCIIObject.length"])
     mask = layout["mask(PyASCIIObject.state.kind)"]

@@ -1,1 +1,1 @@
-"""The daemon: discovery, rotation and metrics."""
+"""The agent finds processes, rotates their traces and serves metrics."""

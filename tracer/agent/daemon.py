@@ -1,4 +1,4 @@
-"""The agent: a session whose sinks find processes, write traces and keep the metrics current."""
+"""The agent is a session whose sinks find processes, write traces and keep the metrics current."""
 
 import gc
 import itertools

@@ -16,7 +16,7 @@ def _text(pid: int, name: str) -> str:
 
 
 def _is_in_cgroup(pid: int, pattern: str) -> bool:
-    """Or in one below it, in any hierarchy."""
+    """Tells whether a process is in the cgroup or in one below it, in any hierarchy."""
     paths = [line.split(":", 2)[2] for line in _text(pid, "cgroup").splitlines()]
     return any(fnmatch.fnmatchcase(f"{path.rstrip('/')}/", f"{pattern.rstrip('/')}/*") for path in paths)
 

@@ -1,4 +1,4 @@
-"""The agent's state as Prometheus metrics. Each job has a fixed number of series, whatever its code does."""
+"""Renders the agent's state as Prometheus metrics. Each job has a fixed number of series, whatever its code does."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _ENDINGS = ("exit", "signal", "oom_kill", "exec", "unknown")
 
 @dataclass
 class Published:
-    """Replaced whole, so that the server's threads never see half of a change."""
+    """It is replaced whole, so that the server's threads never see half of a change."""
 
     snapshot: Snapshot = field(default_factory=lambda: Snapshot(0, Sites(Definitions())))
     start_ns: int = 0

@@ -1,4 +1,4 @@
-"""Traces that each stand alone, the oldest of which go to keep the folder under its cap."""
+"""Writes traces that each stand alone, and removes the oldest to keep the folder under its cap."""
 
 import contextlib
 import os
@@ -56,7 +56,7 @@ class RotatingWriter(Sink):
         return sum(self._older.values()) + (self._open[1].size if self._open else 0)
 
     def _make_room(self) -> None:
-        """For the open file to grow to its full size."""
+        """Removes old traces until the open one can grow to its full size."""
         room = self._settings.max_size - max(
             self._settings.max_size // _FILES_AT_LEAST, self._open[1].size if self._open else 0
         )

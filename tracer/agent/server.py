@@ -38,7 +38,7 @@ class Server(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()
 
     def server_bind(self) -> None:
-        """HTTPServer's own looks the host's name up, which can take long."""
+        """Skips HTTPServer's lookup of the host's name, which can take long."""
         super(http.server.HTTPServer, self).server_bind()
 
     def handle_error(self, *_: object) -> None:

@@ -1,4 +1,4 @@
-"""What the agent is told to do."""
+"""Holds what the agent is told to do."""
 
 import re
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Functions from a trace to results."""
+"""Works out results from a trace."""

@@ -1,4 +1,4 @@
-"""A running account of live processes, for `top` and for the agent's metrics."""
+"""Keeps a running account of live processes, for `top` and for the agent's metrics."""
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _MOST_SNAPSHOTS = 48
 
 
 class Job(NamedTuple):
-    """A process, or all the workers of one."""
+    """A job is a process, or all the workers of one."""
 
     pid: int
     role: str

@@ -1,1 +1,1 @@
-"""Compile and attach the probes, drain their rings and write the trace."""
+"""Compiles and attaches the probes, drains their rings and writes the trace."""

@@ -1,4 +1,4 @@
-"""What works on this host and in a target, found by trying it."""
+"""Finds what works on this host and in a target by trying it."""
 
 import contextlib
 import os

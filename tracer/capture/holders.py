@@ -1,4 +1,4 @@
-"""`record --holders`: what holds the blocks of each stack when the recording ends."""
+"""`record --holders` finds what holds the blocks of each stack when the recording ends."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""What a recording is asked to do."""
+"""Describes what a recording is asked to do."""
 
 import platform
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The one main loop. `record`, `top` and `agent` differ in the sinks that they give it."""
+"""This is the one main loop. `record`, `top` and `agent` differ in the sinks that they give it."""
 
 import contextlib
 import math

@@ -1,1 +1,1 @@
-"""One thin module per command."""
+"""The command line has one thin module for each command."""

@@ -99,7 +99,7 @@ class _File:
         self._lines = text.split("\n")
 
     def _line_of(self, table: str, key: str, entry: int) -> int:
-        """tomllib keeps no lines. A key is on the first line at which the text so far has it."""
+        """Finds a setting's line, as tomllib keeps none. A key is on the first line at which the text so far has it."""
         for count in range(1, len(self._lines) + 1):
             try:
                 found: Any = tomllib.loads("\n".join(self._lines[:count]) + "\n")

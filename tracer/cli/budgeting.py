@@ -1,4 +1,4 @@
-"""The options that make a recording cheaper."""
+"""Declares the options that make a recording cheaper."""
 
 import re
 from typing import Any

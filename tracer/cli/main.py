@@ -1,4 +1,4 @@
-"""The entry point, and the one place where errors become exit statuses."""
+"""This is the entry point, and the one place where errors become exit statuses."""
 
 import importlib
 import io
@@ -29,7 +29,7 @@ For completion, add one of these to the shell's start-up file:
 
 
 def _discard_output() -> None:
-    """Output that could not be written would fail again as Python exits."""
+    """Discards output that could not be written, as it would fail again when Python exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 

@@ -1,4 +1,4 @@
-"""The one way out to the terminal, so that nothing from a target reaches it raw."""
+"""This is the one way out to the terminal, so that nothing from a target reaches it raw."""
 
 import json
 import os

@@ -33,7 +33,7 @@ def _is_wanted() -> bool:
 
 
 def _first_screen(lines: Iterator[str]) -> tuple[list[str], bool]:
-    """The first lines, and whether they are all and leave room for the prompt."""
+    """Returns the first lines, and whether they are all and leave room for the prompt."""
     (columns, rows), taken = shutil.get_terminal_size(), []
     for line in lines:
         taken.append(line)
@@ -44,7 +44,7 @@ def _first_screen(lines: Iterator[str]) -> tuple[list[str], bool]:
 
 
 def write(lines: Iterator[str]) -> None:
-    """Each ends in a newline."""
+    """Writes lines, each of which ends in a newline."""
     if _is_wanted():
         first, fits = _first_screen(lines)
         lines = itertools.chain(first, lines)

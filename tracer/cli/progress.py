@@ -1,4 +1,4 @@
-"""A progress bar on stderr, for work that has taken a moment, and only on a terminal."""
+"""Draws a progress bar on stderr, for work that has taken a moment, and only on a terminal."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""Sizes and times as people type them."""
+"""Parses sizes and times as people type them."""
 
 import re
 from dataclasses import dataclass
@@ -46,13 +46,13 @@ def parse_number(value: str) -> float | None:
 
 
 def parse_percentage(value: str) -> float | None:
-    """As a fraction."""
+    """Returns the percentage as a fraction."""
     percent = _scaled(value, {"%": 1})
     return None if percent is None else float(percent / 100)
 
 
 def parse_nanoseconds(value: str) -> int | None:
-    """Seconds, a number with a unit, or several of those from the largest unit down."""
+    """Parses seconds, a number with a unit, or several of those from the largest unit down."""
     if (seconds := _scaled(value, {"": 10**9})) is not None:
         return round(seconds)
     parts = _AMOUNT.findall(value.lower())

@@ -1,4 +1,4 @@
-"""What the commands that read a trace have in common."""
+"""Holds what the commands that read a trace have in common."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""Signals that end a command in good order."""
+"""Turns signals into an end of the command in good order."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""The --sort option of `report` and `peak`."""
+"""Declares the --sort option of `report` and `peak`."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What a tensor is for."""
+"""Names what a tensor is for."""
 
 import enum
 
@@ -15,5 +15,5 @@ class Category(enum.IntEnum):
 
     @property
     def label(self) -> str | None:
-        """As JSON has it."""
+        """Returns the name that JSON has for it."""
         return self.name.lower() if self else None

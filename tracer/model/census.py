@@ -1,4 +1,4 @@
-"""What a process holds at one moment, and what holds that."""
+"""Describes what a process holds at one moment, and what holds that."""
 
 import enum
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The codes that columns hold. Their numbers are part of the trace format, so they are only ever added."""
+"""Defines the codes that columns hold. Their numbers are part of the trace format, so they are only ever added."""
 
 import enum
 
@@ -10,7 +10,7 @@ class State(enum.IntEnum):
 
 
 class Domain(enum.IntEnum):
-    """The kind of memory that a block is. A block can lie inside one of a later domain, and in no other."""
+    """Names the kind of memory that a block is. A block can lie inside one of a later domain, and in no other."""
 
     TENSOR = 0
     PINNED = 1
@@ -22,7 +22,7 @@ class Domain(enum.IntEnum):
 
 
 class Provider(enum.IntEnum):
-    """Where a tensor's bytes come from. The trace, JSON and SQL call this `source`."""
+    """Tells where a tensor's bytes come from. The trace, JSON and SQL call this `source`."""
 
     ALLOCATOR = 0
     SHARED = 1  # Shared memory, or a mapped file.
@@ -30,7 +30,7 @@ class Provider(enum.IntEnum):
 
 
 class Gauge(enum.IntEnum):
-    """Readings of a process's memory, in bytes."""
+    """Names the readings of a process's memory, in bytes."""
 
     ANONYMOUS = 0
     FILE = 1
@@ -44,7 +44,7 @@ class Gauge(enum.IntEnum):
 
 
 class Evidence(enum.IntFlag):
-    """What has been seen of a block, from which its category follows."""
+    """Records what has been seen of a block, from which its category follows."""
 
     VIEWED = enum.auto()  # By a tensor.
     TAKEN = enum.auto()  # As an op's input.
@@ -57,7 +57,7 @@ class Evidence(enum.IntFlag):
 
 
 class WindowState(enum.IntEnum):
-    """Whether the probes were attached, under a budget."""
+    """Tells whether the probes were attached, under a budget."""
 
     OPEN = 0
     CLOSING = 1  # The blocks that were live end with it, as unknown.

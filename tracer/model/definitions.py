@@ -1,4 +1,4 @@
-"""What rows refer to by number: frames, stacks and processes. All of it is plain data."""
+"""Defines what rows refer to by number: frames, stacks and processes. All of it is plain data."""
 
 import enum
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ Int64 = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
 class Origin(enum.StrEnum):
-    """Whose code a frame is."""
+    """Tells whose code a frame is."""
 
     USER = "user"
     PACKAGE = "package"
@@ -45,7 +45,7 @@ class Frame:
 
 
 def with_places(frame: Frame, places: Sequence[Place]) -> Frame:
-    """A native frame with what the symbolizer found, whose last place is the function that was called."""
+    """Returns a native frame with what the symbolizer found, whose last place is the function that was called."""
     name, file, line = places[-1]
     return replace(frame, name=name or frame.name, file=file, line=line, inlined=tuple(places[:-1]))
 
@@ -65,7 +65,7 @@ NO_STACK = 0
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """A tensor among an op's arguments. A list has one for each of its items."""
+    """Describes a tensor among an op's arguments. A list has one for each of its items."""
 
     argument: Int64
     shape: tuple[int, ...] | None
@@ -87,7 +87,7 @@ class Signature:
         return [items if at in self.lists else items[0] if items else absent for at, items in found.items()]
 
     def shapes(self) -> list[object]:
-        """One entry for each argument, as torch.profiler gives them: [] for what is no tensor."""
+        """Returns one entry for each argument, as torch.profiler gives them: [] for what is no tensor."""
         return self._by_argument("shape", [])
 
     def dtypes(self) -> list[object]:
@@ -96,7 +96,7 @@ class Signature:
 
 @dataclass
 class Process:
-    """One program in one process: a PID that execs, or is used again, gets another."""
+    """A process runs one program: a PID that execs, or is used again, gets another of these."""
 
     pid: Int64
     parent_pid: Int64
@@ -120,7 +120,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Holding:
-    """Blocks of one stack that one path held when the recording ended."""
+    """Describes the blocks of one stack that one path held when the recording ended."""
 
     process: Int64
     stack: Int64

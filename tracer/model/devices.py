@@ -1,4 +1,4 @@
-"""Devices, stored as c10::Device is passed: the type in the low byte and the index in the high one."""
+"""A device is stored as c10::Device is passed: the type in the low byte and the index in the high one."""
 
 CPU = 0
 _TYPES = {0: "cpu", 1: "cuda", 6: "hip", 9: "xla", 12: "xpu", 13: "mps", 14: "meta", 15: "hpu", 19: "mtia"}

@@ -1,8 +1,8 @@
-"""The one kind of error that users are shown."""
+"""Defines the one kind of error that users are shown."""
 
 
 class Failure(Exception):
-    """Something that the user can fix: its cause, and what to do next."""
+    """A failure is something that the user can fix, and has a cause and what to do next."""
 
     def __init__(self, cause: str, next_step: str) -> None:
         super().__init__(cause, next_step)

@@ -40,7 +40,7 @@ def settle(born: Table, endings: Table) -> Table:
 
 
 class LiveRows(LiveSet):
-    """The blocks, or the tensor objects, that are live after the chunks so far."""
+    """Holds the blocks, or the tensor objects, that are live after the chunks so far."""
 
     def __init__(self) -> None:
         super().__init__(ALLOCATION, "id")

@@ -1,4 +1,4 @@
-"""Rows that come and go by a key, at a cost that follows the batch and not the size of the set."""
+"""Holds rows that come and go by a key, at a cost that follows the batch and not the size of the set."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ class _Run:
 
 
 class LiveSet:
-    """Sorted runs, each less than half as long as the one before. Keys must be unique."""
+    """Holds its rows in sorted runs, each less than half as long as the one before. Keys must be unique."""
 
     def __init__(self, layout: np.dtype[np.void], key: str) -> None:
         self._layout = layout
@@ -39,7 +39,7 @@ class LiveSet:
         self._runs.append(_Run(rows, self._key))
 
     def remove(self, keys: NDArray[np.integer]) -> tuple[Mask, Table]:
-        """Which of the keys were there, and their rows in the same order."""
+        """Returns which of the keys were there, and their rows in the same order."""
         found = np.zeros(len(keys), bool)
         if not len(keys):
             return found, empty(self._layout)

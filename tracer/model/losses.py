@@ -1,4 +1,4 @@
-"""Every way in which a trace can be incomplete, with the words that reports use for it."""
+"""Lists every way in which a trace can be incomplete, with the words that reports use for it."""
 
 from collections.abc import Mapping
 

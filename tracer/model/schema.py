@@ -1,4 +1,4 @@
-"""The tables of a trace. Coding, checking, merging and filtering all follow from the role of each column."""
+"""Declares the tables of a trace. Coding, checking, merging and filtering all follow from the role of each column."""
 
 import enum
 from typing import NamedTuple

@@ -56,7 +56,7 @@ def project(table: Table, layout: np.dtype[np.void], **columns: ArrayLike) -> Ta
 
 @dataclass
 class Chunk:
-    """What happened after `start_ns`, up to and including `end_ns`."""
+    """Holds what happened after `start_ns`, up to and including `end_ns`."""
 
     start_ns: int
     end_ns: int

@@ -1,4 +1,4 @@
-"""Thread-local storage, as `tls` reports it."""
+"""Describes thread-local storage, as `tls` reports it."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""Results as text and JSON."""
+"""Renders results as text and JSON."""

@@ -21,14 +21,14 @@ _LABEL_WIDTH = 20
 
 
 def _chart(values: Sequence[int], width: int) -> str:
-    """Between the least and the most that are shown, as growth is what matters. Noise stays flat."""
+    """Scales between the least and the most that are shown, as growth is what matters. Noise stays flat."""
     shown = list(values)[-max(1, width) :]
     low, span = min(shown), max(max(shown) - min(shown), max(shown) // 50, 1)
     return "".join(_BARS[(value - low) * (len(_BARS) - 1) // span] for value in shown)
 
 
 def _ending(name: str, width: int) -> str:
-    """A path's end says more than its start."""
+    """Keeps a path's end, which says more than its start."""
     return name if len(name) <= width else "…" + name[len(name) - width + 1 :]
 
 
@@ -118,7 +118,7 @@ class TopScreen(App[None]):
         table.move_cursor(row=names.index(chosen.name) if chosen and chosen.name in names else 0, scroll=False)
 
     def _chosen(self) -> Row | None:
-        """The cursor follows its row as the order changes, unless it is at the top."""
+        """Returns the chosen row, which the cursor follows as the order changes unless it is at the top."""
         return self._rows[self._table.cursor_row] if 0 < self._table.cursor_row < len(self._rows) else None
 
     def on_resize(self) -> None:

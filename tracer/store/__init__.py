@@ -1,1 +1,1 @@
-"""The trace file."""
+"""Reads and writes the trace file."""

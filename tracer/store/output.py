@@ -9,7 +9,7 @@ from tracer.model.errors import Failure
 
 
 class Draft:
-    """A file that has no name, or a hidden one, until it is published."""
+    """A draft is a file that has no name, or a hidden one, until it is published."""
 
     def __init__(self, folder: int, owner: tuple[int, int] | None) -> None:
         self._folder = folder
@@ -32,7 +32,7 @@ class Draft:
         return f".tensorsnoop-{secrets.token_hex(6)}"
 
     def append(self, data: bytes) -> None:
-        """All of it or none, so that a full disk leaves whole packets."""
+        """Writes all of it or none, so that a full disk leaves whole packets."""
         written = 0
         try:
             while written < len(data):
@@ -59,7 +59,7 @@ class Draft:
 
 
 class Output:
-    """Where a trace goes. Nothing there is touched until there is something to put in its place."""
+    """An output is where a trace goes. Nothing there is touched until there is something to put in its place."""
 
     def __init__(self, path: str, owner: tuple[int, int] | None = None) -> None:
         self.path = path

@@ -34,7 +34,7 @@ class Trace:
             raise
 
     def _begin(self, path: str, paths: list[str], definitions: Definitions) -> None:
-        """All that a trace which is made of others shares with a file."""
+        """Sets up all that a trace which is made of others shares with a file."""
         self.path = path  # As reports name it.
         self.paths = paths
         self.definitions = definitions
@@ -88,11 +88,11 @@ class Trace:
 
     @property
     def parts(self) -> Sequence["Trace"]:
-        """One for each recording, with its own options and processes, and this trace's clock and numbers."""
+        """Returns a trace for each recording, with its own options and processes and this one's clock and numbers."""
         return [self]
 
     def chunks(self, since_ns: int = 0, tables: frozenset[str] | None = None) -> Iterator[Chunk]:
-        """From the last checkpoint before `since_ns`. The first chunk has the blocks that were live there."""
+        """Yields chunks from the last checkpoint before `since_ns`. The first has the blocks that were live there."""
         chunks = self.stored_chunks(since_ns, tables)
         if (first := next(chunks, None)) is None:
             return
@@ -109,7 +109,7 @@ class Trace:
             yield chunk
 
     def stored_chunks(self, since_ns: int, tables: frozenset[str] | None, after_ns: int = -1) -> Iterator[Chunk]:
-        """As `chunks`, but without what a census found later, and without those that end by `after_ns`."""
+        """Yields the chunks that end after `after_ns`, without what a census found later."""
         earlier = [packet for packet in self._checkpoints if packet.start_ns < min(since_ns, self.end_ns + 1)]
         packet = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
         rest = packets.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
@@ -124,7 +124,7 @@ class Trace:
             self._note(damage, packet)
 
     def found_later(self, time_ns: int) -> Table:
-        """Blocks that were live at a time, and that a census found only after it."""
+        """Returns the blocks that were live at a time, and that a census found only after it."""
         found = []
         for packet in self._censuses:
             try:

@@ -84,7 +84,7 @@ class Writer:
             self._write(chunk)
 
     def write_notes(self) -> None:
-        """For what is learned after the last event."""
+        """Writes what is learned after the last event."""
         with self._explained():
             self._file.draft.append(self._file.news(self._definitions))
 

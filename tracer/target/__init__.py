@@ -1,1 +1,1 @@
-"""What a process holds: libraries, probe sites and struct layouts."""
+"""Finds out what a process holds: libraries, probe sites and struct layouts."""

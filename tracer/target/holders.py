@@ -1,4 +1,4 @@
-"""What holds each storage: the shortest path to it from a root that a person knows."""
+"""Finds what holds each storage: the shortest path to it from a root that a person knows."""
 
 import contextlib
 import struct
@@ -31,7 +31,7 @@ NO_HOLDER = "[no holder found]"
 
 
 class _Claims:
-    """Each storage goes to the first path that reaches it."""
+    """Gives each storage to the first path that reaches it."""
 
     def __init__(self, inventory: Inventory, memory: MemoryCopy) -> None:
         self._inventory = inventory
@@ -68,7 +68,7 @@ class _Claims:
                 self._later.append((tensor, path))
 
     def wrapper(self, address: int, slot: int | None, form: Form, path: Path) -> None:
-        """A Python object with a C++ one inside. Its slot is read anew, as a loop may replace it every step."""
+        """Follows a Python object with a C++ one inside. Its slot is read anew, as a loop may replace it every step."""
         layout = self._inventory.layout
         with survived("read a tensor's slot again", Unreadable):
             now = word(self._read, slot) & ~1 if slot and form is Form.TENSOR else address
@@ -83,7 +83,7 @@ class _Claims:
                 self.storage(layout.read_storage(self._read, pointer), path)
 
     def context(self, address: int, size: int, path: Path) -> None:
-        """A grad_fn, or the `ctx` of a custom function, which has what save_for_backward saved."""
+        """Follows a grad_fn, or the `ctx` of a custom function, which has what save_for_backward saved."""
         words, saved = struct.unpack(f"{size // 8}Q", self._memory.read(address, size // 8 * 8)), Walked()
         self._graphs += [(each, path) for each in words if self.autograd.is_node(each)]
         self.autograd.saved_in(self.autograd.with_vectors(words), saved)
@@ -97,7 +97,7 @@ class _Claims:
         self.python_roots += [(address, path) for address in saved.python]
 
     def follow_autograd(self) -> None:
-        """After everything that is held directly, so that a parameter is the model's and not the graph's."""
+        """Runs after everything that is held directly, so that a parameter is the model's and not the graph's."""
         while self._later or self._graphs:
             if self._later:
                 tensor, path = self._later.popleft()
@@ -115,7 +115,7 @@ class _Claims:
                 self._claim_saved(walked, path)
 
     def leftovers(self) -> None:
-        """Only those that are still there: a busy process has freed others since the census."""
+        """Returns only those that are still there, as a busy process has freed others since the census."""
         nobody, layout = Path(Hold.NONE, NO_HOLDER, NO_HOLDER), self._inventory.layout
         for found in self._inventory.objects.values():
             is_claimed = (found.device, found.data) in self._claimed

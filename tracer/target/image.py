@@ -1,4 +1,4 @@
-"""The program that a process is running: its libraries and its Python."""
+"""Describes the program that a process is running: its libraries and its Python."""
 
 import re
 from collections.abc import Iterable, Mapping

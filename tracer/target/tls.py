@@ -1,4 +1,4 @@
-"""Thread-local storage across the libraries of a process, or across some files."""
+"""Surveys thread-local storage across the libraries of a process, or across some files."""
 
 import contextlib
 import os

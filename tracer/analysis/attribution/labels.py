@@ -1,4 +1,4 @@
-"""The tensor ID, category, name and module of each block, from what was seen of it."""
+"""Finds the tensor ID, category, name and module of each block, from what was seen of it."""
 
 import functools
 
@@ -17,7 +17,7 @@ _ROLES = Evidence.PARAMETER | Evidence.GRADIENT | Evidence.OPTIMIZER_STATE
 
 
 class _Lookup:
-    """A number for each of some IDs, and 0 for any other. `merge` makes one of several."""
+    """Holds a number for each of some IDs, and 0 for any other. `merge` makes one of several."""
 
     def __init__(self, ids: Integers, values: Integers, merge: np.ufunc) -> None:
         order = np.argsort(ids, kind="stable")
@@ -55,7 +55,7 @@ class Labels:
         self._numbers = {text: number for number, text in reversed(list(enumerate(self._texts)))}
 
     def text(self, number: int) -> str | None:
-        """Of what `names` and `modules` give."""
+        """Returns the text of a number that `names` or `modules` gave."""
         return self._texts[number]
 
     def _number(self, text: str | None) -> int:
@@ -69,14 +69,14 @@ class Labels:
         return np.array([stack.module for stack in self._definitions.stacks], np.int64)
 
     def tensor_ids(self, rows: Table) -> Integers:
-        """0 for a library's scratch space: a block that came and went with no tensor on it."""
+        """The ID is 0 for a library's scratch space: a block that came and went with no tensor on it."""
         if not self._definitions.recording.tensors:
             return np.zeros(len(rows), np.int64)
         scratch = (self._evidence[rows["id"]] & Evidence.VIEWED == 0) & (rows["state"] == State.FREED)
         return np.where(scratch & (rows["source"] == Provider.ALLOCATOR), 0, self._ids.of(rows["id"]))
 
     def categories(self, rows: Table) -> Integers:
-        """Values of Category."""
+        """Returns values of Category."""
         if not self._definitions.recording.tensors:
             return np.zeros(len(rows), np.int64)
         seen = self._evidence[rows["id"]] | self._roles[self._ids.of(rows["id"])]
@@ -104,7 +104,7 @@ class Labels:
         return names
 
     def modules(self, rows: Table) -> Integers:
-        """The module that a named block belongs to; for any other, the one that was being called."""
+        """Returns the module that a named block belongs to; for any other, the one that was being called."""
         names = self.names(rows)
         numbers, places = np.unique(np.where(names, -names, self._module_of_stack[rows["stack"]]), return_inverse=True)
         texts = [

@@ -1,4 +1,4 @@
-"""The line to which an event is charged, and the frames that are worth showing."""
+"""Finds the line to which an event is charged, and the frames that are worth showing."""
 
 import dataclasses
 import enum
@@ -59,7 +59,7 @@ def _is_plumbing(frame: Frame) -> bool:
 
 
 def _is_own_native(frame: Frame) -> bool:
-    """An extension's or a C++ program's, and not PyTorch's or the system's."""
+    """Tells whether a frame is an extension's or a C++ program's, and not PyTorch's or the system's."""
     return frame.origin == Origin.NATIVE and not os.path.basename(frame.library or "ld-").startswith(_RUNTIME_LIBRARIES)
 
 
@@ -92,7 +92,7 @@ class Sites:
         return [each for each in (*inlined, frame) if self.plumbing or not _is_plumbing(each)]
 
     def frames(self, stack: int) -> list[Frame]:
-        """Innermost first, with each inlined call as a frame."""
+        """Returns a stack's frames, innermost first, with each inlined call as a frame."""
         return [frame for number in self._definitions.stacks[stack].frames for frame in self._shown(number)]
 
     def _innermost(self, stack: int, origins: tuple[Origin, ...]) -> Frame | None:
@@ -129,7 +129,7 @@ class Sites:
 
     @functools.cached_property
     def phases(self) -> Integers:
-        """By stack."""
+        """Gives the phase of each stack."""
         return np.array([self._phase(stack) for stack in range(len(self._definitions.stacks))], np.int64)
 
     def is_within(self, stack: int, function: str) -> bool:
@@ -137,12 +137,12 @@ class Sites:
         return any(frames[number].name == function for number in self._definitions.stacks[stack].frames)
 
     def caller(self, stack: int) -> Frame | None:
-        """The user's own line, where the site is inside a package or generated code."""
+        """Returns the user's own line, where the site is inside a package or generated code."""
         site = self.frame(stack)
         return None if site is None or site.origin == Origin.USER else self._innermost(stack, (Origin.USER,))
 
     def callers(self, stack: int) -> list[Frame]:
-        """The frames outside the site, innermost first, without PyTorch's and the system's."""
+        """Returns the frames outside the site, innermost first, without PyTorch's and the system's."""
         frames, site = self.frames(stack), self._site(stack)
         outside = frames[frames.index(site) + 1 :] if site in frames else []
         return [frame for frame in outside if frame.origin in _SITE_ORIGINS or _is_own_native(frame)]

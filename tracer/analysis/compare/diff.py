@@ -1,4 +1,4 @@
-"""What changed from one recording, or range of one, to another."""
+"""Finds what changed from one recording, or range of one, to another."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ class Pair:
 
 @dataclass
 class DiffRow:
-    """One op at one site."""
+    """Compares one op at one site."""
 
     op: str | None
     amounts: dict[str, Pair]
@@ -59,7 +59,7 @@ class Diff:
     ops: list[OpChange] | None
 
     def base(self, measure: str) -> float:
-        """What a percentage is of. A's own growth is usually nothing."""
+        """Returns what a percentage is of. A's own growth is usually nothing."""
         return self.totals["allocated" if measure == "growth" else measure].a
 
     def exceeds(self, threshold: Threshold) -> bool:

@@ -1,4 +1,4 @@
-"""Which sites of two recordings are the same code, after lines, files and folders have moved."""
+"""Tells which sites of two recordings are the same code, after lines, files and folders have moved."""
 
 import difflib
 import itertools
@@ -50,7 +50,7 @@ def _common_end(one: str, other: str) -> int:
 
 
 def _match_files(old: Sites, new: Sites) -> dict[str, str]:
-    """By the ends of their paths, or if they were renamed, by the code that they share."""
+    """Pairs files by the ends of their paths or, if they were renamed, by the code that they share."""
     codes: list[dict[str, set[Hashable]]] = [defaultdict(set), defaultdict(set)]
     for by_file, sites in zip(codes, (old, new), strict=True):
         for frame in sites.values():
@@ -112,7 +112,7 @@ class _Matcher:
         return _best_pairs(scored).items()
 
     def _without_source(self, ours: list[int], theirs: list[int]) -> Iterable[tuple[int, int]]:
-        """In order if the function has as many as before, and otherwise by line."""
+        """Pairs sites in order if the function has as many as before, and otherwise by line."""
         if all(self._old[n].source for n in ours) and all(self._new[n].source for n in theirs):
             return ()
         if len(ours) == len(theirs):
@@ -126,6 +126,6 @@ def _only(ours: list[int], theirs: list[int]) -> Iterable[tuple[int, int]]:
 
 
 def match_sites(old: Sequence[Frame | None], new: Sequence[Frame | None]) -> dict[int, int]:
-    """From an index of `old` to one of `new`. None, which is having no frames, matches itself."""
+    """Maps each index of `old` to one of `new`. None, which is having no frames, matches itself."""
     pairs = _Matcher(*({number: frame for number, frame in enumerate(sites) if frame} for sites in (old, new))).pairs
     return pairs | ({old.index(None): new.index(None)} if None in old and None in new else {})

@@ -1,4 +1,4 @@
-"""What a program does in one step, or in one second: the figures that `diff` compares."""
+"""Measures what a program does in one step or in one second, for `diff` to compare."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _ByStack = dict[int, dict[str, float]]
 
 
 class Period(NamedTuple):
-    """A part of one recording, and how many steps or seconds it is."""
+    """A period is a part of one recording, and `units` is its length in steps or seconds."""
 
     view: View
     units: float
@@ -58,7 +58,7 @@ def in_seconds(view: View) -> list[Period]:
 
 
 def in_steps(view: View) -> list[Period]:
-    """The whole steps of each recording's main loop. Empty unless every recording that allocates has one."""
+    """Finds the whole steps of each recording's main loop, or none unless every recording that allocates has one."""
     periods = []
     for each in _recordings(view):
         if loops := find_loops(each):

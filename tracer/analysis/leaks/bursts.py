@@ -1,4 +1,4 @@
-"""Blocks that pile up for a long time and are then freed all at once, as the cyclic collector frees them."""
+"""Finds blocks that pile up for a long time and are then freed all at once, as the cyclic collector frees them."""
 
 from dataclasses import dataclass
 

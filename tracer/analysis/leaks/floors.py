@@ -1,4 +1,4 @@
-"""For each site of each process, the fewest bytes that were live in each slice of time."""
+"""Finds the fewest bytes that were live in each slice of time, for each site of each process."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""How a process's memory grew by the kernel's count, or by its device allocator's: the check on an estimate."""
+"""Measures how a process's memory grew by the kernel's or its allocator's count, as a check on an estimate."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Growth(NamedTuple):
 
 
 def _slope(times: list[int], values: list[int]) -> float:
-    """The median over pairs that are half of the readings apart, which a step's own swings do not move."""
+    """Takes the median over pairs that are half of the readings apart, which a step's own swings do not move."""
     half = len(times) // 2
     spans = np.maximum(np.subtract(times[-half:], times[:half]), 1)
     return float(np.median(np.subtract(values[-half:], values[:half]) / spans))
@@ -52,7 +52,7 @@ class Footprints:
             del self._readings[key]
 
     def growth(self, process: int, device: int, span_ns: int) -> Growth | None:
-        """None with fewer than two readings."""
+        """Returns None if there are fewer than two readings."""
         readings = self._readings.get((process, device), {})
         if len(readings) < 2:
             return None

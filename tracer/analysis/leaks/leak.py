@@ -1,4 +1,4 @@
-"""What the judges of blocks find."""
+"""Describes what the judges of blocks find."""
 
 import dataclasses
 import enum

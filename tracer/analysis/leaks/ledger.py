@@ -28,13 +28,13 @@ _LONGEST_LIFE, _LONGEST_UNSEEN, _REUSED = range(3)
 
 
 def margin_of(sizes: NDArray[np.floating] | Integers) -> float:
-    """Of a sum of weighted blocks, as a fraction: from how few they are, and from how much the probes slowed them."""
+    """Returns the relative error of a sum of weighted blocks, from their number and the probes' slowing of them."""
     return math.hypot(2 * math.sqrt((sizes.astype(float) ** 2).sum()) / max(1, float(sizes.sum())), _SLOWING_MARGIN)
 
 
 @dataclass
 class Account:
-    """One process's windows."""
+    """Sums up one process's windows."""
 
     start_ns: int
     attached_ns: int = 0
@@ -53,7 +53,7 @@ class Account:
         self.open_net, self.closed = 0, self.closed + 1
 
     def share_gained(self, kept_blocks: float) -> float:
-        """Of the blocks that seem kept. A queue frees older ones for them, at addresses that no window has seen."""
+        """Returns the share of seemingly kept blocks that is a real gain, as a queue frees older ones unseen."""
         if self.closed < 3:
             return 1.0
         count = self.closed - 1
@@ -65,7 +65,7 @@ class Account:
 
     @property
     def scale(self) -> float:
-        """From the work that was seen to all of it."""
+        """Gives the ratio of all the work to that which was seen."""
         return max(1.0, (self.work_ns + 1) / (max(0, self.seen_ns) + 1)) if self.closed else 1.0
 
 
@@ -150,7 +150,7 @@ class Ledger:
         return join(parts, ALLOCATION)
 
     def _sustained(self, rows: Table, site_of_stack: Integers) -> Table:
-        """The blocks of sites that kept some at several times, and lately too. Warm-up does neither."""
+        """Keeps the blocks of sites that kept some at several times, and lately too. Warm-up does neither."""
         start_ns, sites = self.accounts[int(rows["process"][0])].start_ns, site_of_stack[rows["stack"]]
         slices = np.clip((rows["alloc_ns"] - start_ns) / (self.now_ns - start_ns + 1) * _SLICES, 0, _SLICES - 1)
         used = np.zeros((int(sites.max()) + 1, _SLICES), bool)

@@ -1,4 +1,4 @@
-"""Tensor objects that were made and never destroyed. Only constructors and destructors are evidence."""
+"""Finds tensor objects that were made and never destroyed. Only constructors and destructors are evidence."""
 
 import enum
 import itertools
@@ -28,7 +28,7 @@ class Fate(enum.StrEnum):
 
 @dataclass
 class Survivors:
-    """Those of one site with one fate."""
+    """Counts the objects of one site that have one fate."""
 
     fate: Fate
     by_torch: bool

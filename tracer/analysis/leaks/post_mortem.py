@@ -1,4 +1,4 @@
-"""What every report begins with: refused allocations, and what was live when a process died or was refused."""
+"""Finds refused allocations, and what was live when a process died or was refused."""
 
 import signal
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Whether a series of live bytes is growing. docs/leaks.md gives the reasoning."""
+"""Tells whether a series of live bytes is growing. docs/leaks.md gives the reasoning."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ def _longest_run(mask: Mask) -> int:
 
 
 def _steady_rate(kept: Integers, first: int, last: int) -> float:
-    """Bytes per bin, if each third of the span rises and the last keeps up. One jump does not count."""
+    """Returns bytes per bin, if each third of the span rises and the last keeps up. One jump does not count."""
     if last - first < 3 * _MIN_PART:
         return 0.0
     marks = np.linspace(first, last, 4).round().astype(int)
@@ -42,7 +42,7 @@ def _steady_rate(kept: Integers, first: int, last: int) -> float:
 
 
 def _rate_in_bursts(kept: Integers, rises: Integers) -> float:
-    """Bytes per bin, if there are three jumps or more that are alike and evenly spaced, as once an epoch."""
+    """Returns bytes per bin, if three jumps or more are alike and evenly spaced, as once an epoch."""
     starts = rises[np.concatenate(([True], np.diff(rises) > 2))]
     if len(starts) < 3:
         return 0.0

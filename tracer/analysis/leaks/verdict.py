@@ -1,4 +1,4 @@
-"""How much the processes grew, and what kind of memory that was."""
+"""Measures how much the processes grew, and what kind of memory that was."""
 
 from collections import Counter
 from collections.abc import Sequence

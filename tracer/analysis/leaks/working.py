@@ -1,4 +1,4 @@
-"""The time for which each process was at work, which is what a leak is judged over."""
+"""Finds the time for which each process was at work, which is what a leak is judged over."""
 
 from dataclasses import dataclass
 

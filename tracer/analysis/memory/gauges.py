@@ -1,4 +1,4 @@
-"""The readings of each process's memory, and the resident size that they give."""
+"""Reads the gauges of each process's memory, and the resident size that they give."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A trace in a fixed number of slices of time: for each group of blocks, what was live and what was allocated."""
+"""Cuts a trace into slices of time, and sums what each group of blocks had live and allocated in each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class Groups:
 
 
 class Grid:
-    """A number for each group and slice, with room for groups as they appear."""
+    """Holds a number for each group and slice, with room for groups as they appear."""
 
     def __init__(self, slices: int = SLICES) -> None:
         self._values = np.zeros((0, slices), np.int64)

@@ -1,4 +1,4 @@
-"""The keys by which `report` and `peak` group blocks."""
+"""Defines the keys by which `report` and `peak` group blocks."""
 
 from collections.abc import Hashable, Sequence
 

@@ -1,4 +1,4 @@
-"""The high-water mark, and what was live at it."""
+"""Finds the high-water mark, and what was live at it."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,4 @@
-"""Bytes and time by stack, which is what a flame graph draws. The totals are those of `stat`."""
+"""Sums bytes and time by stack, which is what a flame graph draws. The totals are those of `stat`."""
 
 import enum
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Measure(enum.StrEnum):
 
 
 class Weighed(NamedTuple):
-    """Allocations, clock samples or ops, with what each adds to a measure."""
+    """Holds allocations, clock samples or ops, with what each adds to a measure."""
 
     rows: Table
     time_ns: Integers

@@ -1,4 +1,4 @@
-"""The sums that `stat` shows."""
+"""Computes the sums that `stat` shows."""
 
 from collections import Counter
 from dataclasses import dataclass

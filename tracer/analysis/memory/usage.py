@@ -1,4 +1,4 @@
-"""Who allocated how much and for how long."""
+"""Sums who allocated how much and for how long."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -17,7 +17,7 @@ from tracer.model.tables import estimated_bytes, where
 
 @dataclass
 class Usage:
-    """One row of a report. `key` has a value for each of the sort keys."""
+    """This is one row of a report. `key` has a value for each of the sort keys."""
 
     key: dict[str, Hashable]
     sums: Counter[str] = field(default_factory=Counter)

@@ -1,4 +1,4 @@
-"""What the replay hands to each analysis: one chunk, with filters, weights, sharing and nesting applied."""
+"""The replay hands each analysis a batch: one chunk, with filters, weights, sharing and nesting applied."""
 
 import functools
 from typing import NamedTuple
@@ -30,7 +30,7 @@ PARTS = 1024
 
 
 class Amounts(NamedTuple):
-    """Rows of blocks, with the number of blocks that each stands for."""
+    """Holds rows of blocks, with the number of blocks that each stands for."""
 
     rows: Table
     weights: NDArray[np.floating]
@@ -57,7 +57,7 @@ class Amounts(NamedTuple):
 
 
 class Changes:
-    """Births and ends in the order in which they happened. Indexing gives a column of their rows."""
+    """Lists births and ends in the order in which they happened. Indexing gives a column of their rows."""
 
     def __init__(self, born: Table, ended: Table, shared: SharedOnce | None = None) -> None:
         # Ends come first: a block whose free was lost ends at the very moment when its address is used again.
@@ -122,7 +122,7 @@ class Batch:
 
     @functools.cached_property
     def made(self) -> Amounts:
-        """The allocations that count in a total over time."""
+        """Gives the allocations that count in a total over time."""
         return self._flow(where(self._made, self._is_first_made))
 
     def final(self, shared_once: bool = True) -> Amounts:
@@ -131,12 +131,12 @@ class Batch:
 
     @property
     def older(self) -> Amounts:
-        """The blocks that a census found."""
+        """Gives the blocks that a census found."""
         return Amounts.live(distinct_blocks(where(self._carried, self._carried["census"] != 0)))
 
     @property
     def outlived(self) -> Amounts:
-        """Over all batches, the blocks that were live at the end of the range or of their process."""
+        """Over all batches, it gives the blocks that were live at the end of the range or of their process."""
         if self.is_last:
             return Amounts.live(distinct_blocks(join([self._final, *self._replay.shared_at_exit], ALLOCATION)))
         return Amounts.live(where(self._ended, (self._ended["state"] == State.LIVE) & (self._ended["share"] == 0)))

@@ -1,4 +1,4 @@
-"""Under a budget: how much of each process's work the probes saw, and what they cost it."""
+"""Works out how much of each process's work the probes saw under a budget, and what they cost it."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class Coverage:
 
 
 def coverage_of(stretches: Table, number: int, process: Process, start_ns: int, end_ns: int) -> Coverage:
-    """Stretches that the range cuts count in part."""
+    """A row of `windows` that the range cuts counts in part."""
     start_ns = max(start_ns, process.attached_ns)
     end_ns = max(start_ns, min(end_ns, process.end_ns or end_ns))
     own = where(stretches, (stretches["process"] == number) & (stretches["end_ns"] >= start_ns))

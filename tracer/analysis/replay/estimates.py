@@ -1,4 +1,4 @@
-"""95% intervals for totals of bytes that rest on samples, on windows, or on both."""
+"""Computes 95% intervals for totals of bytes that rest on samples, on windows, or on both."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ _T = (math.inf, math.inf, 12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 
 
 
 class Variances:
-    """Kept by keys whose second number is the process."""
+    """Keeps variances by keys whose second number is the process."""
 
     def __init__(self, view: View) -> None:
         self._view = view

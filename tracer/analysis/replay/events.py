@@ -1,4 +1,4 @@
-"""Every allocation with its final state, and every other event, for listings."""
+"""Lists every allocation with its final state, and every other event."""
 
 from collections.abc import Iterator
 

@@ -12,7 +12,7 @@ _DENSE = 1 << 16
 
 
 def _ranks(values: Integers) -> tuple[Integers, int]:
-    """Each value's rank among the distinct ones, and their number. Sorts only if the values are sparse."""
+    """Returns each value's rank among the distinct ones, and their number. It sorts only if the values are sparse."""
     values = values - values.min()
     if values.max() >= max(_DENSE, len(values)):
         # Asked for the values alone, NumPy 2.4 hashes them, which is many times slower where most differ.
@@ -23,7 +23,7 @@ def _ranks(values: Integers) -> tuple[Integers, int]:
 
 
 def group(columns: Sequence[NDArray[np.integer]]) -> tuple[list[Key], Integers]:
-    """The distinct rows of the columns, and each row's index among them."""
+    """Returns the distinct rows of the columns, and each row's index among them."""
     codes, count = np.zeros(len(columns[0]), np.int64), 1
     if not len(codes):
         return [], codes

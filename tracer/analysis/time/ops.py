@@ -1,4 +1,4 @@
-"""Where ops spent their time."""
+"""Finds where ops spent their time."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple

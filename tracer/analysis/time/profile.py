@@ -1,4 +1,4 @@
-"""Where clock samples fell."""
+"""Finds where clock samples fell."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence

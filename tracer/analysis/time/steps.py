@@ -1,4 +1,4 @@
-"""The iterations of a training or serving loop, found from the stacks that recur in it."""
+"""Finds the iterations of a training or serving loop from the stacks that recur in it."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ STEP = np.dtype(
 
 @dataclass
 class Loop:
-    """One process's. Sizes are of the device on which it allocates most."""
+    """A loop is one process's. Sizes are of the device on which it allocates most."""
 
     process: int
     device: int
@@ -42,7 +42,7 @@ class _Pattern:
 
 
 def _place(view: View, stack: int) -> tuple[tuple[str, int], ...]:
-    """Where in the program's own code a stack is, outermost first, down to its first call of a module."""
+    """Tells where in the program's own code a stack is, outermost first, down to its first call of a module."""
     place = []
     for number in reversed(view.definitions.stacks[stack].frames):
         frame = view.definitions.frames[number]
@@ -54,7 +54,7 @@ def _place(view: View, stack: int) -> tuple[tuple[str, int], ...]:
 
 
 def _regular(stacks: Integers, marker: int, stack_count: int) -> Mask:
-    """By stack: those that occur between nearly every two occurrences of the marker."""
+    """Marks the stacks that occur between nearly every two occurrences of the marker."""
     step = np.cumsum(stacks == marker)
     inside = (step > 0) & (step < step[-1])
     # np.unique would hash these, which takes dozens of times as long.
@@ -94,7 +94,7 @@ def _find_pattern(view: View, rows: Table) -> _Pattern | None:
 
 
 def _patterns(view: View) -> dict[int, _Pattern]:
-    """From the last allocations of each process, which are past its start-up."""
+    """Finds each process's pattern from its last allocations, which are past its start-up."""
     samples: dict[int, deque[Table]] = defaultdict(deque)
     for rows in map(view.made_in_range, view.rows("allocations")):
         for number in np.unique(rows["process"]).tolist():
@@ -107,7 +107,7 @@ def _patterns(view: View) -> dict[int, _Pattern]:
 
 
 def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
-    """The allocations with which steps begin: ahead of each marker, the one at which the body was entered."""
+    """Finds the allocations with which steps begin: ahead of each marker, the one at which the body was entered."""
     found: dict[int, list[Table]] = defaultdict(list)
     was_opening = dict.fromkeys(patterns, False)
     for rows in view.rows("allocations"):
@@ -132,7 +132,7 @@ def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
 
 
 def find_loops(view: View) -> list[Loop]:
-    """None in a recording that misses allocations, and none for a process that does not repeat itself."""
+    """Finds none in a recording that misses allocations, or in a process that does not repeat itself."""
     patterns = {} if view.is_estimate else _patterns(view)
     starts = {number: rows for number, rows in _starts(view, patterns).items() if len(rows) > 1} if patterns else {}
     if not starts:

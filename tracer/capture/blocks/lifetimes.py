@@ -1,4 +1,4 @@
-"""The live blocks of every process: those traced, those wrapped and those that a census found."""
+"""Keeps the live blocks of every process: those traced, those wrapped and those that a census found."""
 
 import numpy as np
 

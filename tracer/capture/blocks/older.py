@@ -1,4 +1,4 @@
-"""Blocks from the census whose frees may pass unseen, under sampling or a budget. Their storages are read again."""
+"""Reads the storages of blocks from the census again, as their frees may pass unseen under sampling or a budget."""
 
 import time
 from collections import deque
@@ -41,7 +41,7 @@ class OlderBlocks:
                 self._watched.set(key.tobytes(), b"\1")
 
     def gone(self, number: int, process: LiveProcess, check_all: bool) -> list[int]:
-        """The IDs of those that are no longer there, of the next few in turn."""
+        """Checks the next few blocks in turn, and returns the IDs of those that are no longer there."""
         storages, gone = self._storages.get(number, deque()), []
         for _ in range(len(storages) if check_all else min(len(storages), _CHECKS_AT_A_TIME)):
             block, owner, data = storage = storages.popleft()

@@ -1,4 +1,4 @@
-"""Blocks that outlived their window. One whose memory is used again was freed unseen, and is no leak."""
+"""Watches blocks that outlived their window. One whose memory is used again was freed unseen, and is no leak."""
 
 import numpy as np
 

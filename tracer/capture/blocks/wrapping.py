@@ -25,7 +25,7 @@ class _Piece:
 
 @dataclass
 class _Buffers:
-    """One process's. Pieces never overlap; a wrap holds all that it covers."""
+    """Holds one process's wrapped buffers. Pieces never overlap; a wrap holds all that it covers."""
 
     pieces: list[_Piece] = field(default_factory=list)
     wraps: dict[int, list[list[_Piece]]] = field(default_factory=lambda: defaultdict(list))
@@ -40,7 +40,7 @@ class _Buffers:
             yield piece
 
     def wrap(self, start: int, size: int, device: int) -> list[_Piece]:
-        """The pieces that are new."""
+        """Returns the pieces that are new."""
         held = list(self._gaps_and_pieces(start, start + size, device))
         self.wraps[start].append(held)
         for piece in held:
@@ -50,7 +50,7 @@ class _Buffers:
         return [piece for piece in held if piece.wraps == 1]
 
     def unwrap(self, start: int) -> list[_Piece]:
-        """The pieces that nothing wraps any more. Of wraps at one address, the one that covers least goes first."""
+        """Returns the pieces that nothing wraps any more. Of wraps at one address, the smallest goes first."""
         held = min(self.wraps[start], key=len)
         self.wraps[start].remove(held)
         if not self.wraps[start]:
@@ -62,7 +62,7 @@ class _Buffers:
         return [piece for piece in held if not piece.wraps]
 
     def covers(self, start: int, size: int) -> bool:
-        """Any part of it."""
+        """Tells whether any part of the range is wrapped."""
         return any(piece.wraps for piece in self._gaps_and_pieces(start, start + size, 0))
 
     def is_new_borrow(self, start: int, size: int) -> bool:
@@ -74,7 +74,7 @@ class _Buffers:
 
 
 def inside_blocks(wraps: Table, blocks: Table) -> Mask:
-    """Which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
+    """Tells which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
     blocks = sorted_by(
         where(blocks, (blocks["source"] != Provider.WRAPPED) & (blocks["domain"] == Domain.TENSOR)), "address"
     )
@@ -95,7 +95,7 @@ class Wrapping:
         self._processes: dict[int, _Buffers] = defaultdict(_Buffers)
 
     def adopt(self, blocks: Table) -> None:
-        """For a census: each storage was made by one wrap or more, and ends with the first to be undone."""
+        """Adopts a census's wrapped blocks. Each was made by one wrap or more, and ends with the first to be undone."""
         for row in blocks:
             self._processes[int(row["process"])].wrap(int(row["address"]), int(row["bytes"]), int(row["device"]))
 
@@ -106,7 +106,7 @@ class Wrapping:
         self._processes = defaultdict(_Buffers, {k: v for k, v in self._processes.items() if process not in (None, k)})
 
     def as_blocks(self, events: Table, is_inside: Callable[[Table], Mask]) -> Table:
-        """From wraps and their ends to allocations and frees."""
+        """Turns wraps and their ends into allocations and frees."""
         begins = np.isin(events["kind"], (BlockEvent.ALLOCATE, BlockEvent.BORROW))
         ignored = np.zeros(len(events), bool)
         if begins.any():

@@ -1,4 +1,4 @@
-"""Offsets in the running kernel's structs, from its BTF, through the libbpf that bcc links."""
+"""Finds offsets in the running kernel's structs, from its BTF, through the libbpf that bcc links."""
 
 import ctypes
 import struct
@@ -61,7 +61,7 @@ class _Types:
         return int(self.call("btf__find_by_name_kind", ctypes.c_int, name.encode(), _KIND_STRUCT))
 
     def member(self, type_id: int, name: str) -> tuple[int, int] | None:
-        """The member's offset and type, looking into anonymous structs and unions."""
+        """Returns the member's offset and type, looking into anonymous structs and unions."""
         type_id = self.call("btf__resolve_type", ctypes.c_int, type_id) if type_id > 0 else -1
         if type_id < 0:
             return None

@@ -1,4 +1,4 @@
-"""The two edits that compiled programs need before the kernel takes them."""
+"""Makes the two edits that compiled programs need before the kernel takes them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What a probe's trap costs on this host, measured on a function in our own process."""
+"""Measures what a probe's trap costs on this host, on a function in our own process."""
 
 import contextlib
 import ctypes

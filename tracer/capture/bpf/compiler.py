@@ -41,7 +41,7 @@ def compiled_probes(assembly: Assembly) -> Compiled:
 
 
 def _compile_apart(settings: dict[str, int], assembly: Assembly) -> Compiled:
-    """In a child, which takes LLVM's 100 MB with it when it exits."""
+    """Compiles in a child, which takes LLVM's 100 MB with it when it exits."""
     ours, theirs = os.pipe()
     if (child := os.fork()) == 0:
         try:

@@ -1,4 +1,4 @@
-"""Clock samples through perf events. They need no hardware counters and no uprobe."""
+"""Takes clock samples through perf events. They need no hardware counters and no uprobe."""
 
 import fcntl
 import struct
@@ -15,7 +15,7 @@ _ATTRIBUTE_BYTES = 64
 
 
 def sample_threads(process: LiveProcess, program: int, hertz: int) -> list[int]:
-    """A descriptor for each thread. Threads and processes that they start inherit the sampling."""
+    """Returns a perf event for each thread. Threads and processes that they start inherit the sampling."""
     fields = (_SOFTWARE, _ATTRIBUTE_BYTES, _TASK_CLOCK, 10**9 // hertz, 0, 0, _DISABLED | _INHERIT)
     attributes, events = struct.pack("IIQQQQQ", *fields).ljust(_ATTRIBUTE_BYTES, b"\0"), []
     for thread in process.threads():

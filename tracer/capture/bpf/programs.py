@@ -1,4 +1,4 @@
-"""The programs of a recording in the kernel, with their maps and rings."""
+"""Loads the programs of a recording in the kernel, with their maps and rings."""
 
 import contextlib
 import mmap

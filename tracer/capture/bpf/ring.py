@@ -50,7 +50,7 @@ class _Ring:
         return int(self._producer[0]) - int(self._consumer[0])
 
     def _wait_for(self, at: int) -> int | None:
-        """The record's length and flags. Its writer may have been preempted, but not for long."""
+        """Returns the record's length and flags. Its writer may have been preempted, but not for long."""
         host.memory_barrier()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (header := int(struct.unpack_from("I", self._data, at)[0])) & _BUSY:
@@ -61,7 +61,7 @@ class _Ring:
 
 
 class EventRing(_Ring):
-    """Records of one size."""
+    """Holds records of one size."""
 
     @property
     def pending(self) -> int:
@@ -87,10 +87,10 @@ class EventRing(_Ring):
 
 
 class DetailRing(_Ring):
-    """Records of any size."""
+    """Holds records of any size."""
 
     def records(self) -> Iterator[bytes]:
-        """Those that had been begun when this was called."""
+        """Yields the records that had been begun when this was called."""
         end = int(self._producer[0])
         while (position := int(self._consumer[0])) < end:
             at = position % self.size

@@ -1,4 +1,4 @@
-"""The bpf() system call."""
+"""Wraps the bpf() system call."""
 
 import ctypes
 import errno
@@ -103,7 +103,7 @@ def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
 
 
 def link_uprobes(program: int, path: str, pid: int, offsets: Sequence[int], cookies: Sequence[int]) -> int:
-    """One link for all the sites of one file in one process. It lasts until its descriptor is closed."""
+    """Makes one link for all the sites of one file in one process. It lasts until its descriptor is closed."""
     if pid == 0:
         raise ValueError("a link without a PID would trap every process")
     words = struct.Struct(f"{len(offsets)}Q")
@@ -120,7 +120,7 @@ def open_perf_event(attributes: bytes, task: int) -> int:
 
 
 def link_perf_uprobe(program: int, path: str, pid: int, offset: int, cookie: int) -> int:
-    """For one site. The kernel filters it by address space, so it covers all threads."""
+    """Links one probe site. The kernel filters it by address space, so it covers all threads."""
     if pid <= 0:
         raise ValueError("a link without a PID would trap other processes")
     with open(_UPROBE_TYPE) as file:

@@ -28,7 +28,7 @@ _SCHEDULER_CLOCK = 2  # As clock_getcpuclockid makes the clock of a process.
 
 
 class _Meter(NamedTuple):
-    """A meter, and the processor time of its process at the same moment."""
+    """Holds a meter, and the processor time of its process at the same moment."""
 
     trap_ns: int
     scale: int

@@ -1,4 +1,4 @@
-"""One program in one process, and the probes that are linked into it."""
+"""Keeps track of one program in one process, and the probes that are linked into it."""
 
 import enum
 import secrets
@@ -21,7 +21,7 @@ from tracer.target.process.live import LiveProcess
 
 
 class Pace(enum.Enum):
-    """How often probes are hit, which tells a budget whether to take them out between windows."""
+    """Says how often probes are hit, which tells a budget whether to take them out between windows."""
 
     RARE = enum.auto()  # They stay.
     VARIABLE = enum.auto()  # They stay unless they prove costly.
@@ -30,7 +30,7 @@ class Pace(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class ProbeSet:
-    """Probe sites in one file, and the program that runs at them."""
+    """Lists probe sites in one file, and the program that runs at them."""
 
     program: str
     elf: ElfFile

@@ -1,1 +1,1 @@
-"""Everything that a recording can capture."""
+"""Each module here is one thing that a recording can capture."""

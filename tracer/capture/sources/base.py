@@ -25,7 +25,7 @@ _MAX_WARNINGS = 50
 
 
 class Capture:
-    """What the sources of one recording share."""
+    """Holds what the sources of one recording share."""
 
     def __init__(self, programs: Programs, options: Options, recording: Recording, say: Callable[[str], None]) -> None:
         self.programs, self.options, self.say = programs, options, say
@@ -56,7 +56,7 @@ class Capture:
 
 @dataclass
 class EventBatch:
-    """Events from the ring, and the chunk that the sources make of them."""
+    """Holds events from the ring, and the chunk that the sources make of them."""
 
     # In the order of time. Each has a time of its own, and its `stack` is an index into Definitions.stacks.
     events: Mapping[EventType, Table]

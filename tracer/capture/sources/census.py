@@ -1,4 +1,4 @@
-"""What each process held before the recording, found while the probes are already live."""
+"""Finds what each process held before the recording, while the probes are already live."""
 
 import contextlib
 import threading
@@ -31,7 +31,7 @@ _TOUCH = np.dtype([("address", "u8"), ("time_ns", "i8"), ("freed", "?")])
 
 @dataclass
 class _Pending:
-    """A scan that is under way, and what the probes have seen of the process meanwhile."""
+    """Holds a scan that is under way, and what the probes have seen of the process meanwhile."""
 
     census: Future[Census]
     touched: Table = field(default_factory=lambda: empty(_TOUCH))  # The first event at each address.
@@ -71,7 +71,7 @@ def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
     began = time.monotonic()
 
     def should_stop() -> bool:
-        """Under a budget, first waits until what has been read so far is paid for."""
+        """Under a budget, it first waits until what has been read so far is paid for."""
         paid = began + process.reading_ns / 1e9 * READING_COST / (budget * READING_SHARE) if budget else 0.0
         return stop.wait(paid - time.monotonic()) if paid > time.monotonic() + _SHORTEST_PAUSE else stop.is_set()
 

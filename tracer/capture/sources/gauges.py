@@ -1,4 +1,4 @@
-"""Readings of each process's memory as the kernel, malloc and the GPU's driver see it."""
+"""Reads each process's memory use as the kernel, malloc and the GPU's driver see it."""
 
 import contextlib
 import struct

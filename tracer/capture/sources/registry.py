@@ -1,4 +1,4 @@
-"""Every source, in the order in which their C files are joined and their methods are called."""
+"""Lists every source, in the order in which their C files are joined and their methods are called."""
 
 from collections.abc import Sequence
 

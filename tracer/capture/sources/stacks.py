@@ -1,4 +1,4 @@
-"""The programs and probes that any source needs if it takes stacks at its probe sites."""
+"""Provides the programs and probes that any source needs if it takes stacks at its probe sites."""
 
 import functools
 from collections.abc import Iterator

@@ -44,7 +44,7 @@ class Catalog:
         return self._names[name]
 
     def signature(self, signature: Signature) -> int:
-        """0 once there are too many, as a job whose shapes never repeat would have."""
+        """Numbers a signature, or returns 0 once there are too many, as when a job's shapes never repeat."""
         if signature not in self._signatures and len(self._signatures) < MAX_SIGNATURES:
             self._signatures[signature] = len(self._definitions.signatures)
             self._definitions.signatures.append(signature)
@@ -56,5 +56,5 @@ class Catalog:
         return np.array(numbers, np.uint32)[np.searchsorted(distinct, keys)]
 
     def retire_keys(self) -> None:
-        """For when the kernel has been made to forget them. Events in flight may still use them."""
+        """Retires the keys that the kernel has been made to forget. Events in flight may still use them."""
         self.keys, self._retired_keys = dict(self.chain_keys), self.keys

@@ -1,4 +1,4 @@
-"""One stack in call order, from a thread's Python frames and its native ones."""
+"""Merges a thread's Python frames and its native ones into one stack in call order."""
 
 from collections import deque
 from collections.abc import Mapping

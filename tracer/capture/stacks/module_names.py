@@ -22,7 +22,7 @@ class ModuleNames:
         return any(self._definitions.names[number] is None for number in self._numbers[process].values())
 
     def learn(self, process: int, found: Mapping[int, str]) -> bool:
-        """True if a module has gone or has another name, so that the stacks that had it are stale."""
+        """Takes in the names, and tells whether a module has gone or been renamed, which makes stacks stale."""
         numbers, names, stale = self._numbers[process], self._definitions.names, []
         for address, number in numbers.items():
             if names[number] is None and address in found:

@@ -1,4 +1,4 @@
-"""One process's native stacks: finishes those that the kernel could not, and teaches it their rules."""
+"""Finishes the native stacks that the kernel could not unwind, and teaches it their unwind rules."""
 
 import struct
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ _MAX_FILTERED_SPAN = 4 << 30
 
 @dataclass
 class RawStack:
-    """A NATIVE record and the pages that follow it."""
+    """Holds a NATIVE record and the pages that follow it."""
 
     record: bytes
     pages: list[bytes] = field(default_factory=list)

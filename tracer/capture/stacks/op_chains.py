@@ -1,4 +1,4 @@
-"""The names of ops, and the chains in which they nest."""
+"""Keeps the names of ops, and the chains in which they nest."""
 
 import struct
 from collections.abc import Iterable, Mapping
@@ -41,7 +41,7 @@ class OpChains:
         self._define(layouts.UNKNOWN_CHAIN)
 
     def number(self, name: str | None, plan: Plan | None = None) -> int:
-        """What a probe's cookie calls the op. Overloads that take their tensors differently each have one."""
+        """Returns what a probe's cookie calls the op. Overloads that take their tensors differently each have one."""
         if (name, plan) not in self._numbers:
             number = self._numbers[name, plan] = len(self._names)
             self._names.append(name or UNKNOWN_OP)

@@ -1,4 +1,4 @@
-"""One process's Python stacks: how the kernel walks them, and what its raw frames mean."""
+"""Tells the kernel how to walk one process's Python stacks, and reads its raw frames."""
 
 import os
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _UNKNOWN = Frame(None, None, None, Origin.UNKNOWN)
 
 
 class Run(NamedTuple):
-    """The frames that one call of the interpreter's loop runs, and an address in that call's native frame."""
+    """Holds the frames that one call of the interpreter's loop runs, and an address in that call's native frame."""
 
     anchor: int
     frames: list[int]

@@ -1,4 +1,4 @@
-"""Frames for native addresses. Each begins as library+offset, and is revised when its name arrives."""
+"""Finds frames for native addresses. Each begins as library+offset, and is revised when its name arrives."""
 
 import dataclasses
 import os
@@ -69,7 +69,7 @@ class NativeFrames:
                 self._ask(binary, frames, lines=False)
 
     def _meanings(self, binary: Binary, addresses: list[int]) -> list[Known]:
-        """Which ops and autograd nodes the functions are. Stacks need these at once."""
+        """Tells which ops and autograd nodes the functions are. Stacks need these at once."""
         name = os.path.basename(binary.path)
         if binary.elf and name.startswith(("libtorch_cpu", "libtorch_python")):
             try:
@@ -109,7 +109,7 @@ class NativeFrames:
                 self._ask(*item, lines=True)
 
     def release_idle_workers(self) -> None:
-        """Each holds a library's symbols or lines, and new stacks soon become rare."""
+        """Ends the idle workers, as each holds a library's symbols or lines and new stacks soon become rare."""
         if (
             self._asked_at
             and not (self._requests or self._held_back)

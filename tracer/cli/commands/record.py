@@ -33,7 +33,7 @@ def _summary(progress: Progress) -> str:
 
 
 class _Console:
-    """The status line leaves the cursor at its start, so that other output replaces it."""
+    """Draws the status line, and leaves the cursor at its start so that other output replaces it."""
 
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
@@ -53,7 +53,7 @@ class _Console:
 
 
 def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) -> int:
-    """The command's status as a shell gives it. A further signal ends the wait, and leaves it running."""
+    """Returns the command's status as a shell gives it. A further signal ends the wait, and leaves it running."""
     earlier, began = len(signals.received), time.monotonic()
     while child.poll() is None:
         if len(signals.received) > earlier:

@@ -1,4 +1,4 @@
-"""`census`: every live storage, grouped by the tensors that view it."""
+"""`census` lists every live storage, grouped by the tensors that view it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

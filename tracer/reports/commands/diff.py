@@ -1,4 +1,4 @@
-"""`diff`: what changed from A to B."""
+"""`diff` shows what changed from A to B."""
 
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""`leaks`: the lines whose live bytes keep growing."""
+"""`leaks` shows the lines whose live bytes keep growing."""
 
 from collections.abc import Iterator
 

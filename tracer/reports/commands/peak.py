@@ -1,4 +1,4 @@
-"""`peak`: what was live at the high-water mark."""
+"""`peak` shows what was live at the high-water mark."""
 
 from collections.abc import Iterator, Sequence
 

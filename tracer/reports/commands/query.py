@@ -1,4 +1,4 @@
-"""`query`: the rows of a result, as a table or as JSON, a batch at a time."""
+"""`query` prints the rows of a result, as a table or as JSON, a batch at a time."""
 
 import decimal
 import itertools

@@ -1,4 +1,4 @@
-"""`script`: every event, in the order in which they began."""
+"""`script` prints every event, in the order in which they began."""
 
 import functools
 import heapq
@@ -38,7 +38,7 @@ class ScriptReport:
         )
 
     def _events(self) -> Iterator[tuple[int, int, Json]]:
-        """Each with its time and its stack's number."""
+        """Yields each event with its time and its stack's number."""
 
         def stream(rows: Table, time: str, describe: Callable[[Json], Json]) -> Iterator[tuple[int, int, Json]]:
             rows = sorted_by(rows, time)

@@ -1,4 +1,4 @@
-"""`stat`: totals."""
+"""`stat` shows totals."""
 
 import dataclasses
 from collections.abc import Iterator

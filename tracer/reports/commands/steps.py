@@ -1,4 +1,4 @@
-"""`steps`: time, peak and net growth for each iteration of the program's loop."""
+"""`steps` shows time, peak and net growth for each iteration of the program's loop."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""`tls`: thread-local storage by library and by variable."""
+"""`tls` shows thread-local storage by library and by variable."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""`top`: what a live process holds, as rows that the screen and the plain snapshots share."""
+"""`top` shows what a live process holds, as rows that the screen and the plain snapshots share."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`report`: allocations by site, op, category or another key, then time by op, line and function."""
+"""`report` shows allocations by site, op, category or another key, then time by op, line and function."""
 
 import statistics
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""`why`: what holds the storages."""
+"""`why` shows what holds the storages."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""A trace in the formats of other tools, one module for each."""
+"""Writes a trace in the formats of other tools, with one module for each."""

@@ -1,4 +1,4 @@
-"""The Trace Event format, as Perfetto and HolisticTraceAnalysis read it. Each event is on a line of its own."""
+"""Writes the Trace Event format, as Perfetto and HolisticTraceAnalysis read it. Each event is on a line of its own."""
 
 import functools
 import json
@@ -26,7 +26,7 @@ _PID_LIMIT = 1 << 22
 
 
 def _micros(nanoseconds: int) -> str:
-    """As text, since a float loses the nanoseconds after some weeks of uptime."""
+    """Returns microseconds as text, since a float loses the nanoseconds after some weeks of uptime."""
     return "{}.{:03}".format(*divmod(max(0, nanoseconds), 1000))
 
 

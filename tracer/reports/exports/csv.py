@@ -1,4 +1,4 @@
-"""One table as CSV that a spreadsheet can open safely."""
+"""Writes one table as CSV that a spreadsheet can open safely."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Folded stacks: one line for each stack, outermost frame first, then its amount."""
+"""Writes folded stacks: one line for each stack, outermost frame first, then its amount."""
 
 import functools
 import re

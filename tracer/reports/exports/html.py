@@ -1,4 +1,4 @@
-"""One web page that needs nothing else. The trace reaches it only as JSON, which its scripts insert as text."""
+"""Writes one web page that needs nothing else. The trace reaches it only as JSON, which its scripts insert as text."""
 
 import base64
 import hashlib
@@ -28,7 +28,7 @@ def _read(*names: str) -> str:
 
 
 def _steps(view: View) -> Json | None:
-    """Of the busiest loop. Every `stride`th step is marked."""
+    """Returns the steps of the busiest loop. Every `stride`th step is marked."""
     if not (loops := find_loops(view)):
         return None
     steps = loops[0].steps

@@ -1,4 +1,4 @@
-"""Every table as Parquet, in folders by host and rank as Hive lays them out."""
+"""Writes every table as Parquet, in folders by host and rank as Hive lays them out."""
 
 import hashlib
 import shutil
@@ -36,7 +36,7 @@ def _write(database: Database, select: str, folder: Path, key: str) -> int:
 
 
 def _write_partitions(database: Database, table: str, folder: Path, key: str) -> None:
-    """One statement for each, which streams. DuckDB's PARTITION_BY buffers, and took three to ten times as long."""
+    """Streams each partition by one statement. DuckDB's PARTITION_BY buffers, and took 3 to 10 times as long."""
     parts = database.execute("SELECT host, rank, list(process_id) FROM processes GROUP BY ALL ORDER BY ALL")
     is_empty = True
     for at, (host, rank, processes) in enumerate(parts or [(None, None, [])], 1):

@@ -1,4 +1,4 @@
-"""A stack as one list of frames, for formats that have no place for ops, cuts or missing stacks."""
+"""Gives a stack as one list of frames, for formats that have no place for ops, cuts or missing stacks."""
 
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
@@ -10,7 +10,7 @@ _CUT = Frame("[cut]", None, None, Origin.UNKNOWN)
 
 
 def call_path(view: View, number: int, native: bool = True) -> list[Frame]:
-    """Innermost first, and never empty. Native frames show the ops in place; without them the ops are the leaves."""
+    """Returns at least one frame, innermost first. Native frames show the ops in place; else ops are the leaves."""
     stack, frames = view.definitions.stacks[number], view.sites.frames(number)
     if not native and any(frame.origin not in NATIVE_ORIGINS for frame in frames):
         frames = [frame for frame in frames if frame.origin not in NATIVE_ORIGINS]
@@ -21,7 +21,7 @@ def call_path(view: View, number: int, native: bool = True) -> list[Frame]:
 
 
 def location(frame: Frame) -> str | None:
-    """The file and line, as `job.py:12`."""
+    """Returns the file and line, as `job.py:12`."""
     if frame.file is None:
         return None
     return short_path(frame.file) + ("" if frame.line is None else f":{frame.line}")

@@ -1,4 +1,4 @@
-"""The text of `perf script`: one sample for each event, whose period is its bytes or nanoseconds."""
+"""Writes the text of `perf script`: one sample for each event, whose period is its bytes or nanoseconds."""
 
 import functools
 import os

@@ -39,7 +39,7 @@ OPEN_ITEMS, CLOSE_ITEMS = pickle.MARK, pickle.APPENDS
 
 
 class Shared:
-    """Values that are written once, ahead of all that refers to them."""
+    """Holds values that are written once, ahead of all that refers to them."""
 
     def __init__(self) -> None:
         self.definitions: list[bytes] = []

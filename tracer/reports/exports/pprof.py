@@ -1,4 +1,4 @@
-"""pprof's gzipped protobuf: a heap profile as Go writes one, or a profile of time."""
+"""Writes pprof's gzipped protobuf: a heap profile as Go writes one, or a profile of time."""
 
 import gzip
 import time
@@ -71,7 +71,7 @@ class _Profile:
 
 
 def heap_profile(sites: Sites, sums: Mapping[int, Sequence[int]], period: int, duration_ns: int) -> bytes:
-    """Of the time up to now. By stack, `sums` has alloc_objects, alloc_space, inuse_objects and inuse_space, scaled."""
+    """Covers all time so far. By stack, `sums` has scaled alloc_objects, alloc_space, inuse_objects, inuse_space."""
     profile = _Profile(_HEAP, _SPACE, max(1, period))
     for stack, values in sums.items():
         if any(values):

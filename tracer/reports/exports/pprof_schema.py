@@ -1,4 +1,4 @@
-"""The part of pprof's profile.proto that is written, built at run time so that no generated code pins protobuf."""
+"""Builds the part of pprof's profile.proto that is written, at run time so that no generated code pins protobuf."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""What an export says of its trace, as it is read away from the terminal that showed the warnings."""
+"""Holds what an export says of its trace, as it is read away from the terminal that showed the warnings."""
 
 import math
 from collections import deque
@@ -15,7 +15,7 @@ def caveats(view: View) -> list[str]:
 
 
 def epoch_offset_ns(view: View) -> int:
-    """What turns a time of the trace into one since 1970."""
+    """Returns what turns a time of the trace into one since 1970."""
     recording = view.definitions.recording
     seconds = recording.wall_time if math.isfinite(recording.wall_time) and 0 < recording.wall_time < 1 << 32 else 0
     return int(seconds * 1e9) - recording.start_ns if seconds else 0

@@ -1,4 +1,4 @@
-"""PyTorch's memory snapshot. It has numbered devices and no processes, so each process's device gets a number."""
+"""Writes PyTorch's memory snapshot. It has numbered devices and no processes, so each process's device is numbered."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ _HEAPS_TOLD = 8
 
 
 def _numbered(heaps: list[_Heap]) -> dict[_Heap, int]:
-    """A GPU keeps its own index where that is free."""
+    """Numbers the devices, and a GPU keeps its own index where that is free."""
     taken: dict[int, _Heap] = {}
     for process, device in heaps:
         if device & 0xFF != CPU and device >> 8 < 0x80:
@@ -73,7 +73,7 @@ class _Snapshot:
         return pairs
 
     def _add_entries(self, batch: Batch) -> None:
-        """As in PyTorch's own, a block from before the history has no `alloc`."""
+        """Adds the entries; as in PyTorch's own snapshots, a block from before the history has no `alloc`."""
         view, shared = self._view, self._shared
         freed = where(batch.ended, batch.ended["state"] != State.LIVE)
         changed = Changes(join([view.made_in_range(batch.carried), batch.born], ALLOCATION), freed)

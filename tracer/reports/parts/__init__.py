@@ -1,1 +1,1 @@
-"""The pieces of text and JSON that several reports share."""
+"""Holds the pieces of text and JSON that several reports share."""

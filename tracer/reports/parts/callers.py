@@ -1,4 +1,4 @@
-"""Trees of callers, for `report -g`."""
+"""Builds trees of callers, for `report -g`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Caller:
         return [frame_json(c.frame) | {measure: c.weight, "callers": c.json(measure)} for c in self._largest_first()]
 
     def lines(self, whole: int, indent: str = " " * 10) -> Iterator[str]:
-        """As in perf, only a fork in the tree is indented."""
+        """Indents only a fork in the tree, as perf does."""
         callers = [caller for caller in self._largest_first() if caller.weight >= _SMALLEST_BRANCH * whole]
         for caller in callers:
             if caller.weight == self.weight:
@@ -38,7 +38,7 @@ class Caller:
 
 
 def caller_tree(sites: Sites, weights: Counter[int], with_site: bool) -> Caller:
-    """From the site outwards; where plumbing is shown, through every frame."""
+    """Builds the tree from the site outwards, and through every frame where plumbing is shown."""
     root = Caller(None, weights.total())
     for stack, weight in weights.items():
         path: list[Frame | None] = [*(sites.frames(stack) if sites.plumbing else sites.callers(stack))]

@@ -1,4 +1,4 @@
-"""What every report says about its trace: what it covers, and what is missing from it."""
+"""Renders what every report says about its trace: what it covers, and what is missing from it."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A holder in words, and what to do about it."""
+"""Puts a holder in words, and says what to do about it."""
 
 from tracer.model.census import Hold, Holder
 from tracer.model.definitions import Holding

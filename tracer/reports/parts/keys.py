@@ -1,4 +1,4 @@
-"""The values of sort keys, as text and as JSON."""
+"""Renders the values of sort keys, as text and as JSON."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any

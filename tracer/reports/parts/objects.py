@@ -1,4 +1,4 @@
-"""The part of `leaks` about tensor objects."""
+"""Renders the part of `leaks` about tensor objects."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Processes by their role and rank. Workers that each last an epoch add up to one."""
+"""Renders processes by their role and rank. Workers that each last an epoch add up to one."""
 
 import signal
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Frames, sites and estimates, as every report gives them."""
+"""Renders frames, sites and estimates, as every report gives them."""
 
 from typing import Any
 

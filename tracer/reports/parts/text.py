@@ -1,4 +1,4 @@
-"""Numbers, names and tables for a terminal."""
+"""Formats numbers, names and tables for a terminal."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ _TIME_UNITS = ((3600e9, "h"), (60e9, "min"), (1e9, "s"), (1e6, "ms"), (1e3, "us"
 
 
 def clean(text: str) -> str:
-    """Names come from the target, and must not move the cursor or start a line."""
+    """Escapes a name, which comes from the target and must not move the cursor or start a line."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

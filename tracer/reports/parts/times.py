@@ -1,4 +1,4 @@
-"""The parts of `report` about time: ops as probed, and clock samples."""
+"""Renders the parts of `report` about time: ops as probed, and clock samples."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""The opening of `leaks`: what grew, and what to try."""
+"""Renders the opening of `leaks`: what grew, and what to try."""
 
 import textwrap
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A DuckDB database in a temporary folder, into which a trace's tables are loaded when they are first named."""
+"""Keeps a DuckDB database in a temporary folder, and loads a trace's tables when they are first named."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ class QueryResult(NamedTuple):
 
 
 def valid_utf8(text: str) -> str:
-    """A byte that is no UTF-8 is a lone surrogate in a trace, and DuckDB refuses those."""
+    """Replaces each byte that is no UTF-8, which is a lone surrogate in a trace and which DuckDB refuses."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -102,12 +102,12 @@ class Database:
         return self._connection.view(name)
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation | None:
-        """None for a statement that gives no rows."""
+        """Returns None for a statement that gives no rows."""
         self._load_named(query)
         return self._connection.sql(valid_utf8(query))
 
     def stream(self, query: str) -> QueryResult | None:
-        """None if there is no statement. A relation would hold all of its rows in memory."""
+        """Returns None if there is no statement. A relation would hold all of its rows in memory."""
         self._load_named(query)
         cursor = self._interruptibly(lambda: self._connection.execute(valid_utf8(query)))
         if cursor is None:
@@ -121,7 +121,7 @@ class Database:
         return self._interruptibly(lambda: self._connection.execute(statement).fetchall())
 
     def _interruptibly(self, call: Callable[[], Answer]) -> Answer:
-        """DuckDB 2.0 often misses Ctrl-C, so it works in another thread while this one waits."""
+        """Lets DuckDB work in another thread while this one waits, as DuckDB 2.0 often misses Ctrl-C."""
         with ThreadPoolExecutor(1) as thread:
             running = thread.submit(call)
             try:
@@ -168,7 +168,7 @@ class Database:
         return self._escape(value) if isinstance(value, str) else value
 
     def _fill(self, connection: duckdb.DuckDBPyConnection, lookup: str) -> None:
-        """Through a file: DuckDB takes Python's strings slowly unless pandas or Arrow is there."""
+        """Loads through a file, as DuckDB takes Python's strings slowly unless pandas or Arrow is there."""
         types = dict(column.split() for column in LOOKUPS[lookup].split(","))
         path = os.path.join(self.folder, "lookup.json")
         with open(path, "w") as file:

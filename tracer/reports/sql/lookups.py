@@ -1,4 +1,4 @@
-"""The text that rows refer to by number. Each method gives the rows of the lookup of its name."""
+"""Lists the text that rows refer to by number. Each method gives the rows of the lookup of its name."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The numbers of each table of events, in batches. The first batch is empty, and gives the types."""
+"""Yields the numbers of each table of events, in batches. The first batch is empty, and gives the types."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -56,7 +56,7 @@ def _allocations(view: View) -> Iterator[Columns]:
 
 
 def _tensor_objects(view: View) -> Iterator[Table]:
-    """As with allocations, those made in the range, each with its end even if that is after the range."""
+    """Yields the objects made in the range, each with its end even if that is after the range."""
     if view.definitions.recording.tensors:
         for batch in batches(view.derive(until_ns=None), OBJECTS, OBJECTS):
             yield batch.unended if batch.is_last else batch.ended

@@ -1,4 +1,4 @@
-"""The public tables, as views over the rows that are loaded. Columns are only ever added.
+"""Declares the public tables, as views over the rows that are loaded. Columns are only ever added.
 
 Types are those that Spark and Trino read from Parquet: no unsigned integers, and no enums.
 """
@@ -41,7 +41,7 @@ def _words(column: str, members: type[enum.IntEnum], skip: int | None = None) ->
 
 
 def _events(table: str, columns: str, order: str, *lookups: str, joins: str = "") -> Definition:
-    """A table of rows that belong to a process."""
+    """Declares a table of rows that belong to a process."""
     standard = {
         "stacks": "LEFT JOIN raw.stacks s ON s.stack_id = r.stack",
         "devices": "LEFT JOIN raw.devices d ON d.device = r.device",

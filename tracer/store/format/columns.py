@@ -1,4 +1,4 @@
-"""Tables as columns that compress well: differences in place of times, and bytes grouped by position."""
+"""Encodes tables as columns that compress well: differences in place of times, and bytes grouped by position."""
 
 import json
 import struct
@@ -27,7 +27,7 @@ def _coding(table: str, column: Column) -> str | None:
 
 
 def encode(tables: Mapping[str, Table]) -> bytes:
-    """A column that has only its default is left out. Small tables come first, where they are cheap to reach."""
+    """Leaves out a column that has only its default. Small tables come first, where they are cheap to reach."""
     index, parts = [], []
     for name, table in sorted(tables.items(), key=lambda item: item[1].nbytes):
         columns = []
@@ -48,7 +48,7 @@ def encode(tables: Mapping[str, Table]) -> bytes:
 
 
 def _numbers(raw: bytes, rows: int, kind: np.dtype[Any]) -> NDArray[Any]:
-    """From bytes grouped by position. Most of the high ones are all zero."""
+    """Decodes numbers from bytes grouped by position. Most of the high ones are all zero."""
     planes = np.frombuffer(raw, np.uint8).reshape(kind.itemsize, rows)
     values = np.zeros((rows, kind.itemsize), np.uint8)
     for position in np.flatnonzero(planes.max(axis=1)).tolist():
@@ -57,7 +57,7 @@ def _numbers(raw: bytes, rows: int, kind: np.dtype[Any]) -> NDArray[Any]:
 
 
 def decode(payload: Payload, wanted: frozenset[str] | None = None) -> dict[str, Table]:
-    """Tables and columns that this version does not know are skipped."""
+    """Skips the tables and columns that this version does not know."""
     try:
         (length,) = _LENGTH.unpack(payload.read(0, _LENGTH.size))
         at, tables = _LENGTH.size + length, {}

@@ -1,4 +1,4 @@
-"""Definitions as JSON. Each packet of notes has what is new or has changed since the one before."""
+"""Encodes definitions as JSON. Each packet of notes has what is new or has changed since the one before."""
 
 import copy
 import dataclasses
@@ -32,7 +32,7 @@ _Object = dict[str, Any]
 
 
 class _Notes(msgspec.Struct):
-    """One packet as it is on the wire."""
+    """Describes one packet as it is on the wire."""
 
     recording: _Object | None = None
     frames: list[_Object] = []

@@ -1,4 +1,4 @@
-"""The framing of a trace: a header, then checksummed and compressed packets. See docs/format.md."""
+"""Defines the framing of a trace: a header, then checksummed and compressed packets. See docs/format.md."""
 
 import contextlib
 import enum
@@ -54,7 +54,7 @@ def pack(kind: Kind, start_ns: int, end_ns: int, raw: bytes) -> bytes:
 
 
 def scan(descriptor: int, offset: int, size: int) -> Iterator[Packet]:
-    """The whole packets between two offsets, without their payloads."""
+    """Yields the whole packets between two offsets, without their payloads."""
     while len(header := os.pread(descriptor, _HEADER_BYTES, offset)) == _HEADER_BYTES:
         header_checksum, checksum = _CHECKSUMS.unpack_from(header, _FIELDS.size)
         if zlib.crc32(header[: _FIELDS.size]) != header_checksum:

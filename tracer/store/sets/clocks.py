@@ -25,7 +25,7 @@ def _wall_ns(trace: Trace) -> int:
 
 
 def align(traces: Sequence[Trace]) -> list[Alignment]:
-    """To the clock of the one that began first, in the order in which they began."""
+    """Aligns recordings to the clock of the one that began first, in the order in which they began."""
     boots: list[tuple[str, int]] = []  # A host, and the wall time at which its clock was 0.
     aligned = []
     for trace in sorted(traces, key=lambda each: (_wall_ns(each), each.start_ns, each.definitions.recording.host)):

@@ -1,4 +1,4 @@
-"""One stream of chunks from several whose chunks begin and end at different times."""
+"""Makes one stream of chunks from several whose chunks begin and end at different times."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ def _chunk(streams: Sequence[_Stream], start_ns: int, end_ns: int, until_ns: int
 
 
 def interleave(sources: Sequence[Iterator[Chunk]]) -> Iterator[Chunk]:
-    """Each begins with a checkpoint, and so does the result. About one chunk of each is in memory at a time.
+    """Each stream begins with a checkpoint, and so does the result. About one chunk of each is in memory at a time.
 
     A table has the rows of the first source, then those of the second, and so on.
     """

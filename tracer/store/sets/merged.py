@@ -1,4 +1,4 @@
-"""Several recordings as one trace: ranks side by side, other hosts, or one after another."""
+"""Reads several recordings as one trace: ranks side by side, other hosts, or one after another."""
 
 import dataclasses
 from collections import Counter
@@ -28,7 +28,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class _Part(Trace):
-    """One recording and its own processes, with the common clock and numbers."""
+    """Presents one recording and its own processes, with the common clock and numbers."""
 
     def __init__(self, alignment: Alignment, numbering: Numbering, common: Definitions) -> None:
         self.own, self.boot, self._shift_ns = alignment
@@ -128,7 +128,7 @@ class Merged(Trace):
             yield chunk
 
     def _replaced_ns(self, part: _Part) -> int | None:
-        """What is live when a recording stops stays so, until another begins that may see the same memory."""
+        """Returns when another recording begins that may see the same memory; until then what was live stays so."""
         return min((other.start_ns for other in self._parts if other.start_ns > part.end_ns), default=None)
 
     def _stream(self, part: _Part, since_ns: int, tables: frozenset[str] | None) -> Iterator[Chunk]:

@@ -37,7 +37,7 @@ class _Distinct(Generic[Item]):
 
 @dataclasses.dataclass
 class Renumbering:
-    """From one recording's numbers and times to the common ones."""
+    """Converts one recording's numbers and times to the common ones."""
 
     shift_ns: int
     first_id: int
@@ -68,7 +68,7 @@ class Renumbering:
 
 
 class Numbering:
-    """Like frames, stacks, names and signatures become one. Processes never do."""
+    """Gives like frames, stacks, names and signatures one number. Processes never do."""
 
     def __init__(self, common: Definitions) -> None:
         self._common = common

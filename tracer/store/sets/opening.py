@@ -1,4 +1,4 @@
-"""From the names of files, folders and patterns to one trace."""
+"""Turns the names of files, folders and patterns into one trace."""
 
 import contextlib
 import glob
@@ -34,7 +34,7 @@ def _expand(name: str) -> Iterator[str]:
 
 
 def _open_each(names: list[str], left_out: list[Failure], progress: Callable[[float], None]) -> Iterator[Trace]:
-    """One bad file in a folder, or one that an agent has just removed, does not hide the others."""
+    """Skips a bad file in a folder, or one that an agent has just removed, so that it does not hide the others."""
     paths = {os.path.realpath(path): path for name in names for path in _expand(name)}
     for number, path in enumerate(paths.values()):
         progress(number / len(paths))
@@ -54,7 +54,7 @@ def _missing(rotation: Rotation) -> Iterator[str]:
 
 
 def open_traces(paths: Path | Iterable[Path], progress: Callable[[float], None] = lambda _: None) -> Trace:
-    """Files, folders of *.data files and glob patterns, as one trace in which no file's events count twice."""
+    """Opens files, folders of *.data files and glob patterns, as one trace in which no file's events count twice."""
     names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     recordings: dict[tuple[str, int], Rotation] = {}
     files, left_out = [], list[Failure]()

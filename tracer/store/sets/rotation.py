@@ -1,4 +1,4 @@
-"""The files of one recording, read as one. They share their clock and their numbers, and may overlap."""
+"""Reads the files of one recording as one. They share their clock and their numbers, and may overlap."""
 
 from collections.abc import Iterator
 
@@ -62,7 +62,7 @@ class Rotation(Trace):
             file.close()
 
     def gaps(self) -> Iterator[tuple[int, Trace]]:
-        """Where each stretch without a file begins, and the file that comes after it."""
+        """Returns where each stretch without a file begins, and the file that comes after it."""
         reached_ns = self.start_ns
         for file in self._files:
             if file.start_ns > reached_ns:
@@ -94,7 +94,7 @@ class Rotation(Trace):
             file = successor
 
     def _bridge(self, before: Trace, start_ns: int, after: Trace) -> Chunk:
-        """What did not outlast the gap ends at its start, so that no peak is made up."""
+        """Ends what did not outlast the gap at its start, so that no peak is made up."""
         if start_ns not in self._bridges:
             live, checkpoint = survivors(before.chunks(start_ns + 1, LIFETIME_TABLES)), _first_checkpoint(after)
             tables = {name: checkpoint[name] for name in _REPEATABLE}

@@ -1,4 +1,4 @@
-"""One module per architecture, each with the same names."""
+"""There is one module for each architecture, and each has the same names."""
 
 import platform
 from typing import TYPE_CHECKING

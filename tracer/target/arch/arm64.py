@@ -1,4 +1,4 @@
-"""Everything that is particular to arm64."""
+"""Holds everything that is particular to arm64."""
 
 import functools
 import re
@@ -101,7 +101,7 @@ _SAFE_TO_STEP = {"stp", "str", "sub", "add", "mov"}
 
 
 class _Plain(NamedTuple):
-    """An instruction of _WRITES."""
+    """Describes an instruction of _WRITES."""
 
     mnemonic: str
     operands: str
@@ -122,7 +122,7 @@ def _signed(value: Any, bits: int) -> Any:
 
 
 def _is_address(word: int) -> bool:
-    """adr or adrp."""
+    """Tells whether it is adr or adrp."""
     return word & 0x1F000000 == 0x10000000
 
 
@@ -132,7 +132,7 @@ def _address(word: int, at: int) -> int:
 
 
 def _is_emulated(word: int) -> bool:
-    """The kernel also simulates br, blr and ret, but by a `ret` the frame that tells an op's depth has gone."""
+    """Leaves out br, blr and ret, which are simulated too: by a `ret` the frame that tells an op's depth has gone."""
     return _is_address(word) or any(word & mask == value for mask, value, *_ in _DIRECT)
 
 
@@ -148,7 +148,7 @@ def _control(word: int, at: int) -> tuple[Flow, int | None]:
 
 
 def _may_write(word: int) -> tuple[int, ...]:
-    """The registers that an instruction which does not branch may change. It errs towards too many."""
+    """Returns the registers that an instruction which does not branch may change. It errs towards too many."""
     first, base, second = word & 31, word >> 5 & 31, word >> 10 & 31
     if word & 0x0A000000 != 0x08000000:
         return (first,)
@@ -160,7 +160,7 @@ def _may_write(word: int) -> tuple[int, ...]:
 
 
 def decode(code: bytes, start: int) -> list[Instruction]:
-    """An address takes two instructions, adrp and add. It is the `target` of the second."""
+    """Decodes instructions, where an address takes two of them, adrp and add. It is the `target` of the second."""
     instructions: list[Instruction] = []
     pages: dict[int, int] = {}
     slots: dict[int, int] = {}
@@ -201,14 +201,14 @@ def decode(code: bytes, start: int) -> list[Instruction]:
 
 
 def _is_erratum_detour(words: Sequence[int], index: int, start: int, target: int | None) -> bool:
-    """For Cortex-A53 erratum 843419, linkers move away a load that follows an adrp at the end of a page."""
+    """Detects a load after an adrp at a page's end, which linkers move away for Cortex-A53 erratum 843419."""
     leaves = target is not None and not 0 <= target - start < 4 * len(words)
     before = [at for at in (index - 2, index - 3) if at >= 0 and (start + 4 * at) % 4096 >= 4088]
     return leaves and any(words[at] & 0x9F000000 == 0x90000000 for at in before)
 
 
 def _until_emulated(code: bytes, start: int) -> Iterator[tuple[int, _Plain | None]]:
-    """Known instructions, then None for an emulated one if that is what ends them."""
+    """Yields known instructions, then None for an emulated one if that is what ends them."""
     code = code[:_LONGEST_PROLOGUE]
     for word, (at, _, mnemonic, operands) in zip(_words(code), _disassembler().disasm_lite(code, start), strict=False):
         if _is_emulated(word):
@@ -220,7 +220,7 @@ def _until_emulated(code: bytes, start: int) -> Iterator[tuple[int, _Plain | Non
 
 
 def _branches_to(code: bytes, start: int, low: int, high: int) -> list[int]:
-    """The addresses of the words that would branch to `low`, to `high` or between them."""
+    """Returns the addresses of the words that would branch to `low`, to `high` or between them."""
     words = np.frombuffer(code, "<u4", len(code) // 4)
     places = np.flatnonzero(words & 0x1C000000 == 0x14000000)
     chosen, found = words[places].astype(np.int64), np.zeros(len(places), bool)
@@ -231,7 +231,7 @@ def _branches_to(code: bytes, start: int, low: int, high: int) -> list[int]:
 
 
 def _growth(instruction: _Plain) -> int | None:
-    """By how much an instruction that writes the stack pointer lowers it."""
+    """Returns by how much an instruction that writes the stack pointer lowers it."""
     if push := re.search(r"\[sp, #-(\w+)\]!$", instruction.operands):
         return int(push[1], 0)
     if instruction.mnemonic == "sub" and (size := re.fullmatch(r"sp, sp, #(\w+)(, lsl #12)?", instruction.operands)):
@@ -240,7 +240,7 @@ def _growth(instruction: _Plain) -> int | None:
 
 
 def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
-    """The first emulated instruction before any argument changes, else a first one that is safe to step."""
+    """Finds the first emulated instruction before any argument changes, else a first one that is safe to step."""
     if start % 4:
         return None
     needed = {f"x{number}" for number in (*range(min(arguments, ARGUMENT_REGISTERS)), _LINK)}
@@ -261,18 +261,18 @@ def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
 
 
 def possible_calls(code: bytes, start: int, callee: int) -> list[int]:
-    """Where the bytes would be a call or a jump to `callee`, if they are an instruction."""
+    """Finds where the bytes would be a call or a jump to `callee`, if they are an instruction."""
     found = _branches_to(code, start, callee, callee)
     return [at for at in found if decode(code[at - start : at - start + 4], at)[0].flow is not Flow.BRANCH]
 
 
 def calls_code_without_rules(code: bytes) -> bool:
-    """Of the 8 bytes before a return address. Any call may, since linkers write no rules for the PLT."""
+    """Judges by the 8 bytes before a return address. Any call may, since linkers write no rules for the PLT."""
     return [each.flow for each in decode(code[-4:], 0)] in ([Flow.CALL], [Flow.INDIRECT_CALL])
 
 
 def plt_slot(code: bytes, start: int) -> int | None:
-    """The GOT entry that a PLT stub jumps through."""
+    """Returns the GOT entry that a PLT stub jumps through."""
     words = _words(code)
     if words[:1] == (0xD503245F,):  # bti c
         words, start = words[1:], start + 4
@@ -283,7 +283,7 @@ def plt_slot(code: bytes, start: int) -> int | None:
 
 
 def find_result(code: bytes, start: int) -> Result | None:
-    """From just after a call, the first emulated instruction."""
+    """Finds the first emulated instruction from just after a call."""
     holders, spilled = {"x0"}, None
     for at, instruction in _until_emulated(code, start):
         if instruction is None:
@@ -304,7 +304,7 @@ def find_result(code: bytes, start: int) -> Result | None:
 
 
 def argument_words(arguments: Sequence[Passed], returns_in_memory: bool) -> list[int]:
-    """Each argument's first word, counting the argument registers and then the words on the stack.
+    """Returns each argument's first word, counting the argument registers and then the words on the stack.
 
     By AAPCS64, the word of an argument of more than 16 bytes is its address, and a result's address takes none.
     """
@@ -323,7 +323,7 @@ def argument_words(arguments: Sequence[Passed], returns_in_memory: bool) -> list
 
 
 def field_compared_with(code: bytes, start: int, value: int) -> int | None:
-    """The offset of the first word of a struct that the function compares with a small constant."""
+    """Returns the offset of the first word of a struct that the function compares with a small constant."""
     fields: dict[int, int] = {}
     for index, word in enumerate(_words(code)):
         source = word >> 5 & 31
@@ -343,7 +343,7 @@ def field_compared_with(code: bytes, start: int, value: int) -> int | None:
 
 
 def pack_rule(rule: UnwindRule) -> int:
-    """In 32 bits. The return address is near one end of the frame, and the frame pointer just below it."""
+    """Packs the rule in 32 bits. The return address is near one end of the frame, with the frame pointer just below."""
     offset, returns = rule.offset, rule.return_address
     from_base = returns >= 8 << 9
     slot = offset - returns if from_base else returns
@@ -356,7 +356,7 @@ def pack_rule(rule: UnwindRule) -> int:
 
 
 def memory_barrier() -> None:
-    """Python has none, but arm64 keeps a release ahead of a later acquire, and so all that is on either side."""
+    """Uses a lock, as Python has no barrier: arm64 keeps a release, and all before it, ahead of a later acquire."""
     lock = threading.Lock()
     lock.acquire()
     lock.release()

@@ -1,4 +1,4 @@
-"""What the search for probe sites needs to know of an instruction, on any architecture."""
+"""Describes what the search for probe sites needs to know of an instruction, on any architecture."""
 
 import enum
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Instruction(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A site at which the arguments of a function are still in their registers."""
+    """Describes a site at which the arguments of a function are still in their registers."""
 
     address: int
     pushed: int  # Bytes by which the stack has grown since the function was entered.
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A site at which what a call returned can still be read, as call_result in wrapping.c does."""
+    """Describes a site at which what a call returned can still be read, as call_result in wrapping.c does."""
 
     address: int
     register: int  # A word of pt_regs, or else ABOVE_STACK_POINTER or BELOW_FRAME_POINTER.
@@ -41,7 +41,7 @@ class Result(NamedTuple):
 
 
 class Passed(NamedTuple):
-    """How the C++ ABI classes an argument: the registers of each kind that it takes, and its size."""
+    """Describes how the C++ ABI classes an argument: the registers of each kind that it takes, and its size."""
 
     integers: int
     floats: int

@@ -1,4 +1,4 @@
-"""Everything that is particular to x86-64."""
+"""Holds everything that is particular to x86-64."""
 
 import functools
 import re
@@ -76,7 +76,7 @@ def _disassembler(detail: bool) -> Any:
 
 
 def _is_emulated(code: bytes) -> bool:
-    """By opcode and without prefixes, as branch_setup_xol_ops and push_setup_xol_ops accept them."""
+    """Judges by opcode and without prefixes, as branch_setup_xol_ops and push_setup_xol_ops accept them."""
     first = code[0]
     if len(code) == 1:
         return 0x50 <= first <= 0x57 and first != 0x54
@@ -89,12 +89,12 @@ def _is_emulated(code: bytes) -> bool:
 
 
 def _relative(code: bytes, start: int, end: int) -> int:
-    """What an instruction that ends with a displacement from RIP refers to."""
+    """Returns what an instruction that ends with a displacement from RIP refers to."""
     return end + int.from_bytes(code[end - start - 4 : end - start], "little", signed=True)
 
 
 def decode(code: bytes, start: int) -> list[Instruction]:
-    """Instructions from a function's first byte on, as far as they can be decoded."""
+    """Yields instructions from a function's first byte on, as far as they can be decoded."""
     instructions = []
     for address, size, mnemonic, operands in _disassembler(False).disasm_lite(code, start):
         flow, target, slot, emulated = _FLOWS.get(mnemonic, Flow.NEXT), None, None, False
@@ -117,7 +117,7 @@ def decode(code: bytes, start: int) -> list[Instruction]:
 
 
 def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
-    """The first emulated instruction before any argument changes, else a first one that is safe to step."""
+    """Finds the first emulated instruction before any argument changes, else a first one that is safe to step."""
     needed = set(_ARGUMENTS[:arguments])
     if code and _is_emulated(code[:2] if code[0] in (0x41, 0x0F) else code[:1]):
         return Entry(start, 0, True)
@@ -136,13 +136,13 @@ def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
 
 
 def possible_calls(code: bytes, start: int, callee: int) -> list[int]:
-    """Where the bytes would be a call or a jump to `callee`, if an instruction begins there."""
+    """Finds where the bytes would be a call or a jump to `callee`, if an instruction begins there."""
     found = ((start + match.start(), match[1]) for match in re.finditer(b"(?s)[\xe8\xe9](?=(....))", code))
     return [at for at, distance in found if at + 5 + int.from_bytes(distance, "little", signed=True) == callee]
 
 
 def calls_code_without_rules(code: bytes) -> bool:
-    """Of the 8 bytes before a return address. Generated code is always called through a pointer."""
+    """Judges by the 8 bytes before a return address. Generated code is always called through a pointer."""
     return any(
         [(each.flow, each.size) for each in decode(code[-size:], 0)] == [(Flow.INDIRECT_CALL, size)]
         for size in range(2, 9)
@@ -151,13 +151,13 @@ def calls_code_without_rules(code: bytes) -> bool:
 
 
 def plt_slot(code: bytes, start: int) -> int | None:
-    """The GOT entry that a PLT stub jumps through."""
+    """Returns the GOT entry that a PLT stub jumps through."""
     stub = re.match(b"(?s)(?:\xf3\x0f\x1e\xfa)?\xf2?\xff\x25(....)", code)
     return start + stub.end() + int.from_bytes(stub[1], "little", signed=True) if stub else None
 
 
 def find_result(code: bytes, start: int) -> Result | None:
-    """From just after a call, the first emulated instruction."""
+    """Finds the first emulated instruction from just after a call."""
     holders, spilled = {"rax"}, None
     for instruction in _disassembler(True).disasm(code, start):
         if _is_emulated(bytes(instruction.bytes)):
@@ -179,7 +179,7 @@ def find_result(code: bytes, start: int) -> Result | None:
 
 
 def argument_words(arguments: Sequence[Passed], returns_in_memory: bool) -> list[int]:
-    """Each argument's first word, counting the argument registers and then the words on the stack."""
+    """Returns each argument's first word, counting the argument registers and then the words on the stack."""
     integers, floats, stack, words = int(returns_in_memory), 0, ARGUMENT_REGISTERS, []
     for each in arguments:
         fits = integers + each.integers <= ARGUMENT_REGISTERS and floats + each.floats <= _FLOAT_REGISTERS
@@ -193,7 +193,7 @@ def argument_words(arguments: Sequence[Passed], returns_in_memory: bool) -> list
 
 
 def field_compared_with(code: bytes, start: int, value: int) -> int | None:
-    """The offset of the first word of a struct that the function compares with a small constant."""
+    """Returns the offset of the first word of a struct that the function compares with a small constant."""
     for _, _, mnemonic, operands in _disassembler(False).disasm_lite(code, start):
         field = re.fullmatch(rf"qword ptr \[r(?!sp|ip)\w+ \+ (0x[0-9a-f]+)\], {value}", operands)
         if mnemonic == "cmp" and field:
@@ -202,7 +202,7 @@ def field_compared_with(code: bytes, start: int, value: int) -> int | None:
 
 
 def pack_rule(rule: UnwindRule) -> int:
-    """In 26 bits."""
+    """Packs the rule in 26 bits."""
     offset, saved = rule.offset, rule.saved_frame_pointer
     if offset % 8 or saved % 8 or not (0 <= offset < 8 << 16 and saved < 8 << 7):
         return layouts.Base.UNKNOWN
@@ -210,7 +210,7 @@ def pack_rule(rule: UnwindRule) -> int:
 
 
 def memory_barrier() -> None:
-    """x86-64 keeps a load ahead of later loads and stores, which is all that a ring's reader needs."""
+    """Does nothing, as x86-64 keeps a load ahead of later loads and stores, which is all that a ring's reader needs."""
 
 
 def _written(instruction: Any) -> set[str]:

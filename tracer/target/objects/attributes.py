@@ -1,4 +1,4 @@
-"""The items of dicts and the attributes of instances, for the few objects that are read by name."""
+"""Reads the items of dicts and the attributes of instances, for the few objects that are read by name."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def _entries(types: Types, tables: DictTables, starts: Integers, strides: Intege
 
 
 def items_of(types: Types, dicts: Sequence[int]) -> list[Items]:
-    """The addresses of each one's keys and values. What is no dict has none."""
+    """Returns the addresses of each one's keys and values. What is no dict has none."""
     sound = [each if (kind := types.of(each)) and kind.form is Form.DICT else 0 for each in dicts]
     return _entries(types, *References(types).dict_values(np.array(sound, np.int64)))
 

@@ -1,4 +1,4 @@
-"""The variables of frames: those of threads, of generators and of tracebacks."""
+"""Reads the variables of the frames of threads, generators and tracebacks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ def _variables(types: Types, frame: int) -> Variables:
 
 
 def variables_of(types: Types, address: int, form: Form) -> Variables | None:
-    """Of a frame object or a generator. In 3.10 a generator has a frame object of its own instead."""
+    """Reads the variables of a frame object or a generator. In 3.10 a generator has its own frame object instead."""
     layout = types.layout
     if layout.minor == 10:
         return _variables(types, address) if form is Form.FRAME else None
@@ -52,7 +52,7 @@ def variables_of(types: Types, address: int, form: Form) -> Variables | None:
 
 
 def running_frames(types: Types) -> Iterator[Variables]:
-    """Every thread's, outermost first."""
+    """Yields every thread's frames, outermost first."""
     layout, memory, markers = types.layout, types.memory, Markers(types.layout)
     state = memory.word(types.python.threads_head)
     seen: set[int] = set()

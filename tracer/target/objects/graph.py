@@ -1,4 +1,4 @@
-"""Every object that can refer to another, and those references, as arrays."""
+"""Holds every object that can refer to another, and those references, as arrays."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ TOO_LARGE = "the process has too many objects to read them all"
 
 
 def tracked_objects(types: Types) -> tuple[Integers, bool]:
-    """All that the cyclic collector knows, reachable or not, and whether its lists were whole.
+    """Returns all that the cyclic collector knows, reachable or not, and whether its lists were whole.
 
     The lists' heads move between releases. A head is any pair of words whose neighbour points back at it.
     """
@@ -44,7 +44,7 @@ def tracked_objects(types: Types) -> tuple[Integers, bool]:
 
 
 def _slots(spans: Spans) -> Iterator[tuple[Integers, Integers]]:
-    """The owner and the address of every slot, a batch at a time."""
+    """Yields the owner and the address of every slot, a batch at a time."""
     ends: Integers = np.cumsum(spans.counts)
     for first in range(0, int(ends[-1]) if len(ends) else 0, _BATCH):
         numbers = np.arange(first, min(first + _BATCH, int(ends[-1])), dtype=np.int64)
@@ -88,14 +88,14 @@ class Graph:
         self._finish()
 
     def index(self, addresses: Integers) -> Integers:
-        """-1 for an address that is no object's."""
+        """Returns the number of the object at each address, or -1 where there is none."""
         if not len(self.addresses):
             return np.full(len(addresses), -1)
         at = np.minimum(np.searchsorted(self.addresses, addresses), len(self.addresses) - 1)
         return np.where(self.addresses[at] == addresses, at, -1)
 
     def _kinds_of(self, addresses: Integers) -> Integers:
-        """Indices into `kinds`; -1 for what is no object, or can refer to nothing."""
+        """Returns indices into `kinds`, or -1 for what is no object or can refer to nothing."""
         pointers = self.types.memory.words(addresses + self.types.layout["PyObject.ob_type"])
         pointers = np.where(could_be_pointers(pointers), pointers, 0)
         distinct = _sorted_unique(pointers)
@@ -123,7 +123,7 @@ class Graph:
         return np.concatenate(found)
 
     def _forms(self) -> Integers:
-        """By kind. The last is for -1, an object that has been freed."""
+        """Returns the form of each kind. The last is for -1, an object that has been freed."""
         return np.array([*(kind.form for kind in self.kinds), Form.LEAF], np.uint8)
 
     def _believable(self, spans: Spans) -> Spans:
@@ -187,7 +187,7 @@ class Graph:
         return np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)
 
     def held_from_outside(self) -> Mask:
-        """Objects with more references than other objects account for, as the cyclic collector reasons."""
+        """Marks objects with more references than other objects account for, as the cyclic collector reasons."""
         counts = np.concatenate([self.types.memory.words(batch) & 0xFFFFFFFF for batch in _batches(self.addresses)])
         return counts > np.bincount(self.targets, minlength=len(counts))
 

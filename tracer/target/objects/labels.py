@@ -1,4 +1,4 @@
-"""What a reference is called in a path: `.name`, `['key']` or `[*]`."""
+"""Tells what a reference is called in a path: `.name`, `['key']` or `[*]`."""
 
 import functools
 import re
@@ -59,7 +59,7 @@ class PathLabels:
         return entries, count, stride, values, 8 if apart else stride
 
     def item(self, address: int, slot: int, role: object) -> Label | None:
-        """Of a dict's value; None if the slot is none of its values."""
+        """Labels a dict's value, or returns None if the slot is none of its values."""
         entries, count, stride, values, value_stride = self._dict(address)
         index, misaligned = divmod(slot - values, value_stride)
         if misaligned or not 0 <= index < count:

@@ -1,4 +1,4 @@
-"""Retention paths as a tree, in which like paths are one."""
+"""Keeps retention paths as a tree, in which like paths are one."""
 
 from dataclasses import dataclass, field
 

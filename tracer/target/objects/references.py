@@ -1,4 +1,4 @@
-"""Where objects keep their references, worked out for many objects at once."""
+"""Finds where objects keep their references, for many objects at once."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class References:
         return self._memory.words(addresses + self._layout[member])
 
     def tables(self, keys: Integers) -> DictTables:
-        """From the addresses of PyDictKeysObjects."""
+        """Reads the tables at the addresses of PyDictKeysObjects."""
         layout = self._layout
         if layout.minor == 10:
             size = self._field(keys, "PyDictKeysObject.dk_size")
@@ -64,7 +64,7 @@ class References:
         return DictTables(entries, np.where(counts <= index_bytes, counts, 0), 16 + 8 * has_hash)
 
     def dict_values(self, dicts: Integers) -> tuple[DictTables, Integers, Integers]:
-        """Also where each dict's values begin, and their stride."""
+        """Returns each dict's table, where its values begin, and their stride."""
         tables, apart = (
             self.tables(self._field(dicts, "PyDictObject.ma_keys")),
             self._field(dicts, "PyDictObject.ma_values"),
@@ -75,7 +75,7 @@ class References:
     def inline_values(
         self, objects: Integers, kinds: Integers, flags: Integers, sizes: Integers
     ) -> tuple[DictTables, Integers]:
-        """The attributes of instances that have no dict yet: their keys, and where their values begin or 0."""
+        """For instances that have no dict yet, returns their attributes' keys, and where the values begin or 0."""
         layout, memory = self._layout, self._memory
         pointer = memory.words(objects + MANAGED_DICT)
         if layout.minor == 11:
@@ -90,7 +90,7 @@ class References:
         return self.tables(keys), np.where(values != 0, values + layout["PyDictValues.values"], 0)
 
     def _own_words(self, kind: Type) -> tuple[int, int]:
-        """The words of the struct itself that may be references, as an offset and a count."""
+        """Finds the words of the struct itself that may be references, as an offset and a count."""
         layout = self._layout
         skipped = {
             Form.LIST: layout["sizeof(PyListObject)"],
@@ -143,7 +143,7 @@ class References:
         yield _spans(owners, starts, counts)
 
     def moved(self, objects: Integers, forms: Integers) -> Integers:
-        """The containers whose items the copy does not have. Their copies are forgotten."""
+        """Finds the containers whose items the copy does not have. Their copies are forgotten."""
         layout, memory, read, moved = self._layout, self._memory, self._memory.pages.process.read, []
         pointers = {
             Form.LIST: layout["PyListObject.ob_item"],

@@ -1,4 +1,4 @@
-"""Breadth-first search from roots that are added a class at a time, the most telling first."""
+"""Searches breadth first from roots that are added a class at a time, the most telling first."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ class Search:
         return self._roots.setdefault(text, Path(kind, text, text))
 
     def module_scopes(self) -> dict[int, tuple[str, str]]:
-        """From the address of each module's dict to its name and its file."""
+        """Maps the address of each module's dict to its name and its file."""
         graph, types, scopes = self.graph, self.graph.types, {}
         modules = np.flatnonzero(graph.forms == Form.MODULE)
         self._via[modules] = _RESERVED
@@ -69,7 +69,7 @@ class Search:
         ).tolist()
 
     def run(self, max_depth: int = MAX_DEPTH) -> Integers:
-        """The objects that the new roots reach, nearest first."""
+        """Returns the objects that the new roots reach, nearest first."""
         graph, frontier = self.graph, np.array(self._pending, np.int64)
         levels, self._pending = [frontier], []
         while len(frontier):
@@ -85,7 +85,7 @@ class Search:
         return np.concatenate(levels)
 
     def slot_of(self, number: int) -> int:
-        """Where the reference by which the object was reached is kept; 0 if that is not known."""
+        """Returns the address of the reference by which the object was reached, or 0 if that is not known."""
         return int(self.graph.slots[self._via[number]]) if self._via[number] >= 0 else self._root_slots.get(number, 0)
 
     def path_to(self, number: int) -> Path:
@@ -104,7 +104,7 @@ class Search:
         return path
 
     def add_outside_roots(self) -> None:
-        """Their paths are made only if they lead to a tensor."""
+        """Adds the objects that native code holds. Their paths are made only if they lead to a tensor."""
         numbers = np.flatnonzero(self.graph.held_from_outside() & (self._via == _UNREACHED))
         self._via[numbers] = _ROOT
         self._pending += numbers.tolist()

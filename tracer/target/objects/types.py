@@ -1,4 +1,4 @@
-"""Type objects, and the few other things that are read one at a time."""
+"""Reads type objects, and the few other things that are read one at a time."""
 
 import enum
 import functools
@@ -19,7 +19,7 @@ _MEMBER_BYTES, _MEMBER_OFFSET = 40, 16  # PyMemberDef, which is part of the stab
 
 
 class Form(enum.IntEnum):
-    """How an object refers to others, besides through the words of its own struct."""
+    """Tells how an object refers to others, besides through the words of its own struct."""
 
     LEAF = 0
     PLAIN = 1
@@ -90,7 +90,7 @@ class Types:
                 address = self.field(address, "PyTypeObject.tp_base")
 
     def _read(self, address: int) -> Type | None:
-        """None if the address is not that of a type."""
+        """Returns none if the address is not that of a type."""
         bases, symbols = tuple(self._bases(address)), self.python.symbols
         size = self.field(address, "PyTypeObject.tp_basicsize")
         if bases[-1:] != (symbols["PyBaseObject_Type"],) or not 16 <= size <= _MAX_BASIC_SIZE:
@@ -108,7 +108,7 @@ class Types:
         return bool(self.field(address, "PyTypeObject.tp_flags") & self.layout["Py_TPFLAGS_HEAPTYPE"])
 
     def _members(self, kind: Type) -> dict[int, str]:
-        """The names of slots and of struct members, by offset."""
+        """Returns the names of slots and of struct members, by offset."""
         names = {}
         for base in kind.bases:
             table = self.field(base, "PyTypeObject.tp_members")
@@ -130,7 +130,7 @@ class Types:
         return [self.string(self.memory.word(items + 8 * index)) or "?" for index in range(count)]
 
     def _local_names(self, code: int) -> list[str]:
-        """In the order of a frame's slots, with the free variables last."""
+        """Returns the names in the order of a frame's slots, with the free variables last."""
         if self.field(code, "PyObject.ob_type") != self.python.symbols["PyCode_Type"]:
             return []
         tables = ("varnames", "cellvars", "freevars") if self.layout.minor == 10 else ("localsplusnames",)

@@ -1,4 +1,4 @@
-"""Which calls go to a function that is known by name: directly, through the PLT or through the GOT."""
+"""Tells which calls go to a function that is known by name: directly, through the PLT or through the GOT."""
 
 import functools
 

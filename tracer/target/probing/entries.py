@@ -1,4 +1,4 @@
-"""Where in a library to put probes."""
+"""Finds where in a library to put probes."""
 
 from dataclasses import dataclass
 
@@ -57,13 +57,13 @@ def allocator_probes(c10: ElfFile) -> tuple[list[Probe], list[str]]:
 
 
 def catch_probes(runtime: ElfFile) -> list[Probe]:
-    """Where the C++ runtime begins a handler, and so every op below that frame is over."""
+    """Finds where the C++ runtime begins a handler, and so every op below that frame is over."""
     found = (entry_probe(runtime, s.address, Hook.CATCH, 0) for s in runtime.find_symbols(b"__cxa_begin_catch"))
     return [probe for probe in found if probe][:1]
 
 
 def loader_probes(loader: ElfFile) -> list[Probe]:
-    """Where the dynamic loader tells debuggers of a change. That function is a bare `ret`, so its callers."""
+    """Finds the callers of the function by which the loader tells debuggers of a change, as it is a bare `ret`."""
     hooks, text = loader.find_symbols(b"_dl_debug_state"), loader.section(".text")
     if not hooks or text is None:
         return []

@@ -1,4 +1,4 @@
-"""Where an op has finished, found without a uretprobe: one would kill the target at its first exception."""
+"""Finds where an op has finished without a uretprobe, which would kill the target at its first exception."""
 
 from collections.abc import Collection, Iterable
 
@@ -8,7 +8,7 @@ _NO_FALL_THROUGH = (Flow.JUMP, Flow.INDIRECT_JUMP, Flow.RETURN, Flow.TRAP)
 
 
 class _Graph:
-    """The control flow within one function. Jumps out of it lead to exception handling and are left out."""
+    """Holds the control flow within one function. Jumps out of it lead to exception handling and are left out."""
 
     def __init__(self, instructions: list[Instruction]) -> None:
         index = {instruction.address: at for at, instruction in enumerate(instructions)}
@@ -40,7 +40,7 @@ class _Graph:
 
 
 def find_exits(instructions: list[Instruction]) -> list[int]:
-    """Addresses of emulated instructions, one of which is passed on each way from the kernel call to a return.
+    """Finds emulated instructions, one of which is passed on each way from the kernel call to a return.
 
     An op calls its kernel through a pointer, so no such call may follow an exit.
     """

@@ -1,4 +1,4 @@
-"""Where the tensors among an op's arguments are at its entry, from its C++ types and its schema."""
+"""Finds where the tensors among an op's arguments are at its entry, from its C++ types and its schema."""
 
 import re
 from typing import NamedTuple
@@ -83,7 +83,7 @@ class Planner:
         return longer.pop() if len(longer) == 1 else None
 
     def plan(self, symbol: str) -> Plan | None:
-        """None if the place of any tensor is not certain."""
+        """Returns none if the place of any tensor is not certain."""
         length = re.match(r"_ZN2at4_ops(\d+)", symbol)
         in_memory = self._in_memory(symbol[length.end() :][: int(length[1])]) if length else None
         parameters = _parameters(symbol)

@@ -1,4 +1,4 @@
-"""Which op, or which autograd node, a function of libtorch is."""
+"""Tells which op, or which autograd node, a function of libtorch is."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _NODE_SCOPE = re.compile(r"_ZN5torch8autograd(?:9generated|12_GLOBAL__N_1)?L?(\d
 
 
 def node_name(symbol: str) -> str | None:
-    """From the symbol of a node's apply(), or of the function that it hands over to."""
+    """Names a node from the symbol of its apply(), or of the function that this hands over to."""
     if not (scope := _NODE_SCOPE.match(symbol)):
         return None
     name, rest = symbol[scope.end() :][: int(scope[1])], symbol[scope.end() + int(scope[1]) :]

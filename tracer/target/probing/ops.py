@@ -1,4 +1,4 @@
-"""The entry, the exits and the name of every op in libtorch_cpu."""
+"""Finds the entry, the exits and the name of every op in libtorch_cpu."""
 
 import dataclasses
 import hashlib
@@ -149,7 +149,7 @@ class OpSearch:
             self._worker = start_helper(__name__, stdin=elf.file, stdout=self._answer)
 
     def result(self) -> OpSites | None:
-        """None until the search is over."""
+        """Returns none until the search is over."""
         if self._sites is None and self._worker and self._worker.poll() is not None:
             with self._answer:
                 self._answer.seek(0)

@@ -1,4 +1,4 @@
-"""Probe sites for the beginning and the end of each TensorImpl."""
+"""Finds probe sites for the beginning and the end of each TensorImpl."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Probe sites for buffers that tensors wrap."""
+"""Finds probe sites for buffers that tensors wrap."""
 
 from probes.layouts import Hook
 from symbolizer.elf import BadElf, ElfFile, Symbol
@@ -20,7 +20,7 @@ def _decode(elf: ElfFile, function: Symbol) -> list[Instruction]:
 
 
 def _maker_probes(torch: ElfFile) -> list[Probe]:
-    """Where make_tensor asks for the size of the storage, and where it has the answer."""
+    """Finds where make_tensor asks for the size of the storage, and where it has the answer."""
     found = {symbol.name: symbol for symbol in torch.find_symbols(f"{_MAKE_TENSOR}|{_STORAGE_SIZE}".encode())}
     if len(found) < 2:
         return []
@@ -37,7 +37,7 @@ def _maker_probes(torch: ElfFile) -> list[Probe]:
 
 
 def _deleter_probes(c10: ElfFile) -> list[Probe]:
-    """Where a buffer is given its deleter, and where that runs. The one takes the other's address."""
+    """Finds where a buffer is given its deleter, and where that runs. The one takes the other's address."""
     code = c10.section(".text")
     if code and (makers := c10.find_symbols(_MAKE_POINTER)):
         maker = makers[0]

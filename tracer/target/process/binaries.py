@@ -1,4 +1,4 @@
-"""The files whose code a process runs, and which of them is at an address."""
+"""Tracks the files whose code a process runs, and which of them is at an address."""
 
 import bisect
 import functools
@@ -21,7 +21,7 @@ _REREAD_SECONDS = 0.2
 
 
 class Binary:
-    """One file, shared by the processes that map it. `elf` is None if it cannot be read."""
+    """A binary is one file, shared by the processes that map it. `elf` is None if it cannot be read."""
 
     def __init__(self, path: str, root: str, opener: Callable[[], ElfFile], warn: Callable[[str], None]) -> None:
         self.path = path
@@ -42,7 +42,7 @@ class Binary:
                 self.complain(f"stacks are cut at {path}: {explain(error)}")
 
     def complain(self, warning: str) -> None:
-        """Once for each file."""
+        """Warns once for each file."""
         if not self._complained:
             self._complained = True
             self._warn(warning)
@@ -130,7 +130,7 @@ class AddressSpace:
         self._place(_Region(bias, dynamic, name, inode, None))
 
     def locate(self, address: int, may_be_new: bool = True) -> tuple[Binary, int] | None:
-        """The file at an address, and the address as that file numbers it."""
+        """Returns the file at an address, and the address as that file numbers it."""
         region = self._region_at(address)
         if region is None and may_be_new and not self._is_known_anonymous(address):
             self.reread()

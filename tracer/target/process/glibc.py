@@ -1,4 +1,4 @@
-"""glibc's malloc: what is a block of it, and how much freed memory it keeps resident."""
+"""Reads glibc's malloc: which addresses are its blocks, and how much freed memory it keeps resident."""
 
 import struct
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def _ring(pages: Pages, bins: int, offset: int) -> list[int]:
 
 
 def find_arenas(pages: Pages) -> list[int]:
-    """The bins of each arena. main_arena has no symbol, but its last bin is always empty, and arenas form a ring."""
+    """Finds each arena's bins. main_arena has no symbol, but its last bin is always empty, and arenas form a ring."""
     for mapping in pages.mappings:
         if mapping.name.startswith(("libc.so", "libc-2")) and mapping.permissions == "rw-p":
             words = np.frombuffer(pages.read(mapping.start, min(mapping.end - mapping.start, 1 << 20)), np.uint64)
@@ -52,7 +52,7 @@ def find_arenas(pages: Pages) -> list[int]:
 
 
 def _free_chunks(pages: Pages, bins: int) -> Iterator[tuple[int, int]]:
-    """The largest first. A list that changes underfoot is followed only as far as its links agree."""
+    """Yields an arena's free chunks, largest first. A list that changes is followed only as far as its links agree."""
     top = _word(pages, bins + _TOP)
     yield top, _word(pages, top + 8) & ~7
     firsts = struct.unpack(f"{2 * _BINS}Q", pages.process.read(bins, 16 * _BINS))[::2]
@@ -72,7 +72,7 @@ def _free_chunks(pages: Pages, bins: int) -> Iterator[tuple[int, int]]:
 
 
 def free_resident_bytes(pages: Pages) -> int | None:
-    """None if the process does not use glibc's malloc."""
+    """Returns none if the process does not use glibc's malloc."""
     arenas, total, count = find_arenas(pages), 0, 0
     for bins in arenas:
         for chunk, size in _free_chunks(pages, bins):
@@ -86,7 +86,7 @@ def free_resident_bytes(pages: Pages) -> int | None:
 
 
 def chunk_size(pages: Pages, address: int) -> int:
-    """Of the block at an address, if the headers from there on are those of a chunk in use; otherwise 0."""
+    """Returns the size of the chunk at an address, or 0 unless the headers from there on are of a chunk in use."""
     mapping = pages.mapping_at(address)
     sizes: list[int] = []
     while mapping and len(sizes) < _CHECKED_NEIGHBOURS and address + 16 < mapping.end:

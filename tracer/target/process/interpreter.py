@@ -70,7 +70,7 @@ def is_python(process: LiveProcess) -> bool:
 
 
 def find_interpreter(process: LiveProcess, mappings: list[MemoryMapping]) -> Interpreter | None:
-    """None for a program that has no Python."""
+    """Returns none for a program that has no Python."""
     found = _find_file(process, mappings)
     if found is None:
         return None

@@ -1,4 +1,4 @@
-"""A live process, seen through /proc. Nothing here writes to it, stops it or signals it."""
+"""Reads a live process through /proc. Nothing here writes to it, stops it or signals it."""
 
 import contextlib
 import os
@@ -96,7 +96,7 @@ class LiveProcess:
         return f"/proc/self/fd/{self._folder}/{name}"
 
     def text(self, name: str) -> str:
-        """A file under /proc/PID, or nothing if the process has gone."""
+        """Reads a file under /proc/PID, or returns nothing if the process has gone."""
         with survived(f"read {name} of process {self.pid}", OSError), open(self.path(name), "rb") as file:
             return os.fsdecode(file.read())
         return ""
@@ -109,13 +109,13 @@ class LiveProcess:
         return self.text("cmdline")[:4096].replace("\0", " ").strip() or self.text("comm").strip()
 
     def variable(self, *names: str) -> str | None:
-        """The first of these in the environment that it started with."""
+        """Returns the first of these in the environment that it started with."""
         found = dict(entry.partition("=")[::2] for entry in self.text("environ").split("\0"))
         return next((found[name] for name in names if name in found), None)
 
     @property
     def start_seconds(self) -> float:
-        """When it started, in seconds after boot."""
+        """Tells when it started, in seconds after boot."""
         fields = self.text("stat").rpartition(")")[2].split()
         return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0.0
 
@@ -143,7 +143,7 @@ class LiveProcess:
 
     @contextlib.contextmanager
     def find(self, name: str) -> Iterator[str]:
-        """A path to the file that the process knows by this name. It is not opened: it may be a device."""
+        """Yields a path to the file that the process knows by this name. It is not opened: it may be a device."""
         if self._root is None or "\0" in name:
             raise FileNotFoundError(name)
         handle = os.open(os.path.join(self._working_folder, name).lstrip("/"), os.O_PATH, dir_fd=self._root)
@@ -153,7 +153,7 @@ class LiveProcess:
             os.close(handle)
 
     def mapped_path(self, mapping: MemoryMapping) -> str:
-        """The very file that is mapped, even if it is in a container or has been replaced since."""
+        """Names the very file that is mapped, even if it is in a container or has been replaced since."""
         return self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
 
     def open_file(self, mapping: MemoryMapping) -> ElfFile:
@@ -167,7 +167,7 @@ class LiveProcess:
             return os.pread(file.fileno(), size, mapping.offset + offset)
 
     def read_into(self, buffer: memoryview, address: int) -> int:
-        """As many bytes as there are; none if the memory or the process has gone."""
+        """Reads as many bytes as there are, which is none if the memory or the process has gone."""
         with survived("scan memory", OSError):
             if self._memory is None:
                 self.reopen_memory()
@@ -178,14 +178,14 @@ class LiveProcess:
         return 0
 
     def reopen_memory(self) -> None:
-        """Needed after an exec, as the descriptor stays with the old address space."""
+        """This is needed after an exec, as the descriptor stays with the old address space."""
         descriptor = os.open(self.path("mem"), os.O_RDONLY)
         if self._memory is not None:
             os.close(self._memory)
         self._memory = descriptor
 
     def read(self, address: int, size: int) -> bytes:
-        """Through /proc/PID/mem: process_vm_readv would un-share a forked process's pages."""
+        """Reads through /proc/PID/mem, as process_vm_readv would un-share a forked process's pages."""
         try:
             if self._memory is None:
                 self.reopen_memory()
@@ -199,6 +199,6 @@ class LiveProcess:
 
 
 def load_bias(elf: ElfFile, lowest: MemoryMapping) -> int:
-    """What to add to the file's addresses, given the lowest of its mappings."""
+    """Returns what to add to the file's addresses, given the lowest of its mappings."""
     first = elf.loads[0] if elf.loads else None
     return lowest.start - lowest.offset - (first.address - first.offset if first else 0)

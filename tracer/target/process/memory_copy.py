@@ -1,4 +1,4 @@
-"""A copy of the parts of a process's memory that have been asked for, read many words at a time."""
+"""Copies the parts of a process's memory that are asked for, and reads them many words at a time."""
 
 import mmap
 from array import array
@@ -19,7 +19,7 @@ _HIGHEST_ADDRESS = 1 << 56
 
 
 class MemoryCopy(dict[int, int]):
-    """From a piece's number to its place in the copy. Place 0 is zeros, for what is not there."""
+    """Maps a piece's number to its place in the copy. Place 0 is zeros, for what is not there."""
 
     def __init__(self, pages: Pages) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class MemoryCopy(dict[int, int]):
             self.pop(piece, None)
 
     def word(self, address: int) -> int:
-        """Signed, and of the aligned word that has the address."""
+        """Reads the aligned word that has the address, as a signed number."""
         return self._words[(self[address >> _SHIFT] << _SHIFT | address & _PIECE_BYTES - 1) >> 3]
 
     def follow_ring(self, head: int, link: int, opposite: int, found: "array[int]", most: int) -> bool:

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says that each process has, where there is such a driver."""
+"""Asks NVIDIA's driver what each process has, where there is such a driver."""
 
 import functools
 from collections import Counter
@@ -17,7 +17,7 @@ def _is_present() -> bool:
 
 
 def bytes_by_pid() -> Counter[int]:
-    """Over all GPUs, as a process may number them in its own way."""
+    """Sums over all GPUs, as a process may number them in its own way."""
     used: Counter[int] = Counter()
     with survived("ask NVML what each process has", pynvml.NVMLError):
         for index in range(pynvml.nvmlDeviceGetCount() if _is_present() else 0):

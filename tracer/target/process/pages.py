@@ -45,7 +45,7 @@ class Pages:
         return np.searchsorted(code.ravel(), addresses, "right") % 2 == 1
 
     def _entries(self, start: int, end: int) -> Words:
-        """One for each page that the span touches; zero where the kernel has none."""
+        """Returns an entry for each page that the range touches, or zero where the kernel has none."""
         first, count = start // PAGE, (end + PAGE - 1) // PAGE - start // PAGE
         data = b""
         with survived("read the page map", OSError, OverflowError):
@@ -65,7 +65,7 @@ class Pages:
                 yield max(start, base + low), min(end, base + high)
 
     def read(self, address: int, size: int) -> bytes:
-        """Never fails. What is not resident comes from the mapped file, or is zero."""
+        """It never fails. What is not resident comes from the mapped file, or is zero."""
         data, at = bytearray(size), address
         for start, end in [*self.resident_spans(address, address + size), (address + size, address + size)]:
             data[at - address : start - address] = self._from_files(at, start)
@@ -86,7 +86,7 @@ class Pages:
         return data
 
     def heap(self) -> Iterator[tuple[int, Words]]:
-        """All resident private memory that no file backs, a piece at a time. Each piece replaces the last."""
+        """Yields all resident private memory that no file backs, a piece at a time. Each piece replaces the last."""
         buffer = np.empty(_SCAN_BYTES // 8, np.uint64)
         for mapping in self.mappings:
             if mapping.permissions == "rw-p" and not mapping.file[1]:

@@ -1,4 +1,4 @@
-"""What a process is to its job."""
+"""Tells what a process is to its job."""
 
 import re
 

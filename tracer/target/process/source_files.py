@@ -1,4 +1,4 @@
-"""Whose code a Python file is, and what a line of it says."""
+"""Tells whose code a Python file is, and what a line of it says."""
 
 import functools
 import os
@@ -49,7 +49,7 @@ class SourceFiles:
         return []
 
     def _may_quote(self, file: str, path: str) -> bool:
-        """Only Python source that the target could read, and that is still what it loaded."""
+        """Allows only Python source that the target could read, and that is still what it loaded."""
         status = os.stat(path)
         readable = self._user in (0, status.st_uid) or bool(status.st_mode & stat.S_IROTH)
         is_source = stat.S_ISREG(status.st_mode) and os.readlink(path).endswith(".py")

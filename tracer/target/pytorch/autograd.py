@@ -1,4 +1,4 @@
-"""What a tensor keeps alive through C++: its gradient, its base, and its graph with what that saved.
+"""Finds what a tensor keeps alive through C++: its gradient, its base, and its graph with what that saved.
 
 These structs change with every release, so their words are told apart by what they point to.
 """
@@ -51,7 +51,7 @@ class Autograd:
         self.is_cut_short = False
 
     def _words(self, address: int, count: int) -> tuple[int, ...]:
-        """The heap as it is now, since a graph may grow with every step. Files come from the copy."""
+        """Reads the heap as it is now, since a graph may grow with every step. Files come from the copy."""
         mapping = self._memory.pages.mapping_at(address)
         if mapping is None or not mapping.file[1]:
             with survived("read an autograd object", Unreadable):
@@ -59,7 +59,7 @@ class Autograd:
         return struct.unpack(f"{count}Q", self._memory.read(address, 8 * count))
 
     def _read_lineage(self, vtable: int) -> tuple[str, ...]:
-        """The mangled names of a class and of its first bases, from its RTTI."""
+        """Reads the mangled names of a class and of its first bases, from its RTTI."""
         mapping = self._memory.pages.mapping_at(vtable)
         names: list[str] = []
         info = self._memory.word(vtable - 8) if mapping and mapping.file[1] else 0
@@ -73,7 +73,7 @@ class Autograd:
         return self._lineage(self._words(address, 1)[0]) if _is_pointer(address) else ()
 
     def _name_of(self, address: int) -> str:
-        """Empty if it has been freed meanwhile."""
+        """Returns an object's class, or nothing if it has been freed meanwhile."""
         return "".join(self._class_of(address)[:1])
 
     def is_node(self, address: int) -> bool:
@@ -106,7 +106,7 @@ class Autograd:
 
     @functools.cached_property
     def _base_words(self) -> int:
-        """The size of Node itself, whose unused space holds stale pointers. An accumulator's leaf comes next."""
+        """Finds the size of Node itself, whose unused space holds stale pointers. An accumulator's leaf comes next."""
         for tensor in (each for each in self._inventory.tensors.values() if each.autograd):
             for word in self._words(tensor.autograd, _META_WORDS + 2):
                 if "AccumulateGrad" in self._name_of(word):
@@ -116,7 +116,7 @@ class Autograd:
         return _EDGE_WORDS
 
     def _extent(self, node: int) -> tuple[int, ...]:
-        """By glibc's header if it has one, or else up to the next node."""
+        """Reads a node as far as glibc's header says if it has one, or else up to the next node."""
         header = self._words(node - 8, 1)[0] & ~7
         if 8 * _EDGE_WORDS < header <= _MAX_NODE_BYTES:
             return self._words(node, header // 8 - 1)
@@ -124,7 +124,7 @@ class Autograd:
         return words[: next((at for at in range(2, len(words), 2) if _NODE in self._lineage(words[at])), len(words))]
 
     def with_vectors(self, words: tuple[int, ...]) -> Iterator[int]:
-        """The words, and the contents of any three that look like a std::vector."""
+        """Yields the words, and the contents of any three that look like a std::vector."""
         yield from words
         for begin, end, capacity in zip(words, words[1:], words[2:], strict=False):
             if 0xFFFF < begin < end <= capacity < begin + _MAX_VECTOR_BYTES and not (begin | end | capacity) & 7:

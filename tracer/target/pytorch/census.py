@@ -1,4 +1,4 @@
-"""Every live storage of a process, found by scanning its heap for the objects themselves."""
+"""Finds every live storage of a process by scanning its heap for the objects themselves."""
 
 import bisect
 import contextlib
@@ -35,7 +35,7 @@ MAX_OBJECTS = 20_000_000
 
 @dataclass
 class Inventory:
-    """A census, with the objects that it was made from."""
+    """Holds a census, with the objects that it was made from."""
 
     census: Census
     layout: TensorLayout
@@ -51,7 +51,7 @@ class Inventory:
         return None
 
     def apply(self, names: Names) -> None:
-        """Only to a tensor that still views what it did, as its address may have passed to another since."""
+        """Names a tensor only if it still views what it did, as its address may have passed to another since."""
         named: dict[int, tuple[Storage, list[str]]] = {}
         for address, (name, category) in names.tensors.items():
             found = self.objects.get(self.tensors[address].storage) if address in self.tensors else None
@@ -66,7 +66,7 @@ class Inventory:
 def _occurrences(
     pages: Pages, wanted: Words, stride: int, stop: Callable[[], bool]
 ) -> Iterator[tuple[int, Words, Words]]:
-    """For each piece of the heap that has any of the sorted values: its address, its words, and where they are."""
+    """Yields the address, the words and the matches of each piece of the heap that has any of the sorted values."""
     lowest, span = wanted[0], wanted[-1] - wanted[0]
     for address, words in pages.heap():
         if stop():
@@ -77,7 +77,7 @@ def _occurrences(
 
 
 def _candidates(pages: Pages, layout: TensorLayout, stop: Callable[[], bool]) -> tuple[Words, Words]:
-    """Addresses that begin with a vtable and a count of references, and the words there."""
+    """Finds addresses that begin with a vtable and a count of references, and the words there."""
     vtables = np.array(sorted(layout.storage_vtables | layout.tensor_vtables), np.uint64)
     addresses, rows, count = [np.zeros(0, np.uint64)], [np.zeros((0, TENSOR_WORDS), np.uint64)], 0
     # Every allocator aligns objects of this size to two words.
@@ -93,7 +93,7 @@ def _candidates(pages: Pages, layout: TensorLayout, stop: Callable[[], bool]) ->
 
 
 class _Spans:
-    """Tensor data, in which nothing is an object however much it looks like one."""
+    """Covers tensor data, in which nothing is an object however much it looks like one."""
 
     def __init__(self, storages: Iterable[StorageObject]) -> None:
         spans = sorted((each.data, each.data + each.bytes) for each in storages if each.device == CPU)

@@ -1,4 +1,4 @@
-"""c10::StorageImpl and c10::TensorImpl, whose offsets are worked out from the objects of each process."""
+"""Reads c10::StorageImpl and c10::TensorImpl, whose offsets are worked out from the objects of each process."""
 
 import math
 import os
@@ -73,7 +73,7 @@ def _vtables_in(process: LiveProcess, mapping: MemoryMapping) -> list[tuple[str,
 
 
 def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
-    """What the first word of a storage is, and of a tensor of any subclass."""
+    """Finds what the first word of a storage is, and of a tensor of any subclass."""
     storages: set[int] = set()
     tensors: set[int] = set()
     # A library that Python loaded, such as libtorch_python, may use a vtable of its own.
@@ -87,7 +87,7 @@ def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
 
 
 def is_referenced(counts: Any) -> Any:
-    """Of an object's second word, or of many. A freed object may be as it was, but for a count of zero."""
+    """Tests the second word of an object, or of many. A freed object may be as it was, but for a count of zero."""
     return (counts & 0xFFFFFFFF != 0) & (counts & 0xFFFFFFFF < _MAX_REFERENCES)
 
 
@@ -99,7 +99,7 @@ class TensorLayout:
     sizes: int | None = None  # In words: the number of dimensions, which the sizes follow.
 
     def discover(self, pages: Pages, storages: Sequence[Sequence[int]], tensors: Sequence[Sequence[int]]) -> bool:
-        """False if the objects do not look as any known PyTorch makes them."""
+        """Returns false if the objects do not look as any known PyTorch makes them."""
         owning = [words for words in storages[:1000] if words[2] or words[3]]
         if owning:
             # A DataPtr is the data, then its deleter, which is code.
@@ -119,7 +119,7 @@ class TensorLayout:
         return True
 
     def storage(self, address: int, words: Sequence[int]) -> StorageObject | None:
-        """None for one that owns no bytes, or is no storage."""
+        """Decodes a storage, or returns None for one that owns no bytes or is no storage."""
         data, deleter, context, device, size = words[self.first : self.first + 5]
         kind = device & 0xFF
         sound = words[0] in self.storage_vtables and is_referenced(words[1]) and kind < _DEVICE_TYPES
@@ -154,7 +154,7 @@ class TensorLayout:
 
 
 def _fields(read: Read, address: int) -> tuple[int, ...]:
-    """The first two of a live tensor or storage, as first_field in tensors.c finds them; zeros for any other."""
+    """Reads the first two fields of a live tensor or storage, as first_field in tensors.c does, or gives zeros."""
     with survived("read a tensor or a storage", Unreadable):
         _, counts, *words = struct.unpack("5Q", read(address, 40))
         if is_referenced(counts):
@@ -163,7 +163,7 @@ def _fields(read: Read, address: int) -> tuple[int, ...]:
 
 
 def first_field(read: Read, address: int) -> int:
-    """A tensor's storage, or a storage's data."""
+    """Returns a tensor's storage, or a storage's data."""
     return _fields(read, address)[0]
 
 
@@ -181,7 +181,7 @@ def gradient_of(read: Read, tensor: int) -> int:
 
 
 def wrapped_pointer(read: Read, address: int) -> int:
-    """The C++ object inside a Python tensor or storage; 0 if that has died, as it then keeps a stale pointer."""
+    """Returns the C++ object in a Python tensor or storage, or 0 if that has died and its pointer is stale."""
     references, _, first, second = struct.unpack("4Q", read(address, 32))
     # Older wrappers have a flag ahead of the pointer.
     return int(first if first >> 16 else second) if references else 0

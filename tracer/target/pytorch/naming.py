@@ -1,4 +1,4 @@
-"""Which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
+"""Finds which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
 import itertools
 from collections import deque
@@ -30,7 +30,7 @@ class Names:
 
 
 def common_name(names: Sequence[str]) -> str:
-    """For a block that several tensors share, as those of a mapped checkpoint or a flat buffer do."""
+    """Names a block that several tensors share, as those of a mapped checkpoint or a flat buffer do."""
     if len(set(names)) == 1:
         return names[0]
     columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
@@ -63,7 +63,7 @@ class _Reader:
             self.names.tensors.setdefault(tensor, (name[-_MAX_NAME:], category))
 
     def _paths(self, children: dict[int, dict[str, int]]) -> Iterator[tuple[int, str]]:
-        """Each module with its path from a root. The largest model names what several share."""
+        """Yields each module with its path from a root. The largest model names what several share."""
         inner = {child for own in children.values() for child in own.values()}
         seen = set()
         for root in sorted(children.keys() - inner, key=lambda module: -len(children[module])):
@@ -110,7 +110,7 @@ def read_names(types: Types, objects: Integers) -> Names:
 
 
 def find_names(pages: Pages) -> Names:
-    """None for a process with no Python that we know."""
+    """Finds no names in a process that has no Python that we know."""
     with survived("read the names of tensors", UnknownPython, Unreadable):
         if python := find_interpreter(pages.process, pages.mappings):
             types = Types(MemoryCopy(pages), python)

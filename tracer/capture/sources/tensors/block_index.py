@@ -1,4 +1,4 @@
-"""Which block was at an address at a time, for many addresses at once."""
+"""Finds which block was at an address at a time, for many addresses at once."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from tracer.model.tables import Integers, Table
 
 
 class BlockIndex:
-    """Of one process's blocks, with their ends."""
+    """Indexes one process's blocks, which must have their ends."""
 
     def __init__(self, blocks: Table) -> None:
         self._blocks = blocks.take(np.lexsort((blocks["alloc_ns"], blocks["address"])))
@@ -27,7 +27,7 @@ class BlockIndex:
         return np.where(there & (begin <= times) & (times < end), ids, 0)
 
     def ids(self, addresses: NDArray[np.uint64], times: Integers) -> Integers:
-        """0 where there was none."""
+        """Returns the ID of the block at each address and time, or 0 where there was none."""
         if not len(self._blocks):
             return np.zeros(len(addresses), np.int64)
         ids = self._holding(addresses, addresses, times)

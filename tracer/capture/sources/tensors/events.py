@@ -1,4 +1,4 @@
-"""What the programs in tensors.c and inputs.c send."""
+"""Describes what the programs in tensors.c and inputs.c send."""
 
 import enum
 
@@ -13,7 +13,7 @@ class TensorEvent(enum.IntEnum):
 
 
 class Seen(enum.IntFlag):
-    """The `flags` of a SEEN event."""
+    """These are the `flags` of a SEEN event."""
 
     DIFFERENTIABLE = 1
     HAS_HISTORY = 2

@@ -1,4 +1,4 @@
-"""What a batch of events shows of each block, as marks."""
+"""Turns what a batch of events shows of each block into marks."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def marks(ids: Integers, evidence: Evidence, owners: Integers | int = 0) -> Tabl
 
 
 def merged(rows: Table) -> Table:
-    """One row for each block, in the order of IDs."""
+    """Returns one row for each block, in the order of IDs."""
     rows = sorted_by(rows, "id")
     starts = np.flatnonzero(np.diff(rows["id"], prepend=0))
     result = rows.take(starts)
@@ -44,7 +44,7 @@ def from_sightings(events: Table, blocks: Integers) -> Table:
 
 
 class Scopes:
-    """The outermost op, or the autograd node, in which each block began and ended."""
+    """Tracks the outermost op, or the autograd node, in which each block began and ended."""
 
     def __init__(self) -> None:
         self._open = LiveSet(_SCOPED, "id")

@@ -40,7 +40,7 @@ def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> R
 
 
 class NameReader:
-    """One process's. A reading proves only that a tensor was at an address at some moment while it was made."""
+    """Reads one process. A reading proves only that a tensor was at an address at some moment while it was made."""
 
     def __init__(self, pid: int, thread: Executor) -> None:
         self._pid = pid
@@ -67,12 +67,12 @@ class NameReader:
         self._pending = self._thread.submit(_read, self._pid, time.monotonic_ns(), others, with_names)
 
     def watch(self, addresses: NDArray[np.uint64]) -> None:
-        """Of tensors that were made or destroyed."""
+        """Notes the addresses of tensors that were made or destroyed during a reading."""
         if self.is_busy:
             self._changed.append(np.unique(addresses))
 
     def take(self) -> Reading:
-        """Without the addresses at which one tensor may have been seen and another is now."""
+        """Returns the reading, without the addresses at which one tensor may have been seen and another is now."""
         assert self._pending
         reading, self._pending, self.count = self._pending.result(), None, self.count + 1
         changed, self._changed = set(np.concatenate([np.zeros(0, np.uint64), *self._changed]).tolist()), []

@@ -1,4 +1,4 @@
-"""`record --tensors`: the lives of tensor objects, and what they show of the blocks that they view."""
+"""`record --tensors` follows the lives of tensor objects, and what they show of the blocks that they view."""
 
 import functools
 from collections import defaultdict

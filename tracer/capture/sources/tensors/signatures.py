@@ -1,4 +1,4 @@
-"""The shapes and dtypes of ops' inputs, each distinct set once."""
+"""Decodes the shapes and dtypes of ops' inputs, each distinct set once."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The block that each tensor of one process last viewed, and the links where it went on to another."""
+"""Tracks the block that each tensor of one process last viewed, and the links where it went on to another."""
 
 import numpy as np
 

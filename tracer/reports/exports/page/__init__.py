@@ -1,1 +1,1 @@
-"""The web page: its data, and the files that draw it."""
+"""Holds the web page: its data, and the files that draw it."""

@@ -1,4 +1,4 @@
-"""The data of the timeline and the flame graph, cut down to a size that does not depend on the trace."""
+"""Prepares the data of the timeline and the flame graph, cut down to a size that does not depend on the trace."""
 
 import functools
 import json
@@ -37,7 +37,7 @@ _DEEPER = Frame("[more frames]", None, None, Origin.UNKNOWN)
 
 @dataclass
 class _Chart:
-    """A device's memory, or a kind of time. A key's stack is negative where it stands for a whole site."""
+    """A chart shows a device's memory or a kind of time. A key's stack is negative where it stands for a site."""
 
     name: str
     keys: list[Key]
@@ -46,7 +46,7 @@ class _Chart:
 
     @functools.cached_property
     def importance(self) -> np.ndarray[tuple[int], np.dtype[np.float64]]:
-        """A group's largest share of any measure."""
+        """Returns a group's largest share of any measure."""
         sums = [grid.sum(axis=1, dtype=float) for grid in self.grids.values()]
         if "live" in self.grids:
             sums.append(self.grids["live"][:, self.grids["live"].sum(axis=0).argmax()].astype(float))
@@ -83,7 +83,7 @@ class Charts:
                 self._charts.append(_Chart(each.measure, each.groups.keys, {"time": each.grid.of(each.groups)}))
 
     def _likeness(self, number: int) -> tuple[object, ...]:
-        """Equal for stacks that differ only in native frames that are not shown."""
+        """Returns a key that is equal for stacks that differ only in native frames that are not shown."""
         definitions = self._view.definitions
         stack = definitions.stacks[number]
         python = [frame for frame in stack.frames if definitions.frames[frame].origin not in NATIVE_ORIGINS]
@@ -98,7 +98,7 @@ class Charts:
         return -self._site(key[0]) - 2, key[1]
 
     def _path(self, stack: int) -> list[Frame]:
-        """Outermost first."""
+        """Returns the frames, outermost first."""
         if stack < 0:
             site = self._site(stack)
             return [_SMALLER, *filter(None, [None if site == _OTHER_SITES else self._view.sites.all[site]])]
@@ -109,7 +109,7 @@ class Charts:
         return path if len(path) <= _MOST_DEPTH else [*path[:half], _DEEPER, *path[-half:]]
 
     def _chart_json(self, chart: _Chart, most: int, frames: dict[Frame, int]) -> Json:
-        """The `most` important stacks stay. The others are merged, by site where that is named or leaks."""
+        """Keeps only the `most` important stacks. The others are merged, by site where that is named or leaks."""
         weights: Counter[int] = Counter()
         main = next(iter(chart.grids.values()))
         for (stack, _), weight in zip(chart.keys, main.max(axis=1) + main.mean(axis=1), strict=True):

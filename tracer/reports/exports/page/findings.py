@@ -1,4 +1,4 @@
-"""The page's words and tables, from the same results as `leaks` and `report`."""
+"""Prepares the page's words and tables, from the same results as `leaks` and `report`."""
 
 import itertools
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Text from a trace, as the page may hold it."""
+"""Turns text from a trace into what the page may hold."""
 
 from tracer.reports.parts.text import clean
 
