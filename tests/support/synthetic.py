@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from probes.events import BLOCK_EVENT, BlockEvent
+from probes.events import BLOCK_EVENT, POOL_BITS, BlockEvent
 from tracer.capture.blocks.lifetimes import Lifetimes
 from tracer.capture.blocks.pairing import close_chunk
+from tracer.model.codes import Domain
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
 from tracer.model.schema import BLOCKS
 from tracer.model.tables import Chunk
@@ -16,12 +17,13 @@ PID = 100
 
 
 def as_events(rows):
-    """From (nanoseconds after START, kind, address, bytes, line), and optionally a process and a device."""
+    """From (nanoseconds after START, kind, address, bytes, line), and optionally a process, a device and a domain."""
     events = np.zeros(len(rows), BLOCK_EVENT.layout)
     for name, column in zip(("time", "kind", "address", "size", "stack"), zip(*rows, strict=True), strict=False):
         events[name] = column
     events["process"] = [row[5] if len(row) > 5 else 1 for row in rows]
     events["device"] = [row[6] if len(row) > 6 else 0 for row in rows]
+    events["pool"] = [row[7] << POOL_BITS if len(row) > 7 else 0 for row in rows]
     events["tid"] = PID + events["process"] - 1
     events["time"] += START
     return events
@@ -40,7 +42,8 @@ def from_lifetimes(lifetimes):
 def write_trace(path, rows, per_chunk=1000, end_ns=None, name="f", file="job.py", **options):
     """Line N has stack N."""
     events = as_events(rows)
-    definitions = Definitions(Recording(START, root_pid=PID, stopped_by="duration"))
+    domains = [Domain(code).name.lower() for code in np.unique(events["pool"] >> POOL_BITS).tolist() if code]
+    definitions = Definitions(Recording(START, root_pid=PID, domains=domains, stopped_by="duration"))
     for line in range(1, 10):
         definitions.frames.append(Frame(name, file, line, Origin.USER, name))
         definitions.stacks.append(Stack((line - 1,), (name,)))

@@ -63,6 +63,9 @@ class Changes:
         # Ends come first: a block whose free was lost ends at the very moment when its address is used again.
         times = np.concatenate([ended["end_ns"], born["alloc_ns"]])
         self._rows, self._order = join([ended, born], ALLOCATION), np.argsort(times, kind="stable")
+        if not (blocks := is_block(self._rows)).all():
+            # A hole opens before its block begins and closes after it ends, so that the two never add up to a peak.
+            self._order = np.lexsort((blocks * np.repeat([-1, 1], [len(ended), len(born)]), times))
         self.time_ns = times[self._order]
         self.sign = np.where(self._order < len(ended), -1, 1)
         # The change in live bytes, as each process sees it and with shared memory counted once.
