@@ -78,8 +78,8 @@ class Started:
 
 
 class Recording(Started):
-    def __init__(self, path, arguments, prefix=(), **options):
-        super().__init__([*prefix, *COMMAND, "record", "-o", path, *arguments], **options)
+    def __init__(self, path, arguments, prefix=(), command=COMMAND, **options):
+        super().__init__([*prefix, *command, "record", "-o", path, *arguments], **options)
         self.trace = Reports(path)
 
     def attached(self):

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from tracer.cli.main import tensorsnoop
 from tracer.model.codes import Evidence, Gauge, Provider, State
 from tracer.model.definitions import Definitions, Frame, Holding, Input, Origin, Process, Recording, Signature, Stack
-from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
+from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN, TIME_COLUMNS
 from tracer.model.tables import Chunk, project
 from tracer.store.output import Output
 from tracer.store.writer import Writer
@@ -22,7 +22,6 @@ STEPS = 40
 HOSTILE = "=1+1;\"a\" 'b'\n</script><img src=x onerror=alert(1)>\x1b[31m é漢\udcff 12"
 # As it is where a line must stay a line.
 ESCAPED = r"""=1+1;"a" 'b'\n</script><img src=x onerror=alert(1)>\x1b[31m é漢\udcff 12"""
-_TIMES = {"ops": "end_ns", "samples": "time_ns", "gauges": "read_ns", "out_of_memory": "time_ns"}
 
 
 def command(*arguments, **options):
@@ -79,7 +78,7 @@ def write(path, definitions, end_ns, chunks=7, **given):
                 born, ended = ((rows[column] > before) & (rows[column] <= now) for column in ("alloc_ns", "end_ns"))
                 chunk.tables |= {name: as_seen(rows[born]), endings: project(rows[ended & ~born], ENDING)}
             for name, rows in given.items():
-                times = rows[_TIMES[name]] if name in _TIMES else np.full(len(rows), end_ns)
+                times = rows[TIME_COLUMNS[name]] if name in TIME_COLUMNS else np.full(len(rows), end_ns)
                 chunk.tables[name] = rows[(times > before) & (times <= now)]
             writer.write(chunk)
         writer.close()

@@ -1,6 +1,7 @@
 """Reports over several files, against the reports of each alone."""
 
 import itertools
+import json
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -282,6 +283,22 @@ def test_names_signatures_holders_and_links_follow_their_blocks(tmp_path):
         (h.path, made.threads[h.process, 100], made.frames[made.stacks[h.stack].frames[0]].line) for h in made.holdings
     ]
     assert held == [("a", "a", 10), ("b", "b", 11)]
+
+
+def test_spans_keep_their_kinds_and_times_beside_another_recording(tmp_path):
+    for host in "ab":
+        job = Job([Block(1, None, 8)], host=host)
+        job.definitions.names.append(f"wait on {host}")
+        job.tables = {
+            "spans": rows("spans", end_ns=[job.at(7)], start_ns=[job.at(4)], process=[1], kind=[1], stack=[1])
+        }
+        job.write(tmp_path / f"{host}.data")
+    found = printed(
+        "query", "-i", tmp_path, "--json", "SELECT host, kind, end_ns - start_ns AS ns FROM spans ORDER BY 1"
+    )
+    assert list(map(json.loads, found.splitlines())) == [
+        {"host": h, "kind": f"wait on {h}", "ns": 3 * MS} for h in "ab"
+    ]
 
 
 def test_each_recording_keeps_its_own_weights(tmp_path):

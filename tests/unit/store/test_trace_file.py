@@ -30,10 +30,10 @@ def sample(tmp_path_factory):
     return Path(write_trace(tmp_path_factory.mktemp("file") / "trace", ROWS, per_chunk=20))
 
 
-def blocks_of(path):
+def packets_of(path):
     with open(path, "rb") as file:
         found = packets.scan(file.fileno(), packets.FILE_HEADER.size, path.stat().st_size)
-        return [(block, packets.unpack(file.fileno(), block)) for block in found]
+        return [(packet, packets.unpack(file.fileno(), packet)) for packet in found]
 
 
 def read_everything(path, data):
@@ -52,9 +52,9 @@ def read_everything(path, data):
 
 
 @given(st.data())
-def test_a_truncated_trace_gives_all_its_whole_blocks(sample, data):
+def test_a_truncated_trace_gives_all_its_whole_packets(sample, data):
     size = data.draw(st.integers(0, sample.stat().st_size))
-    whole = [block for block, _ in blocks_of(sample) if block.offset + block.size <= size]
+    whole = [packet for packet, _ in packets_of(sample) if packet.offset + packet.size <= size]
     rows, damage = read_everything(sample.with_name("cut"), sample.read_bytes()[:size])
     if len(whole) < 2:
         assert rows is None
@@ -74,14 +74,14 @@ def test_a_changed_byte_never_goes_unnoticed(sample, data):
 
 @given(st.randoms(use_true_random=False))
 def test_nonsense_with_valid_checksums_is_refused_or_read(sample, chance):
-    parts = blocks_of(sample)
+    parts = packets_of(sample)
     for _ in range(5):
         victim, content = chance.randrange(len(parts)), packets.FILE_HEADER.pack(packets.MAGIC, 1)
-        for index, (block, raw) in enumerate(parts):
+        for index, (packet, raw) in enumerate(parts):
             raw = bytearray(raw)
             if index == victim:
                 raw[chance.randrange(len(raw))] = chance.choice(b'\0\x7f\xff019-"[{')
-            content += packets.pack(block.kind, block.start_ns, block.end_ns, bytes(raw))
+            content += packets.pack(packet.kind, packet.start_ns, packet.end_ns, bytes(raw))
         rows, _ = read_everything(sample.with_name("nonsense"), content)
         assert rows is None or len(rows) <= 100
 
@@ -155,3 +155,11 @@ def test_a_trace_of_format_version_1_opens_whole():
     assert len(trace.allocations()) == totals["allocations"] > 0
     assert len(trace.events("op")) == totals["ops"] > 0
     assert trace.json("leaks")["sites"][0]["source"] == "h = torch.tanh(h)  # CULPRIT"
+
+
+def test_a_trace_of_format_version_2_opens_whole():
+    """tests/example_source wrote it: a tensor of 3 MiB lies in a block of 8 MiB, and there is one span."""
+    trace = Reports(TESTS / "data/version-2.data")
+    totals = trace.json("stat")
+    assert (totals["complete"], totals["allocations"], totals["live_bytes"]) == (True, 4, 8 << 20)
+    assert trace.json("query", "SELECT kind, line FROM spans") == {"kind": "arena wait", "line": 25}

@@ -38,7 +38,7 @@ class _Ring:
     @classmethod
     def of_bytes(cls, saved: bytes) -> Self:
         """Makes a ring that holds what `save` gave. It needs no kernel."""
-        return cls(memoryview(saved), len(saved), np.array([len(saved)], np.uint64), np.zeros(1, np.uint64))
+        return cls(memoryview(saved), len(saved) or 1, np.array([len(saved)], np.uint64), np.zeros(1, np.uint64))
 
     def save(self) -> bytes:
         """Copies the records that are pending, and leaves them in the ring."""

@@ -1,0 +1,26 @@
+"""Counts how often a command decodes each packet of a trace."""
+
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+from released.answers import TRACES, inputs
+
+from tracer.cli import main
+from tracer.store.reader import Trace
+
+
+@pytest.mark.parametrize("name", inputs())
+@pytest.mark.parametrize("options", [[], ["--since", "0.3", "--min-growth", "1k"]])
+def test_leaks_reads_a_trace_at_most_twice(monkeypatch, name, options):
+    reads, read = Counter(), Trace._read
+
+    def counted(trace, packet, wanted):
+        reads[trace.path, packet.offset] += 1
+        return read(trace, packet, wanted)
+
+    monkeypatch.setattr(Trace, "_read", counted)
+    named = [word for path in inputs()[name] for word in ("-i", str(TRACES / path))]
+    result = CliRunner().invoke(main.tensorsnoop, ["leaks", *named, *options])
+    assert 1 <= max(reads.values(), default=1) <= 2, reads
+    assert bool(reads) == (result.exit_code == 0)
