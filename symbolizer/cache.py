@@ -7,15 +7,13 @@ import secrets
 import stat
 from collections.abc import Iterator
 
-from tracer.log import survived
+from tracer.failures import survived
 
 
 def folder() -> str:
     # sudo may keep the caller's HOME, and root must not trust what another user can write.
     with survived("find the home folder", KeyError):
-        return os.environ.get("TENSORSNOOP_CACHE_DIR") or os.path.join(
-            pwd.getpwuid(os.geteuid()).pw_dir, ".cache", "tensorsnoop"
-        )
+        return os.environ.get("TENSORSNOOP_CACHE_DIR") or f"{pwd.getpwuid(os.geteuid()).pw_dir}/.cache/tensorsnoop"
     return f"/var/tmp/tensorsnoop-{os.geteuid()}"
 
 

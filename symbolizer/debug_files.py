@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from symbolizer.elf import BadElf, ElfFile, explain
-from tracer.log import survived
+from tracer.failures import survived
 
 _MAX_SEARCHED = 1000
 _SYSTEM_FOLDER = "/usr/lib/debug"

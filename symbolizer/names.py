@@ -4,7 +4,7 @@ import re
 
 import pycxxfilt
 
-from tracer.log import survived
+from tracer.failures import survived
 
 MAX_LENGTH = 200
 _CLONE = re.compile(r"(\.(cold|isra|part|constprop|lto_priv|localalias|llvm)(\.\d+)*)+$")

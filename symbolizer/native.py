@@ -12,7 +12,7 @@ from symbolizer.dwarf import DebugInfo, Place
 from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.names import readable
 from symbolizer.symbols import SymbolIndex
-from tracer.log import survived
+from tracer.failures import survived
 
 _CACHE_VERSION = 1
 
@@ -89,9 +89,8 @@ class Resolver:
             # A stripped copy has the same build ID, and other answers.
             sizes = "-".join(str(elf.size) for elf in self._files)
             name = f"{'lines' if lines else 'names'}-{_CACHE_VERSION}-{self._library.build_id}-{sizes}.json"
-            self._answers[lines] = _Answers(
-                name if re.fullmatch("[0-9a-f]+", self._library.build_id or "") else None
-            ).load()
+            has_build_id = re.fullmatch("[0-9a-f]+", self._library.build_id or "")
+            self._answers[lines] = _Answers(name if has_build_id else None).load()
         return self._answers[lines]
 
     def resolve(self, addresses: Sequence[int], lines: bool = True) -> Resolved:
@@ -118,9 +117,8 @@ class Resolver:
     def _add_lines(self, found: dict[int, list[Place]]) -> None:
         try:
             for address in sorted(found, key=lambda address: self._debug_info.unit_at(address) or 0):
-                places = [
-                    each._replace(name=each.name and readable(each.name)) for each in self._debug_info.places(address)
-                ]
+                places = self._debug_info.places(address)
+                places = [each._replace(name=each.name and readable(each.name)) for each in places]
                 if places and found[address]:
                     # A symbol has the scopes that DWARF leaves out of a static function's name.
                     places[-1] = places[-1]._replace(name=found[address][0].name)

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from symbolizer.debug_files import Library
-from tracer.log import survived
+from tracer.failures import survived
 
 MEMORY_BYTES = 2 << 30
 NAMES_SECONDS = 20

@@ -8,6 +8,6 @@ This package is the public interface, and only ever gains names. The others are 
 """
 
 from tensorsnoop._trace import TABLES, Trace, open
-from tracer.model.errors import Failure as Error
+from tracer.failures import Failure as Error
 
 __all__ = ["TABLES", "Error", "Trace", "open"]

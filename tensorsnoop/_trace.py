@@ -8,7 +8,7 @@ import duckdb
 from numpy.typing import NDArray
 
 from tracer.analysis.replay.view import View
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.reports.exports.provenance import caveats
 from tracer.reports.sql import schema
 from tracer.reports.sql.database import DEFAULT_MEMORY, Database, explained

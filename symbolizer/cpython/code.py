@@ -8,7 +8,7 @@ from symbolizer.cpython.layout import Layout
 from symbolizer.cpython.lines import line_ranges
 from symbolizer.cpython.objects import read_bytes, read_string
 from symbolizer.memory import Read, Unreadable, word
-from tracer.log import survived
+from tracer.failures import survived
 
 MAX_LINE_TABLE = 4 << 20
 

@@ -10,7 +10,7 @@ import pytest
 from harness import assert_refused, run
 from made_up import command, export
 
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.reports.exports.saving import save_file, save_folder
 
 

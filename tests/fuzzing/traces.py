@@ -13,7 +13,7 @@ from harness import TESTS
 from synthetic import from_lifetimes, write_trace
 
 from tracer.cli.main import tensorsnoop
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.store.format import packets
 
 COMMANDS = [

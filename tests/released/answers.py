@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import tensorsnoop
 from tracer.cli import main
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 
 TRACES = Path(__file__).parent / "traces"
 QUESTIONS = [

@@ -10,9 +10,9 @@ import numpy as np
 from click.testing import CliRunner
 
 from tracer.cli.main import tensorsnoop
+from tracer.failures import Failure
 from tracer.model.codes import State, WindowState
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
-from tracer.model.errors import Failure
 from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
 from tracer.model.tables import Chunk, project
 from tracer.store.output import Output

@@ -32,9 +32,8 @@ class _Publisher(Sink):
         self._session, self._rotation, self._server, self._totals = session, rotation, server, totals
         self._watch = Watch(session.definitions, server.settings.growth_seconds)
         self._ticks = 0
-        self._ticks_per_snapshot = math.ceil(
-            min(_SNAPSHOT_SECONDS, server.settings.growth_seconds / 12) / _FLUSH_SECONDS
-        )
+        snapshot_seconds = min(_SNAPSHOT_SECONDS, server.settings.growth_seconds / 12)
+        self._ticks_per_snapshot = math.ceil(snapshot_seconds / _FLUSH_SECONDS)
 
     def update(self) -> str | None:
         session = self._session

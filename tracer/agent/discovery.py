@@ -6,7 +6,7 @@ import time
 
 from tracer.agent.settings import Rule, Settings
 from tracer.capture.session import Session, Sink
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.process.live import LiveProcess
 
 

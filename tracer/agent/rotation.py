@@ -8,8 +8,7 @@ import time
 from tracer.agent.settings import Settings
 from tracer.capture.collector import Collector
 from tracer.capture.session import Sink
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.model.tables import Chunk
 from tracer.store.output import Output
 from tracer.store.writer import Writer
@@ -57,9 +56,8 @@ class RotatingWriter(Sink):
 
     def _make_room(self) -> None:
         """Removes old traces until the open one can grow to its full size."""
-        room = self._settings.max_size - max(
-            self._settings.max_size // _FILES_AT_LEAST, self._open[1].size if self._open else 0
-        )
+        open_size = self._open[1].size if self._open else 0
+        room = self._settings.max_size - max(self._settings.max_size // _FILES_AT_LEAST, open_size)
         while self._older and sum(self._older.values()) > room:
             oldest = next(iter(self._older))
             with survived("remove an old trace", OSError):

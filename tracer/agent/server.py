@@ -13,7 +13,7 @@ from prometheus_client.core import Metric
 from tracer.agent.metrics import Published, families
 from tracer.agent.settings import Settings
 from tracer.analysis.live import Level
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.reports.exports.pprof import heap_profile
 
 _HEAP_PATHS = ("/debug/pprof/heap", "/debug/pprof/allocs")

@@ -106,9 +106,8 @@ class Watch:
         for place, level in (self._flow(key, sums) for key, sums in flows.items() if key[0] in ended):
             self._earlier[place].add(level)
         running = {each.pid for each in self._definitions.processes.values() if each.end_ns is None}
-        self._earlier = defaultdict(
-            Level, {place: each for place, each in self._earlier.items() if place.job.pid in running}
-        )
+        for place in [place for place in self._earlier if place.job.pid not in running]:
+            del self._earlier[place]
         for number in ended:
             self._ledger.forget(number)
 

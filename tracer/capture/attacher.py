@@ -12,9 +12,8 @@ from tracer.capture.processes.traced import Pace, Traced
 from tracer.capture.processes.tree import RESCAN_NS, End, Exec, Fork, Tree
 from tracer.capture.sources.base import Source
 from tracer.capture.stacks.python import describe_walk
-from tracer.log import log, survived
+from tracer.failures import Failure, log, survived
 from tracer.model.definitions import Process
-from tracer.model.errors import Failure
 from tracer.target.image import C10, LIBTORCH, Image, Inspector
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.roles import rank_of, role_of

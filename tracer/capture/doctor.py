@@ -13,7 +13,7 @@ from tracer.capture.bpf import bcc_loader, btf, syscall
 from tracer.capture.bpf.programs import Programs, require_root
 from tracer.capture.sources.ops import FEW_SITES, NO_LIBTORCH
 from tracer.capture.sources.registry import SOURCES, assembly_of
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.target import arch
 from tracer.target.image import C10, LIBTORCH, Inspector, cannot_probe
 from tracer.target.probing.entries import allocator_probes
@@ -91,10 +91,7 @@ def _image_checks(process: LiveProcess, inspector: Inspector) -> Iterator[Check]
     if image is None:
         if is_python(process):
             yield Check(
-                "PyTorch",
-                WARNING,
-                "it has not imported torch",
-                "`record` waits for that, and follows children.",
+                "PyTorch", WARNING, "it has not imported torch", "`record` waits for that, and follows children."
             )
             return
         raise Failure(f"process {process.pid} is not a PyTorch process", "Find the PID with `pgrep -af python`.")

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from probes.events import BLOCK_EVENT
 from tracer.capture.collector import Collector
-from tracer.log import log
+from tracer.failures import Failure, log
 from tracer.model.census import Holders
 from tracer.model.codes import Domain
 from tracer.model.definitions import Holding
-from tracer.model.errors import Failure
 from tracer.model.tables import Table
 from tracer.target.holders import find_holders
 from tracer.target.process.live import LiveProcess
@@ -60,9 +59,8 @@ def find_holdings(collector: Collector) -> list[Holding]:
             for storage in holder.storages:
                 sizes[stacks.get((number, storage.device, storage.block_address))].append(storage.bytes)
             viewed = holder.viewed_bytes / holder.bytes
-            holdings += [
-                Holding(number, stack, holder.path, holder.kind, sum(each), len(each), round(viewed * sum(each)))
-                for stack, each in sizes.items()
-                if stack is not None
-            ]
+            for stack, own in sizes.items():
+                if stack is not None:
+                    amounts = sum(own), len(own), round(viewed * sum(own))
+                    holdings.append(Holding(number, stack, holder.path, holder.kind, *amounts))
     return sorted(holdings, key=lambda holding: -holding.bytes)[:_KEPT]

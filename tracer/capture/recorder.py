@@ -11,7 +11,7 @@ from typing import Protocol
 from tracer.capture.holders import find_holdings
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.model.losses import lost_events
 from tracer.model.tables import Chunk
 from tracer.store.output import Output

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from tracer.agent.settings import Rule, Settings
-from tracer.cli.budgeting import SAMPLE_BYTES, Percent
-from tracer.cli.quantities import Seconds, Size
-from tracer.model.errors import Failure
+from tracer.cli.options import SAMPLE_BYTES
+from tracer.cli.quantities import Percent, Seconds, Size
+from tracer.failures import Failure
 
 _MAX_BYTES = 1 << 15
 _HELP = "docs/always-on.md has an example."
@@ -161,9 +161,8 @@ def read_settings(path: str) -> Settings:
         place = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", str(error))
         line = int(place[2]) if place else len(text.rstrip().split("\n"))
         problem = f"{(place[1] if place else str(error)).lower()} in `{text.split(chr(10))[line - 1].strip()[:80]}`"
-        raise Failure(
-            f"{path}, line {line}: {problem}", 'It must be TOML, with sizes and the like in quotes: "1%".'
-        ) from None
+        remedy = 'It must be TOML, with sizes and the like in quotes: "1%".'
+        raise Failure(f"{path}, line {line}: {problem}", remedy) from None
     file, entries = _File(path, text), document.pop("targets", [])
     tables = {name: document.pop(name, {}) for name in ("traces", "metrics")} | {"": document}
     settings = {name: value for table, values in tables.items() for name, value in file.read(table, values).items()}

@@ -12,7 +12,7 @@ import click
 from tracer.cli.output import say
 from tracer.cli.pager import no_pager_option
 from tracer.cli.verbose import verbose_option
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 
 COMMANDS = (
     *("record", "top", "agent", "why", "census"),

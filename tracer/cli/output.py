@@ -6,22 +6,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-import click
-
 from tracer.cli import pager, progress
 from tracer.cli.colour import coloured, wants_colour
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.reports.parts.text import clean
-
-DEFAULT_TRACE = "tensorsnoop.data"
-
-pid_option = click.option(
-    "-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read."
-)
-limit_option = click.option(
-    "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class Report(Protocol):

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 import click
 
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 
 _UNWANTED = "tensorsnoop.no_pager"
 

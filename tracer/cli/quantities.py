@@ -78,6 +78,16 @@ class Size(click.ParamType[int]):
         return size
 
 
+class Percent(click.ParamType[float]):
+    name = "percent"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        match = re.fullmatch(r"\s*(\d{1,3}(?:\.\d{1,6})?|\.\d{1,6})\s*%\s*", str(value), re.ASCII)
+        if not match or not 0.01 <= float(match[1]) <= 100:
+            self.fail(f"{value!r} is not a percentage from 0.01% to 100%; write it like 1% or 0.5%", param, ctx)
+        return float(match[1]) / 100
+
+
 class Seconds(click.ParamType[float]):
     name = "time"
 
@@ -110,13 +120,13 @@ class MomentType(click.ParamType[Moment]):
         return Moment(nanoseconds, "end" if value.startswith("-") else "start")
 
 
-Span = tuple[Moment | None, Moment | None]
+Range = tuple[Moment | None, Moment | None]
 
 
-class SpanType(click.ParamType[Span]):
+class RangeType(click.ParamType[Range]):
     name = "from..to"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Span:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Range:
         if value.count("..") != 1 or "..." in value:
             self.fail(f"{value!r} is not a range; write it like 10s..20s, ..1m or -30s..", param, ctx)
         since, until = (MomentType().convert(end, param, ctx) if end else None for end in value.split(".."))

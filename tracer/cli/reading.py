@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
+from tracer.analysis.memory.keys import NEEDS_TENSORS, SORT_KEYS
 from tracer.analysis.replay.view import Selection, View
 from tracer.cli import progress
 from tracer.cli.debug_info import add_debug_info, debug_dir_option
-from tracer.cli.output import DEFAULT_TRACE, json_option
+from tracer.cli.options import DEFAULT_TRACE, json_option
 from tracer.cli.quantities import Moment, MomentType
-from tracer.log import survived
+from tracer.failures import Failure, survived
 from tracer.model.devices import TYPE_NAMES
-from tracer.model.errors import Failure
 from tracer.store.reader import Trace
 from tracer.store.sets.opening import open_traces
 
@@ -120,3 +120,20 @@ def reads_trace(command: Callable[..., None]) -> Callable[..., None]:
             command(View(trace, selection, plumbing), **options)
 
     return with_view
+
+
+def _keys(_: click.Context, __: click.Parameter, value: str) -> list[str]:
+    keys = list(dict.fromkeys(key.strip() for key in value.split(",")))
+    if unknown := [key for key in keys if key not in SORT_KEYS]:
+        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(SORT_KEYS)}")
+    return keys
+
+
+sort_option = click.option(
+    "-s", "--sort", "keys", default="site", callback=_keys, metavar="KEYS", help=f"Of {', '.join(SORT_KEYS)}."
+)
+
+
+def require_keys(view: View, keys: Sequence[str]) -> None:
+    if not view.definitions.recording.tensors and (missing := [key for key in keys if key in NEEDS_TENSORS]):
+        raise Failure(f"{view.trace.path} cannot be sorted by {missing[0]}", "Record again with --tensors.")

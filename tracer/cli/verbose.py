@@ -6,7 +6,7 @@ from collections import Counter
 import click
 
 from tracer.cli.output import say
-from tracer.log import log
+from tracer.failures import log
 
 # A busy process can make one read fail a million times.
 _REPEATS_SHOWN = 10

@@ -3,8 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
-from tracer.model.categories import Category
-from tracer.model.codes import Provider
+from tracer.model.codes import Category, Provider
 
 Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
 

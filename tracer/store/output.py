@@ -4,8 +4,7 @@ import os
 import secrets
 import stat
 
-from tracer.log import log, survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, log, survived
 
 
 class Draft:

@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
+from tracer.failures import Failure
 from tracer.model.codes import State
 from tracer.model.definitions import Definitions
-from tracer.model.errors import Failure
 from tracer.model.lifetimes import distinct_ids
 from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OPEN, SCHEMA, TIME_COLUMNS, Role
 from tracer.model.tables import Chunk, Table, empty, join, project, where

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from tracer.failures import Failure
 from tracer.model.definitions import Definitions
-from tracer.model.errors import Failure
 from tracer.model.tables import Chunk, Table, sorted_by
 from tracer.store.format import columns, packets
 from tracer.store.format.notes import NoteTaker

@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 
 from symbolizer.memory import Unreadable, word
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.census import Hold, Holder, Holders, Storage
 from tracer.model.codes import Provider
 from tracer.model.definitions import Origin
@@ -48,9 +48,8 @@ class _Claims:
     def storage(self, found: StorageObject | None, path: Path, viewed_bytes: int | None = None) -> None:
         if found is None:
             return
-        storage = self._inventory.storage_of(found) or Storage(
-            found.data, found.bytes, found.device, Provider.ALLOCATOR
-        )
+        known = self._inventory.storage_of(found)
+        storage = known or Storage(found.data, found.bytes, found.device, Provider.ALLOCATOR)
         if (storage.device, storage.address) not in self._claimed:
             self._claimed.add((storage.device, storage.address))
             holder = self.holders.setdefault(path, Holder("", path.kind))
@@ -143,9 +142,8 @@ def _search_python(types: Types, inventory: Inventory, claims: _Claims) -> tuple
     frames = list(running_frames(types))
     slots = [(frame, frame.start + 8 * index, name) for frame in frames for index, name in enumerate(frame.names)]
     values = [types.memory.word(slot) & ~1 for _, slot, _ in slots]
-    graph = Graph(
-        types, [*values, *(frame.globals for frame in frames), *(t.python for t in inventory.tensors.values())]
-    )
+    wrappers = (tensor.python for tensor in inventory.tensors.values())
+    graph = Graph(types, [*values, *(frame.globals for frame in frames), *wrappers])
     inventory.apply(read_names(types, graph.addresses))
     search = Search(graph)
     scopes = search.module_scopes()

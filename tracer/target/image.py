@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from probes.layouts import Hook
 from symbolizer.elf import BadElf, ElfFile, explain
-from tracer.log import log, survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, log, survived
 from tracer.target.probing.entries import Probe, entry_probe
 from tracer.target.process.interpreter import Interpreter, UnknownPython, find_interpreter
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.tls import TlsSegment, read_tls
 from symbolizer.worker import Worker
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.model.tls import Survey, TlsLibrary, Variable
 from tracer.target.arch import BY_ELF_MACHINE
 from tracer.target.process.live import LiveProcess

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracer.analysis.attribution.tensor_ids import TensorIds
+from tracer.analysis.attribution.labels import TensorIds
 from tracer.capture.sources.tensors.block_index import BlockIndex
 from tracer.capture.sources.tensors.events import TensorEvent
 from tracer.capture.sources.tensors.views import VIEW, ViewTracker

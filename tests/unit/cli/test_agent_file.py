@@ -5,7 +5,7 @@ from harness import TESTS, assert_refused, run
 
 from tracer.agent.settings import Rule, Settings
 from tracer.cli.agent_file import read_settings
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 
 DEPLOY = TESTS.parent / "deploy"
 TARGET = '[[targets]]\ncommand = "python"\n'

@@ -1,7 +1,7 @@
 import click
 import pytest
 
-from tracer.cli.quantities import MomentType, Seconds, Size, SpanType
+from tracer.cli.quantities import MomentType, RangeType, Seconds, Size
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_ambiguous_times_are_refused(typed):
 
 @pytest.mark.parametrize(("typed", "ends"), [("1ns..-1ns", [101, 199]), ("..@150", [None, 150]), ("0..", [100, None])])
 def test_ranges(typed, ends):
-    assert [end and end.resolve(100, 200) for end in SpanType().convert(typed, None, None)] == ends
+    assert [end and end.resolve(100, 200) for end in RangeType().convert(typed, None, None)] == ends
 
 
 @pytest.mark.parametrize(("typed", "moment"), [("2ns", 102), ("-30ns", 170), ("@150", 150)])
@@ -40,7 +40,7 @@ def test_moments(typed, moment):
     assert MomentType().convert(typed, None, None).resolve(100, 200) == moment
 
 
-@pytest.mark.parametrize("kind", [Size(), Seconds(), MomentType(), SpanType()])
+@pytest.mark.parametrize("kind", [Size(), Seconds(), MomentType(), RangeType()])
 @pytest.mark.parametrize("typed", ["", "nan", "inf", "1,5", "1e9", "5 parsecs", "9" * 400])
 def test_anything_else_is_wrong_usage(kind, typed):
     with pytest.raises(click.BadParameter):

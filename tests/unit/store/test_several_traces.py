@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from jobs import MS, Block, Job, answer, frame, printed, rows
 
 from tracer.analysis.replay.view import View
+from tracer.failures import Failure
 from tracer.model.codes import Gauge
 from tracer.model.definitions import Holding, Signature
-from tracer.model.errors import Failure
 from tracer.model.schema import LAYOUTS, OPEN, SCHEMA, Role
 from tracer.model.tables import join
 from tracer.store import writer

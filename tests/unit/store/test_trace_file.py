@@ -12,7 +12,7 @@ from synthetic import from_lifetimes, write_trace
 
 from tracer.analysis.leaks.find import find_leaks
 from tracer.analysis.replay.view import View
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.reports.commands.leaks import LeaksReport
 from tracer.reports.commands.peak import PeakReport
 from tracer.reports.commands.script import ScriptReport

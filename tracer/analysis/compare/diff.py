@@ -107,10 +107,8 @@ def common_measures(a: View, b: View) -> list[str]:
 def find_diff(a: View, b: View, per_second: bool = False) -> Diff:
     steps, measures = [[] if per_second else in_steps(view) for view in (a, b)], common_measures(a, b)
     stepless = [name for name, found in zip("AB", steps, strict=True) if not found]
-    old, new = (
-        find_rates(view, in_seconds(view) if stepless else found, measures)
-        for view, found in zip((a, b), steps, strict=True)
-    )
+    stretches = [in_seconds(a), in_seconds(b)] if stepless else steps
+    old, new = (find_rates(view, own, measures) for view, own in zip((a, b), stretches, strict=True))
     by_site = [measure for measure in measures if measure != "time"]
     rows, ops = list(_rows(old, new, by_site)), _op_changes(old, new) if "time" in measures else None
     totals = {measure: _total([row.amounts[measure] for row in rows]) for measure in by_site}

@@ -90,12 +90,10 @@ class SiteHistories(Analysis):
 
     def only_replaces_older_blocks(self, key: Key) -> bool:
         """A full queue frees a block from before the recording for each block of that size that it gains."""
-        (process, _, device), live, freed = key, self._live_at(key), dict(self._older.items())
+        (process, _, device), live, older = key, self._live_at(key), self._older.items()
         sizes = Counter(live["bytes"].tolist())
-        replaced = sum(
-            size * min(count, freed.get((process, device, size), {"count": 0})["count"])
-            for size, count in sizes.items()
-        )
+        gone = Counter({size: sums["count"] for (*owner, size), sums in older if owner == [process, device]})
+        replaced = sum(size * count for size, count in (sizes & gone).items())
         return replaced > 0.8 * int(live["bytes"].sum())
 
 
@@ -107,9 +105,8 @@ def _judge(view: View, evidence: SiteHistories, key: Key) -> tuple[Leak, int] | 
     growth, bursts = find_trend(series.floors[: last + 1]), evidence.bursts[key]
     leak = Leak(LeakKind.FREED_LATE, device, int(series.levels[last]), int(series.counts[last]))
     leak.pids, leak.bytes_by_stack = [process.pid], evidence.stacks[key]
-    leak.holdings = [
-        each for each in view.definitions.holdings if each.process == number and view.sites.of_stack[each.stack] == site
-    ]
+    own = (each for each in view.definitions.holdings if each.process == number)
+    leak.holdings = [each for each in own if view.sites.of_stack[each.stack] == site]
     leak.burst_bytes = max((burst.bytes for burst in bursts), default=0)
     # After an early burst, the next pile looks like any other growth.
     if bursts and not (growth and series.floors[last] > 4 * leak.burst_bytes and growth.first_bin < BINS // 3):

@@ -56,7 +56,6 @@ class Footprints:
         readings = self._readings.get((process, device), {})
         if len(readings) < 2:
             return None
-        in_use, mapped = (
-            _slope(list(readings), list(values)) * span_ns for values in zip(*readings.values(), strict=True)
-        )
+        times, columns = list(readings), zip(*readings.values(), strict=True)
+        in_use, mapped = (_slope(times, list(values)) * span_ns for values in columns)
         return Growth(in_use, max(in_use, mapped))

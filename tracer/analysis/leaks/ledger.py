@@ -171,9 +171,8 @@ class Ledger:
             return rows[:0]
         # The process's own growth is the better figure where it is near. It is always a ceiling.
         own_share = estimate / (estimate + _BYTES_PER_TENSOR * float(weights.sum())) if device == CPU else 1
-        near = [
-            each * own_share for each in growth if abs(each * own_share - estimate) <= 2 * margin_of(sizes) * estimate
-        ]
+        tolerance = 2 * margin_of(sizes) * estimate
+        near = [each * own_share for each in growth if abs(each * own_share - estimate) <= tolerance]
         total = min([*near, estimate][0], growth.most)
         rows["weight"] = weights * total / estimate
         return rows if total > 0 else rows[:0]

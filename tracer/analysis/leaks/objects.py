@@ -52,10 +52,8 @@ def _last_call_start(view: View, made: Table) -> int:
     markers = stacks[(counts >= calls - 1) & (counts <= calls + 1) & (counts > 1)]
     if not len(markers):
         return int(times[0])
-    lines = {
-        stack: [view.definitions.frames[n].line or 0 for n in reversed(view.definitions.stacks[stack].frames)]
-        for stack in markers.tolist()
-    }
+    frames, stacks_of = view.definitions.frames, view.definitions.stacks
+    lines = {stack: [frames[n].line or 0 for n in reversed(stacks_of[stack].frames)] for stack in markers.tolist()}
     return int(times[made["stack"] == min(lines, key=lambda stack: lines[stack])][-1])
 
 
@@ -105,9 +103,8 @@ def _without_last_calls(view: View, lives: ObjectLives) -> Table:
         made, outside_ns = where(lives.recent, lives.recent["tid"] == tid), lives.last_outside.get(tid, 0)
         process = view.processes[int(rows["process"][rows["tid"] == tid][0])]
         if len(made) and process.end_ns is None and made["alloc_ns"][-1] > outside_ns:
-            rows = where(
-                rows, (rows["tid"] != tid) | (rows["alloc_ns"] < max(_last_call_start(view, made), outside_ns))
-            )
+            last_call_ns = max(_last_call_start(view, made), outside_ns)
+            rows = where(rows, (rows["tid"] != tid) | (rows["alloc_ns"] < last_call_ns))
     return rows
 
 
@@ -130,7 +127,5 @@ def judge_objects(view: View, lives: ObjectLives) -> Objects:
         group = found.setdefault((int(sites.of_stack[stack]), fate, by_torch), Survivors(fate, by_torch, stack))
         group.count += len(own)
         group.pids.add(view.processes[number].pid)
-    result.survivors = sorted(
-        found.values(), key=lambda each: (list(Fate).index(each.fate), each.by_torch, -each.count)
-    )
+    result.survivors = sorted(found.values(), key=lambda each: (each.fate is Fate.KEPT, each.by_torch, -each.count))
     return result

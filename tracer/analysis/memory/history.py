@@ -101,10 +101,8 @@ class MemoryHistory(Analysis):
         self._add_changes(batch.changes)
         for device in np.flatnonzero(np.bincount(batch.made.rows["device"])).tolist():
             made = batch.made.where(batch.made.rows["device"] == device)
-            cells, history = (
-                (self._groups(device, made.rows), slice_of(self.view, made.rows["alloc_ns"])),
-                self.devices[device],
-            )
+            cells = self._groups(device, made.rows), slice_of(self.view, made.rows["alloc_ns"])
+            history = self.devices[device]
             np.add.at(history.allocated.of(history.groups), cells, made.bytes)
         if batch.is_last:
             for history in self.devices.values():

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.view import View
-from tracer.model.categories import Category
+from tracer.model.codes import Category
 from tracer.model.devices import device_name
 from tracer.model.tables import Table
 
@@ -25,9 +25,8 @@ class Keys:
 
     def columns(self, rows: Table) -> list[NDArray[np.integer]]:
         """The stack is first."""
-        return [rows[name] for name in ("stack", "process", "tid", "device")] + [
-            self._label(name, rows) for name in self._labelled
-        ]
+        labels = [self._label(name, rows) for name in self._labelled]
+        return [rows["stack"], rows["process"], rows["tid"], rows["device"], *labels]
 
     def _label(self, name: str, rows: Table) -> NDArray[np.integer]:
         labels = self._view.labels

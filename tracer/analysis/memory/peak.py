@@ -70,6 +70,5 @@ def find_peak(view: View) -> Peak:
         return Peak()
     device = max(peaks, key=peaks.__getitem__)
     live = LiveAt.seek(view, levels.peak_ns[device]).live()
-    return Peak(
-        device, peaks.pop(device), levels.peak_ns[device], distinct_blocks(live[live["device"] == device]), peaks
-    )
+    live = distinct_blocks(live[live["device"] == device])
+    return Peak(device, peaks.pop(device), levels.peak_ns[device], live, peaks)

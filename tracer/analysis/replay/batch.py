@@ -103,9 +103,8 @@ class Batch:
         self._made = join([self._view.made_in_range(carried), born], ALLOCATION) if len(carried) else born
         self._final = replay.live.rows() if is_last else ended
         # Blocks as they were recorded. `carried` ones were live before the range, or a census found them.
-        self.carried, self.born, self.ended, self.unended = (
-            where(rows, is_block(rows)) for rows in (carried, born, ended, self._final if is_last else ended[:0])
-        )
+        self.carried, self.born, self.ended = (where(rows, is_block(rows)) for rows in (carried, born, ended))
+        self.unended = where(self._final, is_block(self._final)) if is_last else ended[:0]
         # Sharing has a memory, so it must see every batch, whatever the analyses ask for.
         self._is_first_made, self._is_first_final = map(replay.shared.is_first, (self._made, self._final))
         if self._begun["share"].any() or ended["share"].any():

@@ -36,11 +36,8 @@ class View:
         self.selection = selection = selection or Selection()
         self.start_ns = max(trace.start_ns, selection.since_ns or 0)
         self._until_ns = OPEN - 1 if selection.until_ns is None else selection.until_ns
-        self.processes = {
-            number: process
-            for number, process in trace.definitions.processes.items()
-            if not selection.pids or process.pid in selection.pids
-        }
+        processes, pids = trace.definitions.processes, selection.pids
+        self.processes = {number: each for number, each in processes.items() if not pids or each.pid in pids}
 
     @functools.cached_property
     def sites(self) -> Sites:

@@ -112,9 +112,8 @@ def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
     was_opening = dict.fromkeys(patterns, False)
     for rows in view.rows("allocations"):
         for number, pattern in patterns.items():
-            own = where(
-                rows, (rows["process"] == number) & (rows["tid"] == pattern.tid) & pattern.regular[rows["stack"]]
-            )
+            of_thread = (rows["process"] == number) & (rows["tid"] == pattern.tid)
+            own = where(rows, of_thread & pattern.regular[rows["stack"]])
             if len(own):
                 opens = np.concatenate(([was_opening[number]], pattern.opens[own["stack"]]))
                 found[number].append(where(own, (opens[1:] & ~opens[:-1]) | (own["stack"] == pattern.marker)))

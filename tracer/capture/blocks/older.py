@@ -7,7 +7,7 @@ import numpy as np
 
 from probes.layouts import BLOCK_KEY
 from tracer.capture.bpf.syscall import Map
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.census import Census
 from tracer.model.codes import Provider
 from tracer.model.schema import OPEN
@@ -32,9 +32,8 @@ class OlderBlocks:
         rows = where(rows, rows["end_ns"] == OPEN)
         by_address = {each.block_address: each for each in census.storages}
         storages = (by_address[address] for address in rows["address"].tolist())
-        self._storages[number] = deque(
-            (block, each.owner, each.address) for block, each in zip(rows["id"].tolist(), storages, strict=True)
-        )
+        pairs = zip(rows["id"].tolist(), storages, strict=True)
+        self._storages[number] = deque((block, each.owner, each.address) for block, each in pairs)
         for key in project(where(rows, (rows["source"] == Provider.ALLOCATOR) & is_sampled), BLOCK_KEY):
             # With a full map, the block stays live for ever. It is never taken for growth.
             with survived("watch an older block", OSError):

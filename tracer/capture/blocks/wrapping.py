@@ -75,9 +75,8 @@ class _Buffers:
 
 def inside_blocks(wraps: Table, blocks: Table) -> Mask:
     """Tells which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
-    blocks = sorted_by(
-        where(blocks, (blocks["source"] != Provider.WRAPPED) & (blocks["domain"] == Domain.TENSOR)), "address"
-    )
+    is_owned = (blocks["source"] != Provider.WRAPPED) & (blocks["domain"] == Domain.TENSOR)
+    blocks = sorted_by(where(blocks, is_owned), "address")
     starts = np.ascontiguousarray(blocks["address"])
     ends = starts + blocks["bytes"].astype(np.uint64)
     first = np.searchsorted(np.maximum.accumulate(ends), wraps["address"], "right")
@@ -121,9 +120,8 @@ class Wrapping:
         for name in ("kind", "address", "size", "device"):
             blocks[name] = made[name]
         # A borrow is an allocation and its end at once.
-        blocks["time"] += (blocks["kind"] == BlockEvent.LOST_FREE) & (
-            events["kind"][made["event"]] == BlockEvent.BORROW
-        )
+        is_borrowed = events["kind"][made["event"]] == BlockEvent.BORROW
+        blocks["time"] += (blocks["kind"] == BlockEvent.LOST_FREE) & is_borrowed
         return blocks
 
     def _changes(self, kind: int, process: int, address: int, size: int, device: int) -> Iterator[tuple[int, _Piece]]:
@@ -133,10 +131,8 @@ class Wrapping:
         elif kind == BlockEvent.BORROW:
             # The tensor does not keep such a buffer alive, and its end is not seen.
             if buffers.is_new_borrow(address, size):
-                yield from (
-                    (each, _Piece(address, address + size, device))
-                    for each in (BlockEvent.ALLOCATE, BlockEvent.LOST_FREE)
-                )
+                yield BlockEvent.ALLOCATE, _Piece(address, address + size, device)
+                yield BlockEvent.LOST_FREE, _Piece(address, address + size, device)
         elif kind == BlockEvent.LOST_FREE:
             while address in buffers.wraps:
                 yield from ((kind, piece) for piece in buffers.unwrap(address))

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 
 OLDEST_VERSION = (0, 26)
 _INSTALL = "Install the distribution's package: `apt install python3-bpfcc` or `dnf install python3-bcc`"

@@ -4,7 +4,7 @@ import ctypes
 import struct
 from typing import Any
 
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.target.arch import host
 
 _KIND_STRUCT, _KIND_UNION = 4, 5

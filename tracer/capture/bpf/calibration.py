@@ -9,7 +9,7 @@ import time
 from symbolizer.elf import BadElf
 from tracer.capture.bpf.programs import Programs
 from tracer.capture.bpf.syscall import close_links, libc
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.image import lowest_mapping
 from tracer.target.probing.entries import entry_probe
 from tracer.target.process.live import LiveProcess

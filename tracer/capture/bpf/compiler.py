@@ -12,8 +12,7 @@ from typing import Any
 from probes.assembly import KERNEL_TREE, Assembly
 from symbolizer import cache
 from tracer.capture.bpf import bcc_loader, btf
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.target.arch import host
 
 _MAP_FIELDS = ("map_type", "key_size", "value_size", "max_entries", "map_flags")

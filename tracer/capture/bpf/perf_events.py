@@ -4,8 +4,7 @@ import fcntl
 import struct
 
 from tracer.capture.bpf.syscall import open_perf_event
-from tracer.log import log
-from tracer.model.errors import Failure
+from tracer.failures import Failure, log
 from tracer.target.process.live import LiveProcess
 
 _SOFTWARE, _TASK_CLOCK = 1, 1

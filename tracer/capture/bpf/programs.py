@@ -12,7 +12,7 @@ from symbolizer.elf import ElfFile
 from tracer.capture.bpf import bytecode, syscall
 from tracer.capture.bpf.compiler import compiled_probes
 from tracer.capture.bpf.ring import DetailRing, EventRing
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.target import arch
 
 _DETAIL_RING_BYTES = 32 << 20

@@ -8,8 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.target.arch import host
 
 UPROBE_PROGRAM, PERF_EVENT_PROGRAM, TRACEPOINT_PROGRAM = 2, 7, 17

@@ -12,7 +12,7 @@ import numpy as np
 from probes.layouts import METER
 from tracer.capture.bpf.syscall import Map
 from tracer.capture.processes.traced import Pace, Traced
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.codes import WindowState
 from tracer.model.schema import WINDOW
 from tracer.model.tables import Table
@@ -86,17 +86,11 @@ class Governor:
         # Work and not time, as a server that idles with its window open has not been seen at work for that long.
         work_ns = max(now.cpu_ns - last.cpu_ns - spent_ns, (now.cpu_ns - last.cpu_ns) // 20)
         # The reading came some hits after the close.
-        seen = {WindowState.OPEN: 1.0, WindowState.CLOSING: max(0, now.seen_hits - last.hits) / max(1, hits)}.get(
-            state, 0.0
-        )
+        share_seen = max(0, now.seen_hits - last.hits) / max(1, hits)
+        seen = {WindowState.OPEN: 1.0, WindowState.CLOSING: share_seen, WindowState.RESTING: 0.0}[state]
         net_blocks = now.allocations - last.allocations - now.frees + last.frees
-        costs = (
-            spent_ns + self._linking_ns + self._process.reading_cost_ns,
-            work_ns,
-            round(work_ns * seen),
-            hits,
-            net_blocks,
-        )
+        cost_ns = spent_ns + self._linking_ns + self._process.reading_cost_ns
+        costs = cost_ns, work_ns, round(work_ns * seen), hits, net_blocks
         self._rows.append((self._row_ns, end_ns, *costs, self._process.number, state))
         self._last, self._row_ns, self._linking_ns, self._process.reading_cost_ns = now, end_ns, 0, 0
 

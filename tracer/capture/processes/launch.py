@@ -6,8 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 
 
 def sudo_caller() -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ import numpy as np
 from probes import layouts
 from probes.layouts import Detail
 from tracer.capture.bpf.syscall import Map
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.process.live import LiveProcess
 
 RESCAN_NS = 2_000_000_000

@@ -12,7 +12,7 @@ from tracer.capture.options import Options
 from tracer.capture.processes.governor import Governor
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.codes import WindowState
 from tracer.model.schema import WINDOW
 from tracer.model.tables import empty, join

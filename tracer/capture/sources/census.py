@@ -15,10 +15,10 @@ from tracer.capture.options import Options
 from tracer.capture.processes.governor import READING_COST, READING_SHARE
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
+from tracer.failures import Failure
 from tracer.model.census import Census
 from tracer.model.codes import Domain, Provider, State
 from tracer.model.definitions import Frame, Origin, Stack
-from tracer.model.errors import Failure
 from tracer.model.schema import ALLOCATION, OPEN
 from tracer.model.tables import Table, empty, join, project, sorted_by, where
 from tracer.target.process.live import LiveProcess

@@ -11,7 +11,7 @@ import numpy as np
 from symbolizer.memory import Unreadable
 from tracer.capture.options import Options
 from tracer.capture.sources.base import Capture, EventBatch, Source
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.codes import Gauge
 from tracer.model.definitions import Process
 from tracer.model.schema import GAUGE
@@ -41,10 +41,8 @@ def _host_readings(subject: Process) -> dict[Gauge, int]:
         status = _kilobytes(process.text("status"))
         if subject.forked:
             # Its RSS is mostly its parent's pages. Only those that it has copied or made are its own.
-            return {
-                Gauge.PRIVATE: _kilobytes(process.text("smaps_rollup"))["Private_Dirty"],
-                Gauge.MAPPED: status["VmSize"],
-            }
+            private = _kilobytes(process.text("smaps_rollup"))["Private_Dirty"]
+            return {Gauge.PRIVATE: private, Gauge.MAPPED: status["VmSize"]}
         with contextlib.closing(Pages(process)) as pages:
             free = free_resident_bytes(pages)
         readings = {gauge: status[name] for name, gauge in _STATUS.items()}

@@ -8,7 +8,7 @@ from symbolizer.elf import BadElf, ElfFile
 from tracer.capture.options import Options
 from tracer.capture.processes.traced import ProbeSet, Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.codes import Outcome
 from tracer.model.definitions import NO_STACK
 from tracer.model.tables import where

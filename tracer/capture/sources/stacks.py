@@ -7,7 +7,7 @@ from probes.assembly import Bpf
 from symbolizer.elf import BadElf
 from tracer.capture.processes.traced import Pace, ProbeSet, Traced
 from tracer.capture.sources.base import Capture, Source
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.image import C10
 from tracer.target.probing.entries import loader_probes
 

@@ -10,7 +10,7 @@ from symbolizer.cfi import Base, UnwindRule
 from symbolizer.elf import BadElf
 from symbolizer.unwind import Position, StackCopy, Unwinder
 from tracer.capture.bpf.programs import Programs
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.arch import host
 from tracer.target.process.binaries import AddressSpace, Binary
 
@@ -109,9 +109,8 @@ class NativeStacks:
                     frames += callers.frames
             self._teach(int(header["rule_salt"]), rest.frames, bool(header["sampled"]))
         located = [(self.space.locate(pc) or (None, 0), sp) for pc, sp in frames]
-        return NativeStack(
-            [(binary, address, sp) for (binary, address), sp in located], not (whole or callers), bool(callers)
-        )
+        frames = [(binary, address, sp) for (binary, address), sp in located]
+        return NativeStack(frames, not (whole or callers), bool(callers))
 
     def close(self) -> None:
         self._programs.maps["code_filters"].delete(self._key)

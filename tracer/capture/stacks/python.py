@@ -9,7 +9,7 @@ from probes import layouts
 from symbolizer.cpython.code import Code, Markers, read_code
 from symbolizer.memory import Unreadable, with_copies
 from tracer.capture.stacks.catalog import Catalog
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.definitions import Frame, Origin
 from tracer.target.process.interpreter import Interpreter
 from tracer.target.process.live import LiveProcess

@@ -87,9 +87,8 @@ class NativeFrames:
     def _ask(self, binary: Binary, frames: dict[int, int], lines: bool) -> None:
         (worker, thread), self._asked_at = self._workers[lines], time.monotonic()
         library = dataclasses.replace(binary.library, debug_folders=self._debug_folders)
-        self._requests.append(
-            _Request(binary, frames, lines, thread.submit(worker.resolve, library, list(frames), lines))
-        )
+        answer = thread.submit(worker.resolve, library, list(frames), lines)
+        self._requests.append(_Request(binary, frames, lines, answer))
 
     def apply_answers(self) -> None:
         for request in [request for request in self._requests if request.answer.done()]:

@@ -7,11 +7,11 @@ import click
 from tracer.analysis.compare.diff import SIZES, Threshold, common_measures, find_diff
 from tracer.analysis.replay.view import View
 from tracer.cli import progress
-from tracer.cli.output import json_option, limit_option, print_report, say
-from tracer.cli.quantities import Span, SpanType, parse_nanoseconds, parse_number, parse_percentage, parse_size
+from tracer.cli.options import json_option, limit_option
+from tracer.cli.output import print_report, say
+from tracer.cli.quantities import Range, RangeType, parse_nanoseconds, parse_number, parse_percentage, parse_size
 from tracer.cli.reading import Filters, open_input, require_memory, takes_filters
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.reports.commands.diff import DiffReport
 from tracer.store.reader import Trace
 
@@ -41,8 +41,8 @@ def _checkable(thresholds: list[Threshold], measures: list[str]) -> list[Thresho
     raise Failure(f"the threshold needs {measure} in both A and B", f"Record both {how}.")
 
 
-def _view(name: str, trace: Trace, filters: Filters, span: Span | None) -> View:
-    since, until = span or (None, None)
+def _view(name: str, trace: Trace, filters: Filters, part: Range | None) -> View:
+    since, until = part or (None, None)
     filters = dataclasses.replace(filters, since=since or filters.since, until=until or filters.until)
     try:
         view = View(trace, filters.selection(trace))
@@ -60,8 +60,8 @@ def _view(name: str, trace: Trace, filters: Filters, span: Span | None) -> View:
 @click.command()
 @click.argument("a", type=click.Path(readable=False))
 @click.argument("b", type=click.Path(readable=False), required=False)
-@click.option("-a", "--range-a", type=SpanType(), help="Only this part of A: 10s..20s, ..1m or -30s..")
-@click.option("-b", "--range-b", type=SpanType(), help="Only this part of B.")
+@click.option("-a", "--range-a", type=RangeType(), help="Only this part of A: 10s..20s, ..1m or -30s..")
+@click.option("-b", "--range-b", type=RangeType(), help="Only this part of B.")
 @click.option(
     "-t",
     "--threshold",
@@ -78,8 +78,8 @@ def _view(name: str, trace: Trace, filters: Filters, span: Span | None) -> View:
 def diff(
     a: str,
     b: str | None,
-    range_a: Span | None,
-    range_b: Span | None,
+    range_a: Range | None,
+    range_b: Range | None,
     thresholds: tuple[list[Threshold], ...],
     per_second: bool,
     filters: Filters,

@@ -5,7 +5,8 @@ import sys
 import click
 
 from tracer.capture.doctor import FAILED, host_checks, target_checks
-from tracer.cli.output import json_option, print_lines
+from tracer.cli.options import json_option
+from tracer.cli.output import print_lines
 
 
 @click.command()

@@ -4,11 +4,11 @@ import click
 
 from tracer.analysis.leaks.find import DEFAULT_MIN_GROWTH, find_leaks
 from tracer.analysis.replay.view import View
-from tracer.cli.output import limit_option, print_report, say
+from tracer.cli.options import limit_option
+from tracer.cli.output import print_report, say
 from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_memory
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.reports.commands.leaks import LeaksReport
 
 

@@ -1,9 +1,9 @@
 import click
 
 from tracer.analysis.replay.view import View
-from tracer.cli.output import limit_option, print_report
-from tracer.cli.reading import reads_trace, require_memory
-from tracer.cli.sorting import require_keys, sort_option
+from tracer.cli.options import limit_option
+from tracer.cli.output import print_report
+from tracer.cli.reading import reads_trace, require_keys, require_memory, sort_option
 from tracer.reports.commands.peak import PeakReport
 
 

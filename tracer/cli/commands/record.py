@@ -10,13 +10,12 @@ from tracer.capture.bpf.programs import require_root
 from tracer.capture.options import DEFAULT_RING_BYTES, Options
 from tracer.capture.processes.launch import launch, sudo_caller
 from tracer.capture.recorder import Progress, Recorder
-from tracer.cli.budgeting import budget_option, sample_option
 from tracer.cli.debug_info import debug_dir_option
-from tracer.cli.output import DEFAULT_TRACE, say
+from tracer.cli.options import DEFAULT_TRACE, budget_option, sample_option
+from tracer.cli.output import say
 from tracer.cli.quantities import Seconds, Size
 from tracer.cli.signals import Signals
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.model.losses import describe_losses
 from tracer.reports.parts import text
 from tracer.store.output import Output
@@ -131,9 +130,8 @@ def record(
     signals, console = Signals(), _Console()
     hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
     chosen["ops"] |= chosen["tensors"]
-    options = Options(
-        memory=memory or chosen["ops"] or bool(chosen["sample_bytes"]) or not hertz, cpu_hertz=hertz, **chosen
-    )
+    memory = memory or chosen["ops"] or bool(chosen["sample_bytes"]) or not hertz
+    options = Options(memory=memory, cpu_hertz=hertz, **chosen)
     root = LiveProcess.named_by_user(pid) if pid else None
     recorder = Recorder(Output(path, sudo_caller()), options, console)
     if root:

@@ -1,10 +1,10 @@
 import click
 
 from tracer.analysis.replay.view import View
-from tracer.cli.output import limit_option, print_report
-from tracer.cli.reading import reads_trace
-from tracer.cli.sorting import require_keys, sort_option
-from tracer.model.errors import Failure
+from tracer.cli.options import limit_option
+from tracer.cli.output import print_report
+from tracer.cli.reading import reads_trace, require_keys, sort_option
+from tracer.failures import Failure
 from tracer.reports.commands.usage import UsageReport
 
 

@@ -1,7 +1,8 @@
 import click
 
 from tracer.analysis.replay.view import View
-from tracer.cli.output import limit_option, print_report
+from tracer.cli.options import limit_option
+from tracer.cli.output import print_report
 from tracer.cli.reading import reads_trace, require_memory
 from tracer.reports.commands.steps import StepsReport
 

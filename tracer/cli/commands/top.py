@@ -12,12 +12,11 @@ from tracer.analysis.live import Watch
 from tracer.capture.bpf.programs import require_root
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
-from tracer.cli.budgeting import budget_option, sample_option
-from tracer.cli.output import json_option, pid_option, print_lines, say
+from tracer.cli.options import budget_option, json_option, pid_option, sample_option
+from tracer.cli.output import print_lines, say
 from tracer.cli.quantities import Seconds
 from tracer.cli.signals import Signals
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.model.tables import Chunk
 from tracer.reports.commands.top import ORDERS, TopReport
 from tracer.reports.parts.processes import ending_text

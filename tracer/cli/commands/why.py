@@ -1,7 +1,8 @@
 import click
 
 from tracer.capture.bpf.programs import require_root
-from tracer.cli.output import json_option, limit_option, pid_option, print_report
+from tracer.cli.options import json_option, limit_option, pid_option
+from tracer.cli.output import print_report
 from tracer.reports.commands.why import WhyReport
 from tracer.target.holders import find_holders
 from tracer.target.process.live import LiveProcess

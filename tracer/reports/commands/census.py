@@ -13,11 +13,10 @@ _SHAPES_SHOWN = 3
 
 def shapes_text(tensors: Sequence[Shape]) -> str:
     counts = Counter(tensors)
+    ordered = sorted(counts.items(), key=lambda item: (-item[1], item[0][0] or (), item[0][1] or ""))
     shown = [
         f"{dtype or '?'}{'[?]' if shape is None else list(shape)}" + (f" x{count:,}" if count > 1 else "")
-        for (shape, dtype), count in sorted(
-            counts.items(), key=lambda item: (-item[1], item[0][0] or (), item[0][1] or "")
-        )
+        for (shape, dtype), count in ordered
     ]
     more = [f"{len(shown) - _SHAPES_SHOWN:,} more"] if len(shown) > _SHAPES_SHOWN else []
     return ", ".join(shown[:_SHAPES_SHOWN] + more) or "[no tensor]"

@@ -119,15 +119,10 @@ class DiffReport:
             steps = f", {text.counted(round(side.units), 'step')} of {text.duration(side.unit_ns)}"
             yield from (f"# {name}: {title[2:]}{'' if diff.stepless else steps}", *rest)
         yield from (f"# {note}" for note in self._notes())
-        totals = [
-            [
-                *map(_format(measure), (pair.a, pair.b)),
-                _change(pair, measure),
-                "" if measure == "growth" else _percent(pair),
-                _TITLES[measure] + ("" if measure == "peak" else f" per {self._unit}"),
-            ]
-            for measure, pair in diff.totals.items()
-        ]
+        totals = []
+        for measure, pair in diff.totals.items():
+            amounts = [*map(_format(measure), (pair.a, pair.b)), _change(pair, measure)]
+            totals.append([*amounts, "" if measure == "growth" else _percent(pair), self._title(measure)])
         yield from ("", *text.table(["A", "B", "Change", "", "Total"], totals, 4), "")
         yield from self._site_lines()
         if diff.ops:
@@ -135,12 +130,16 @@ class DiffReport:
         if self.exceeded:
             yield from ("", *(f"# over the threshold: {self.excess(threshold)}" for threshold in self.exceeded))
 
+    def _title(self, measure: str) -> str:
+        return _TITLES[measure] + ("" if measure == "peak" else f" per {self._unit}")
+
     def excess(self, threshold: Threshold) -> str:
         measure, amount = threshold.measure, threshold.amount
         limit = _format(measure)(amount * self._diff.base(measure) if threshold.is_relative else amount)
-        what = _TITLES[measure] + ("" if measure == "peak" else f" per {self._unit}")
         allowed = f"{limit} ({amount * 100:g}%)" if threshold.is_relative else limit
-        return f"{what} rose by {_format(measure)(self._diff.totals[measure].change)}, more than {allowed}"
+        return (
+            f"{self._title(measure)} rose by {_format(measure)(self._diff.totals[measure].change)}, more than {allowed}"
+        )
 
     def _site_cells(self, row: DiffRow) -> list[str]:
         side = 0 if row.stacks[1] is None else 1
@@ -167,15 +166,9 @@ class DiffReport:
 
     def _op_lines(self) -> Iterator[str]:
         ops = self._diff.ops or []
-        rows = [
-            [
-                *map(text.duration, (op.self_ns.a, op.self_ns.b)),
-                _change(op.self_ns, "time"),
-                _percent(op.self_ns),
-                _change(op.calls, "count"),
-                op.name,
-            ]
-            for op in ops[: self._limit]
-        ]
+        rows = []
+        for op in ops[: self._limit]:
+            times = [text.duration(op.self_ns.a), text.duration(op.self_ns.b), _change(op.self_ns, "time")]
+            rows.append([*times, _percent(op.self_ns), _change(op.calls, "count"), op.name])
         yield from text.table(["Self in A", "Self in B", "Change", "", "Calls", "Op"], rows, 5)
         yield from text.more(len(ops) - self._limit)

@@ -48,6 +48,7 @@ class LeaksReport:
         return f"{text.counted(count, 'tensor object')} leaked" if count and not allowed else None
 
     def json(self) -> Json:
+        has_holders = self._view.definitions.recording.holders
         sites = [
             site_json(self._view, leak.stack)
             | {
@@ -59,9 +60,7 @@ class LeaksReport:
                 "device": device_name(leak.device),
                 "pids": leak.pids,
                 "burst_bytes": leak.burst_bytes,
-                "holders": list(map(_holder_json, leak.holders()))
-                if self._view.definitions.recording.holders
-                else None,
+                "holders": list(map(_holder_json, leak.holders())) if has_holders else None,
                 "callers": [frame_json(frame) for frame in self._sites.callers(leak.stack)],
             }
             for leak in self._leaks

@@ -9,8 +9,7 @@ from typing import Any
 from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.events import events
 from tracer.analysis.replay.view import View
-from tracer.model.categories import Category
-from tracer.model.codes import Outcome, Provider, State
+from tracer.model.codes import Category, Outcome, Provider, State
 from tracer.model.devices import device_name
 from tracer.model.tables import Table, sorted_by
 from tracer.reports.parts import text
@@ -56,9 +55,8 @@ class ScriptReport:
 
     def _labelled(self, rows: Table) -> Iterator[Json]:
         labels = self._view.labels
-        columns = (
-            label(rows).tolist() for label in (labels.tensor_ids, labels.categories, labels.names, labels.modules)
-        )
+        finders = labels.tensor_ids, labels.categories, labels.names, labels.modules
+        columns = (find(rows).tolist() for find in finders)
         for row, tensor, category, name, module in zip(_dicts(rows), *columns, strict=True):
             row["labels"] = {
                 "tensor_id": tensor or None,
@@ -139,9 +137,9 @@ class ScriptReport:
             if event["type"] == "sample":
                 what = "sample"
             elif event["type"] == "allocation":
-                fate = (
-                    f"freed after {text.duration(event['free_ns'] - time_ns)}" if event["free_ns"] else event["state"]
-                )
+                fate = event["state"]
+                if event["free_ns"]:
+                    fate = f"freed after {text.duration(event['free_ns'] - time_ns)}"
                 what = f"alloc  #{event['id']} {block} at {event['address']:#x}, {fate}"
                 tensor = [event["tensor_id"] and f"tensor {event['tensor_id']}", event["category"], event["name"]]
                 what = ", ".join(filter(None, [what, *tensor]))

@@ -59,14 +59,10 @@ class StatReport:
         if view.definitions.recording.cpu_hertz:
             yield f"{totals.rows['samples']:>15,}  clock samples"
         yield ""
-        rows = [
-            [
-                f"{sums['allocations']:,}",
-                *map(text.size, (sums["allocated_bytes"], totals.peak_bytes[device], sums["live_bytes"])),
-                device_name(device),
-            ]
-            for device, sums in totals.by_device.items()
-        ]
+        rows = []
+        for device, sums in totals.by_device.items():
+            sizes = sums["allocated_bytes"], totals.peak_bytes[device], sums["live_bytes"]
+            rows.append([f"{sums['allocations']:,}", *map(text.size, sizes), device_name(device)])
         yield from text.table(["Allocations", "Bytes", "Peak", "Live", "Device"], rows, 4)
         yield ""
         yield from process_table(view.processes.values())

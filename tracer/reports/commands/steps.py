@@ -52,22 +52,12 @@ class StepsReport:
         yield f"Each begins at {site_text(self._view.sites, loop.stack)}"
         # The first may replace blocks that were freed before the census reached them.
         growth = float(steps["growth_bytes"][len(steps) > 2 :].mean())
-        yield (
-            f"Median {text.duration(float(np.median(times)))}, slowest {text.duration(int(times.max()))}"
-            f" (step {times.argmax() + 1:,}); peak {text.size(int(steps['peak_bytes'].max()))};"
-            f" {_signed(growth)} a step"
-        )
-        rows = [
-            [
-                f"{number:,}",
-                text.duration(start - self._view.trace.start_ns),
-                text.duration(end - start),
-                f"{count:,}",
-                text.size(allocated),
-                text.size(peak),
-                _signed(growth),
-            ]
-            for number, (start, end, count, allocated, peak, growth) in enumerate(steps[: self._limit].tolist(), 1)
-        ]
+        slowest = f"slowest {text.duration(int(times.max()))} (step {times.argmax() + 1:,})"
+        memory = f"peak {text.size(int(steps['peak_bytes'].max()))}; {_signed(growth)} a step"
+        yield f"Median {text.duration(float(np.median(times)))}, {slowest}; {memory}"
+        rows = []
+        for number, (start, end, count, allocated, peak, growth) in enumerate(steps[: self._limit].tolist(), 1):
+            when = text.duration(start - self._view.trace.start_ns), text.duration(end - start)
+            rows.append([f"{number:,}", *when, f"{count:,}", text.size(allocated), text.size(peak), _signed(growth)])
         yield from ("", *text.table(["Step", "Start", "Time", "Allocations", "Bytes", "Peak", "Growth"], rows, 7))
         yield from text.more(len(steps) - self._limit)

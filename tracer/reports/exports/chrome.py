@@ -11,8 +11,7 @@ from tracer.analysis.replay.batch import Batch, Changes
 from tracer.analysis.replay.scan import batches
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.steps import find_loops
-from tracer.model.categories import Category
-from tracer.model.codes import Outcome, State
+from tracer.model.codes import Category, Outcome, State
 from tracer.model.devices import device_name
 from tracer.model.tables import Table
 from tracer.reports.exports.paths import call_path

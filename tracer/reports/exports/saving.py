@@ -6,8 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 from tracer.store.format.packets import MAGIC
 from tracer.store.output import Output
 

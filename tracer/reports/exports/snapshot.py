@@ -13,8 +13,7 @@ import numpy as np
 from tracer.analysis.replay.batch import Batch, Changes
 from tracer.analysis.replay.scan import batches
 from tracer.analysis.replay.view import View
-from tracer.model.categories import Category
-from tracer.model.codes import State
+from tracer.model.codes import Category, State
 from tracer.model.definitions import Frame
 from tracer.model.devices import CPU, device_name
 from tracer.model.schema import ALLOCATION
@@ -59,9 +58,8 @@ class _Snapshot:
     def _pickle_frame(self, frame: Frame) -> bytes:
         name, file = clean(frame.name or "[unknown]"), clean(frame.file or frame.library or "")
         shared = self._shared
-        return shared.once(
-            shared.mapping(filename=shared.word(file), line=integer(frame.line or 0), name=shared.word(name))
-        )
+        fields = {"filename": shared.word(file), "line": integer(frame.line or 0), "name": shared.word(name)}
+        return shared.once(shared.mapping(**fields))
 
     def _pickle_stack(self, stack: int) -> bytes:
         return self._shared.once(sequence(map(self._frame, call_path(self._view, stack))))

@@ -30,9 +30,8 @@ def objects_json(view: View, found: Objects | None) -> Json:
 
 def _describe(view: View, each: Survivors) -> Iterator[str]:
     site, frames = view.sites.frame(each.stack), view.sites.frames(each.stack)
-    yield f"{each.count:>9,}  {site_text(view.sites, each.stack)}" + (
-        f": {site.source}" if site and site.source else ""
-    )
+    source = f": {site.source}" if site and site.source else ""
+    yield f"{each.count:>9,}  {site_text(view.sites, each.stack)}{source}"
     if each.fate is Fate.ACCUMULATING:
         inner = frames[: frames.index(site) if site in frames else 0][:_FRAMES_SHOWN]
         ops = text.chain(view.definitions.stacks[each.stack])

@@ -4,7 +4,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.definitions import Process
 from tracer.reports.parts import text
 

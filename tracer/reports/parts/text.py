@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.definitions import Frame, Stack
 
 _BYTE_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")

@@ -26,15 +26,11 @@ class OpTimesPart:
 
     def lines(self) -> Iterator[str]:
         overall = sum(sums["self_ns"] for _, _, sums in self._ops)
-        rows = [
-            [
-                text.share(s["self_ns"], overall),
-                *map(text.duration, (s["self_ns"], s["total_ns"])),
-                f"{s['calls']:,}",
-                f"{name}  {signature_text(signature)}" if self._by_shape else name,
-            ]
-            for name, signature, s in self._ops[: self._limit]
-        ]
+        rows = []
+        for name, signature, sums in self._ops[: self._limit]:
+            times = [text.share(sums["self_ns"], overall), *map(text.duration, (sums["self_ns"], sums["total_ns"]))]
+            label = f"{name}  {signature_text(signature)}" if self._by_shape else name
+            rows.append([*times, f"{sums['calls']:,}", label])
         yield from text.table(["Share", "Self", "Total", "Calls", "Op"], rows, 4)
         yield from text.more(len(self._ops) - self._limit)
 
@@ -71,15 +67,10 @@ class ProfilePart:
         yield f"# {text.counted(samples, 'sample')} at {self._hertz} Hz: {time} of CPU time"
         for kind, spots in self._profile.by.items():
             shown = [spot for spot in spots[: self._limit] if spot.own or kind != "function"]
-            rows = [
-                [
-                    text.share(spot.own.total(), samples),
-                    text.share(spot.total, samples),
-                    text.duration(self._time(spot.own.total())),
-                    self._name(spot, kind),
-                ]
-                for spot in shown
-            ]
+            rows = []
+            for spot in shown:
+                shares = text.share(spot.own.total(), samples), text.share(spot.total, samples)
+                rows.append([*shares, text.duration(self._time(spot.own.total())), self._name(spot, kind)])
             titles, *lines = text.table(["Self", "Total", "Time", kind.title()], rows, 3)
             yield from ("", titles)
             for spot, line in zip(shown, lines, strict=True):

@@ -13,7 +13,7 @@ import duckdb
 import numpy as np
 
 from tracer.analysis.replay.view import View
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.reports.sql.lookups import Lookups
 from tracer.reports.sql.rows import ROWS
 from tracer.reports.sql.schema import LOOKUPS, TABLES
@@ -75,11 +75,8 @@ class Database:
             self.folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorsnoop-"))
             # A thread needs about this much, and a large host has more cores than the limit would feed.
             threads = max(1, min(len(os.sched_getaffinity(0)), memory >> 28))
-            settings: dict[str, Any] = {
-                "memory_limit": f"{memory}B",
-                "threads": threads,
-                "autoinstall_known_extensions": False,
-            }
+            settings: dict[str, Any] = {"memory_limit": f"{memory}B", "threads": threads}
+            settings["autoinstall_known_extensions"] = False
             self._connection = duckdb.connect(os.path.join(self.folder, "trace.duckdb"), config=settings)
             stack.callback(self._connection.close)
             # Closing waits for a query whose rows nobody reads any more.
@@ -113,9 +110,8 @@ class Database:
         if cursor is None:
             return None
         batches = iter(lambda: self._interruptibly(lambda: cursor.fetchmany(_BATCH)), [])
-        return QueryResult(
-            [name for name, *_ in cursor.description], [kind.id for _, kind, *_ in cursor.description], batches
-        )
+        names, kinds, *_ = zip(*cursor.description, strict=True)
+        return QueryResult(list(names), [kind.id for kind in kinds], batches)
 
     def execute(self, statement: str) -> list[tuple[Any, ...]]:
         return self._interruptibly(lambda: self._connection.execute(statement).fetchall())

@@ -6,8 +6,7 @@ Types are those that Spark and Trino read from Parquet: no unsigned integers, an
 import enum
 from dataclasses import dataclass
 
-from tracer.model.categories import Category
-from tracer.model.codes import Gauge, Outcome, Provider, State
+from tracer.model.codes import Category, Gauge, Outcome, Provider, State
 
 # What rows refer to by number. They are in the schema `raw`, as the rows are.
 LOOKUPS = {

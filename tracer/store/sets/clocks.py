@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.store.reader import Trace
 
 # The wall clock is read a moment after the other, and may be stepped. A reboot moves it by far more.

@@ -36,9 +36,8 @@ class _Part(Trace):
         self.processes = {number: common.processes[number] for number in self._numbers.processes.values()}
         recording = self.own.definitions.recording
         recording = dataclasses.replace(recording, start_ns=recording.start_ns + self._shift_ns)
-        self._begin(
-            self.own.path, self.own.paths, dataclasses.replace(common, recording=recording, processes=self.processes)
-        )
+        definitions = dataclasses.replace(common, recording=recording, processes=self.processes)
+        self._begin(self.own.path, self.own.paths, definitions)
         self.size, self.version = self.own.size, self.own.version
         self.start_ns, self.end_ns = self.own.start_ns + self._shift_ns, self.own.end_ns + self._shift_ns
 
@@ -96,9 +95,8 @@ class Merged(Trace):
                 process.end_ns = part.end_ns
             if process.attached_ns < part.start_ns > self.start_ns:
                 process.attached_ns, process.gap_start_ns = part.start_ns, None
-                process.first_allocation_ns = process.first_allocation_ns and max(
-                    process.first_allocation_ns, part.start_ns
-                )
+                if process.first_allocation_ns:
+                    process.first_allocation_ns = max(process.first_allocation_ns, part.start_ns)
 
     def _caveats(self) -> Iterator[str]:
         parts = self._parts

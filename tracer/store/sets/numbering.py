@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from tracer.failures import Failure
 from tracer.model.definitions import Definitions, Process
-from tracer.model.errors import Failure
 from tracer.model.schema import OPEN, SCHEMA, TIME_ROLES, Role
 from tracer.model.tables import Table
 

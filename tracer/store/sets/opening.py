@@ -5,7 +5,7 @@ import glob
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.store.reader import Trace
 from tracer.store.sets.merged import Merged
 from tracer.store.sets.rotation import Rotation

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracer.failures import Failure
 from tracer.model.codes import State
-from tracer.model.errors import Failure
 from tracer.model.lifetimes import distinct_ids, survivors
 from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, LIFETIME_TABLES, OBJECTS
 from tracer.model.tables import Chunk, Table, join, project, where

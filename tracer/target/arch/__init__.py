@@ -3,7 +3,7 @@
 import platform
 from typing import TYPE_CHECKING
 
-from tracer.model.errors import Failure
+from tracer.failures import Failure
 from tracer.target.arch import arm64, x86_64
 
 __all__ = ["BY_ELF_MACHINE", "host", "require_supported"]

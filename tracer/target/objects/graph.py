@@ -158,9 +158,8 @@ class Graph:
                 targets = memory.words(slots) & ~int(self.types.layout.minor >= 14)
                 keep = np.flatnonzero(could_be_pointers(targets))
                 keep = keep[self._kinds_of(targets[keep]) >= 0]
-                self._edges.append(
-                    (objects[owners[keep]], targets[keep], slots[keep], np.full(len(keep), spans.are_keys))
-                )
+                are_keys = np.full(len(keep), spans.are_keys)
+                self._edges.append((objects[owners[keep]], targets[keep], slots[keep], are_keys))
                 found.append(targets[keep][self.index(targets[keep]) < 0])
         return np.concatenate(found)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symbolizer.memory import Unreadable, word
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.tables import Integers
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
@@ -65,10 +65,8 @@ class References:
 
     def dict_values(self, dicts: Integers) -> tuple[DictTables, Integers, Integers]:
         """Returns each dict's table, where its values begin, and their stride."""
-        tables, apart = (
-            self.tables(self._field(dicts, "PyDictObject.ma_keys")),
-            self._field(dicts, "PyDictObject.ma_values"),
-        )
+        tables = self.tables(self._field(dicts, "PyDictObject.ma_keys"))
+        apart = self._field(dicts, "PyDictObject.ma_values")
         starts = np.where(apart != 0, apart + self._layout.get("PyDictValues.values", 0), tables.entries + 8)
         return tables, starts, np.where(apart != 0, 8, tables.strides)
 

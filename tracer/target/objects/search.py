@@ -40,10 +40,8 @@ class Search:
         dicts = types.memory.words(graph.addresses[modules] + 16)
         tables, starts, strides = graph.references.dict_values(dicts)
         for scope, keys, count, key_stride, values, stride in np.stack([dicts, *tables, starts, strides], 1).tolist():
-            entries = {
-                types.string(types.memory.word(keys + key_stride * at)): types.memory.word(values + stride * at)
-                for at in range(min(count, 10))
-            }
+            word, places = types.memory.word, range(min(count, 10))
+            entries = {types.string(word(keys + key_stride * at)): word(values + stride * at) for at in places}
             if name := types.string(entries.get("__name__", 0)):
                 scopes[scope] = name, types.string(entries.get("__file__", 0), 1024) or "<frozen builtin>"
         return scopes
@@ -64,9 +62,8 @@ class Search:
     def allow_keys(self) -> None:
         """A tensor that is a dict's key, as in an optimizer's state, mostly has a better name elsewhere."""
         self._follows_keys = True
-        self._pending += np.unique(
-            self.graph.sources[self.graph.is_key & (self._via[self.graph.sources] != _UNREACHED)]
-        ).tolist()
+        is_reached = self._via[self.graph.sources] != _UNREACHED
+        self._pending += np.unique(self.graph.sources[self.graph.is_key & is_reached]).tolist()
 
     def run(self, max_depth: int = MAX_DEPTH) -> Integers:
         """Returns the objects that the new roots reach, nearest first."""

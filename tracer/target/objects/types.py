@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from symbolizer.cpython.objects import read_string
 from symbolizer.memory import Unreadable
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.process.interpreter import Interpreter
 from tracer.target.process.memory_copy import MemoryCopy
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from symbolizer.elf import RELOCATION, BadElf, ElfFile
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
 
@@ -21,9 +21,8 @@ class Callees:
             self._addresses = set(symbols.all["value"][chosen].tolist()) - {0}
             for section in filter(None, map(elf.section, (".rela.plt", ".rela.dyn"))):
                 relocations = elf.table(section, RELOCATION)
-                self._slots.update(
-                    relocations["offset"][np.isin(relocations["symbol"], np.flatnonzero(chosen))].tolist()
-                )
+                is_chosen = np.isin(relocations["symbol"], np.flatnonzero(chosen))
+                self._slots.update(relocations["offset"][is_chosen].tolist())
 
     def _read_stub(self, address: int) -> bool:
         with survived("read a PLT stub", BadElf):

@@ -45,10 +45,8 @@ def entry_probe(elf: ElfFile, address: int, hook: int, arguments: int, op: str |
 
 def allocator_probes(c10: ElfFile) -> tuple[list[Probe], list[str]]:
     """Returns the probes, and a warning for each that is missing."""
-    found = [
-        entry_probe(c10, symbol.address, *_ALLOCATOR[symbol.name])
-        for symbol in c10.find_symbols("|".join(_ALLOCATOR).encode())
-    ]
+    symbols = c10.find_symbols("|".join(_ALLOCATOR).encode())
+    found = [entry_probe(c10, symbol.address, *_ALLOCATOR[symbol.name]) for symbol in symbols]
     probes = {probe.hook: probe for probe in found if probe}
     if Hook.CPU_ALLOCATE not in probes or Hook.CPU_FREE not in probes:
         raise BadElf("it lacks c10::ProfiledCPUMemoryReporter")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from symbolizer.elf import BadElf, ElfFile, Symbol
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
 
@@ -58,10 +58,8 @@ class OpNamer:
                 if instruction.flow is Flow.CALL and instruction.target is not None:
                     yield from self._strings_in_helper(instruction.target)
 
-        return next(
-            (s for s in candidates() if s.startswith("aten::") and f"{identifier}_".startswith(f"{s[6:]}_")),
-            None,
-        )
+        names = (name for name in candidates() if name.startswith("aten::"))
+        return next((name for name in names if f"{identifier}_".startswith(f"{name[6:]}_")), None)
 
     def name_if_op(self, symbol: Symbol) -> str | None:
         if not re.fullmatch(OP_CALL, symbol.name) or symbol.size > MAX_OP_BYTES:

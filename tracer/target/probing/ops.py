@@ -12,7 +12,7 @@ from probes.layouts import Hook, Passing
 from symbolizer import cache
 from symbolizer.elf import BadElf, ElfFile, Symbol
 from symbolizer.worker import start_helper
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow
 from tracer.target.probing.callees import Callees
@@ -89,19 +89,13 @@ def search(elf: ElfFile) -> str:
         if entry is None or not (name or is_boxed):
             skipped += 1
             continue
-        exits = find_exits(
-            [
-                each._replace(flow=Flow.TRAP) if each.flow is Flow.CALL and each in fatal else each
-                for each in instructions
-            ]
-        )
+        traps = {each for each in instructions if each.flow is Flow.CALL and each in fatal}
+        exits = find_exits([each._replace(flow=Flow.TRAP) if each in traps else each for each in instructions])
         if is_node and not exits:
             continue
         endless += not exits
-        sites.probes += [
-            dataclasses.replace(OpProbe(*dataclasses.astuple(entry)), plan=plan),
-            *(OpProbe(elf.file_offset(address), Hook.OP_EXIT, 0, name, plan=plan) for address in exits),
-        ]
+        sites.probes.append(dataclasses.replace(OpProbe(*dataclasses.astuple(entry)), plan=plan))
+        sites.probes += [OpProbe(elf.file_offset(address), Hook.OP_EXIT, 0, name, plan=plan) for address in exits]
     outputs = elf.find_symbols(_NODE_OUTPUT)[:1]
     for probe in filter(None, (entry_probe(elf, each.address, Hook.NODE_OUTPUT, 0, NODE) for each in outputs)):
         sites.probes.append(OpProbe(*dataclasses.astuple(probe)))
@@ -113,9 +107,8 @@ def search(elf: ElfFile) -> str:
         sites.warnings.append(f"{endless} ops of this build have no safe exit, so their end times are unknown")
     functions = [[symbol.address, symbol.size] for symbol in (*symbols.values(), *common, *outputs)]
     probes = [dataclasses.astuple(probe) for probe in sites.probes]
-    return json.dumps(
-        [functions, _digest(elf, functions), probes, sites.warnings, mark and dataclasses.astuple(mark), sites.marked]
-    )
+    mark_fields = mark and dataclasses.astuple(mark)
+    return json.dumps([functions, _digest(elf, functions), probes, sites.warnings, mark_fields, sites.marked])
 
 
 def _from_json(offset: int, hook: int, *rest: Any) -> OpProbe:

@@ -39,9 +39,8 @@ def _distinct(elf: ElfFile, pattern: bytes) -> list[Symbol]:
 def tensor_sites(c10: ElfFile) -> TensorSites:
     constructors, probes = Callees(c10, _CONSTRUCTOR), []
     for symbol in _distinct(c10, _CONSTRUCTOR):
-        calls = (
-            each._replace(flow=Flow.CALL) for each in host.decode(*_code(c10, symbol)) if each.flow is not Flow.NEXT
-        )
+        instructions = host.decode(*_code(c10, symbol))
+        calls = (each._replace(flow=Flow.CALL) for each in instructions if each.flow is not Flow.NEXT)
         # One that delegates to another would count its tensor twice.
         if not any(call in constructors for call in calls):
             storage = 3 if "ImplType" in symbol.name else 2 if "Storage" in symbol.name else 0
@@ -50,9 +49,8 @@ def tensor_sites(c10: ElfFile) -> TensorSites:
     destructors = _distinct(c10, _DESTRUCTOR)
     if not probes or len(destructors) != 1:
         raise BadElf("it lacks TensorImpl's constructors or its destructor")
-    probes += [
-        entry_probe(c10, each.address, Hook.TENSOR_DESTROY, 1) for each in destructors + _distinct(c10, _RELEASE)
-    ]
+    ends = destructors + _distinct(c10, _RELEASE)
+    probes += [entry_probe(c10, each.address, Hook.TENSOR_DESTROY, 1) for each in ends]
     if not all(probes):
         raise BadElf("TensorImpl has no safe probe site")
     # The destructor frees the sizes if there are more than fit inline.

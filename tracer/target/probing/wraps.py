@@ -2,7 +2,7 @@
 
 from probes.layouts import Hook
 from symbolizer.elf import BadElf, ElfFile, Symbol
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
 from tracer.target.probing.callees import Callees

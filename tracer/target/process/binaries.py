@@ -11,7 +11,7 @@ from symbolizer.cfi import Base, UnwindRule, UnwindTable
 from symbolizer.debug_files import Library
 from symbolizer.elf import BadElf, ElfFile, explain
 from symbolizer.memory import Unreadable
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.arch import host
 from tracer.target.process.live import LiveProcess, MemoryMapping
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from symbolizer.memory import Unreadable
-from tracer.log import log
+from tracer.failures import log
 from tracer.target.process.pages import PAGE, Pages
 
 _BINS = 127

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from symbolizer.cpython.layout import Layout, known_layouts
 from symbolizer.elf import BadElf, ElfFile
 from symbolizer.memory import Unreadable, word
-from tracer.log import log
+from tracer.failures import log
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
 _SYMBOLS = rb"_PyRuntime|Py_Version|Py\w+_Type|Py_NewRef|Py_IsInitialized|_Py_DecRefShared"

@@ -10,8 +10,7 @@ from typing import Self
 
 from symbolizer.elf import ElfFile
 from symbolizer.memory import Unreadable
-from tracer.log import survived
-from tracer.model.errors import Failure
+from tracer.failures import Failure, survived
 
 
 @dataclass(frozen=True, slots=True)

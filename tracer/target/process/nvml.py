@@ -5,7 +5,7 @@ from collections import Counter
 
 import pynvml
 
-from tracer.log import survived
+from tracer.failures import survived
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from symbolizer.elf import BadElf
 from symbolizer.memory import Unreadable
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.process.live import LiveProcess, MemoryMapping
 
 Words = NDArray[np.uint64]

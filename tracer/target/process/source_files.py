@@ -6,7 +6,7 @@ import re
 import stat
 import time
 
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.definitions import Origin
 from tracer.target.process.live import LiveProcess
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from symbolizer.memory import Unreadable
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.pytorch.census import Inventory
 from tracer.target.pytorch.layout import TensorObject

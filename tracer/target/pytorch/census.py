@@ -11,10 +11,10 @@ import numpy as np
 
 from probes.layouts import share_of
 from symbolizer.memory import Read, Unreadable
+from tracer.failures import Failure
 from tracer.model.census import Census, Storage
 from tracer.model.codes import Provider
 from tracer.model.devices import CPU
-from tracer.model.errors import Failure
 from tracer.target.process.glibc import chunk_size
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages, Words

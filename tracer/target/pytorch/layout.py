@@ -12,7 +12,7 @@ import numpy as np
 
 from symbolizer.elf import BadElf
 from symbolizer.memory import Read, Unreadable
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.model.devices import CPU
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 from tracer.target.process.pages import Pages

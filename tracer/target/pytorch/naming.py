@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from symbolizer.memory import Unreadable
-from tracer.log import survived
-from tracer.model.categories import Category
+from tracer.failures import survived
+from tracer.model.codes import Category
 from tracer.model.tables import Integers
 from tracer.target.objects.attributes import attributes_of, by_name, items_of
 from tracer.target.objects.graph import tracked_objects

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from symbolizer.memory import Unreadable
-from tracer.log import survived
+from tracer.failures import survived
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
 from tracer.target.pytorch.layout import data_of

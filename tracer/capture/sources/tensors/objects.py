@@ -18,9 +18,8 @@ from tracer.capture.processes.traced import ProbeSet, Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.capture.sources.tensors import evidence
 from tracer.capture.sources.tensors.block_index import BlockIndex
-from tracer.capture.sources.tensors.events import TENSOR_EVENT, Seen, TensorEvent
+from tracer.capture.sources.tensors.events import TENSOR_EVENT, Seen, TensorEvent, learn_signature
 from tracer.capture.sources.tensors.names import NameReader
-from tracer.capture.sources.tensors.signatures import learn_signature
 from tracer.capture.sources.tensors.views import VIEW, ViewTracker
 from tracer.model.codes import Domain, Evidence, State
 from tracer.model.schema import MARK, OBJECTS
@@ -28,6 +27,8 @@ from tracer.model.tables import Chunk, Integers, Mask, Table, join, project, whe
 from tracer.target.image import C10, LIBTORCH
 from tracer.target.probing.tensors import autograd_vtables, tensor_sites
 from tracer.target.pytorch.naming import common_name
+
+_PROGRAMS = ("on_tensor", "uprobe_inputs")
 
 
 @dataclass
@@ -48,13 +49,7 @@ def _begins_or_ends(events: Table) -> Mask:
 
 
 class Tensors(Source):
-    bpf = Bpf(
-        ("tensors.c", "inputs.c"),
-        ("on_tensor", "uprobe_inputs"),
-        events=(TENSOR_EVENT,),
-        losses=("tensors",),
-        enums=(Seen,),
-    )
+    bpf = Bpf(("tensors.c", "inputs.c"), _PROGRAMS, events=(TENSOR_EVENT,), losses=("tensors",), enums=(Seen,))
     libraries = (C10,)
     can_wait = True
 

@@ -25,9 +25,8 @@ class ViewTracker:
         _, earlier = self._last.remove(np.unique(views["address"]))
         rows = sorted_by(join([earlier, views], VIEW), "address")
         new_address = np.concatenate(([True], rows["address"][1:] != rows["address"][:-1]))
-        new_tensor = (
-            new_address | (rows["kind"] == TensorEvent.CREATE) | np.roll(rows["kind"] == TensorEvent.DESTROY, 1)
-        )
+        follows_an_end = np.roll(rows["kind"] == TensorEvent.DESTROY, 1)
+        new_tensor = new_address | (rows["kind"] == TensorEvent.CREATE) | follows_an_end
         tensor = np.cumsum(new_tensor | (rows["generation"] != np.roll(rows["generation"], 1)))
 
         viewed = np.flatnonzero(rows["block"])

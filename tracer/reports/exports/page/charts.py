@@ -14,7 +14,7 @@ from tracer.analysis.memory.stack_sums import Measure
 from tracer.analysis.replay.grouping import Key
 from tracer.analysis.replay.scan import Analysis, scan
 from tracer.analysis.replay.view import View
-from tracer.model.categories import Category
+from tracer.model.codes import Category
 from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
 from tracer.model.devices import device_name
 from tracer.model.tables import Integers

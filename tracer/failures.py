@@ -1,4 +1,4 @@
-"""Keeps the log of failures that are survived, which `-v` shows."""
+"""A failure is either shown to the user, or survived and logged. `-v` shows the log."""
 
 import logging
 from contextlib import AbstractContextManager
@@ -20,3 +20,15 @@ class survived(AbstractContextManager[None, bool]):
         if isinstance(error, self._errors):
             log.debug("could not %s: %s", self._action, error, stacklevel=2)
         return isinstance(error, self._errors)
+
+
+class Failure(Exception):
+    """A failure is something that the user can fix, and has a cause and what to do next."""
+
+    def __init__(self, cause: str, next_step: str) -> None:
+        super().__init__(cause, next_step)
+        self.cause = cause
+        self.next_step = next_step
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.next_step}"
