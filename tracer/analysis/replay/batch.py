@@ -59,18 +59,20 @@ class Amounts(NamedTuple):
 class Changes:
     """Lists births and ends in the order in which they happened. Indexing gives a column of their rows."""
 
-    def __init__(self, born: Table, ended: Table, shared: SharedOnce | None = None) -> None:
+    def __init__(self, born: Table, ended: Table, has_holes: bool = False, shared: SharedOnce | None = None) -> None:
         # Ends come first: a block whose free was lost ends at the very moment when its address is used again.
         times = np.concatenate([ended["end_ns"], born["alloc_ns"]])
-        self._rows, self._order = join([ended, born], ALLOCATION), np.argsort(times, kind="stable")
-        if not (blocks := is_block(self._rows)).all():
+        self._tables, self._order = (ended, born), np.argsort(times, kind="stable")
+        signs = counts = np.repeat([-1, 1], [len(ended), len(born)])
+        if has_holes:
+            counts = signs * np.concatenate([is_block(ended), is_block(born)])
             # A hole opens before its block begins and closes after it ends, so that the two never add up to a peak.
-            self._order = np.lexsort((blocks * np.repeat([-1, 1], [len(ended), len(born)]), times))
-        self.time_ns = times[self._order]
-        self.sign = np.where(self._order < len(ended), -1, 1)
+            self._order = np.lexsort((counts, times))
+        self.time_ns, self.sign = times[self._order], signs[self._order]
+        self.counts = counts[self._order] if has_holes else self.sign  # The change in the number of live blocks.
         # The change in live bytes, as each process sees it and with shared memory counted once.
-        self.own_deltas = self.deltas = estimated_bytes(self._rows)[self._order] * self.sign
-        if shared and self._rows["share"].any():
+        self.own_deltas = self.deltas = np.concatenate([-estimated_bytes(ended), estimated_bytes(born)])[self._order]
+        if shared:
             self.deltas = self.deltas.copy()
             self.deltas[shared.repeats(self["share"], self["bytes"], self.sign)] = 0
 
@@ -78,16 +80,11 @@ class Changes:
         return len(self._order)
 
     def __getitem__(self, column: str) -> Integers:
-        return self._rows[column].astype(np.int64)[self._order]
-
-    @property
-    def counts(self) -> Integers:
-        """Gives the change in the number of live blocks."""
-        return self.sign * is_block(self._rows)[self._order]
+        return np.concatenate([rows[column] for rows in self._tables], dtype=np.int64, casting="unsafe")[self._order]
 
     @property
     def rows(self) -> Table:
-        return self._rows.take(self._order)
+        return join(self._tables, ALLOCATION).take(self._order)
 
 
 class Batch:
@@ -103,13 +100,14 @@ class Batch:
         self._made = join([self._view.made_in_range(carried), born], ALLOCATION) if len(carried) else born
         self._final = replay.live.rows() if is_last else ended
         # Blocks as they were recorded. `carried` ones were live before the range, or a census found them.
-        self.carried, self.born, self.ended = (where(rows, is_block(rows)) for rows in (carried, born, ended))
-        self.unended = where(self._final, is_block(self._final)) if is_last else ended[:0]
+        tables = carried, born, ended, self._final if is_last else ended[:0]
+        self.carried, self.born, self.ended, self.unended = map(replay.without_holes, tables)
         # Sharing has a memory, so it must see every batch, whatever the analyses ask for.
-        self._is_first_made, self._is_first_final = map(replay.shared.is_first, (self._made, self._final))
-        if self._begun["share"].any() or ended["share"].any():
+        self._made_once, self._final_once = self._made, self._final
+        if self._begun["share"].any() or self._final["share"].any():
+            self._made_once, self._final_once = (where(r, replay.shared.is_first(r)) for r in (self._made, self._final))
             replay.shared_at_exit.append(where(ended, (ended["share"] != 0) & (ended["state"] == State.LIVE)))
-            self.changes = Changes(self._begun, ended, replay.shared)
+            self.changes = Changes(self._begun, ended, replay.has_holes, replay.shared)
 
     def rows(self, name: str) -> Table:
         """Returns the chunk's rows of any other table, with every filter applied."""
@@ -117,19 +115,20 @@ class Batch:
 
     @functools.cached_property
     def changes(self) -> Changes:
-        return Changes(self._begun, self._ended)
+        return Changes(self._begun, self._ended, self._replay.has_holes)
 
     def _flow(self, rows: Table) -> Amounts:
-        return Amounts(rows, self._view.flow_weights(rows) * ~is_covered_again(rows))
+        weights = self._view.flow_weights(rows)
+        return Amounts(rows, weights * ~is_covered_again(rows) if self._replay.has_holes else weights)
 
     @functools.cached_property
     def made(self) -> Amounts:
         """Gives the allocations that count in a total over time."""
-        return self._flow(where(self._made, self._is_first_made))
+        return self._flow(self._made_once)
 
     def final(self, shared_once: bool = True) -> Amounts:
         """Returns the blocks whose fate is now known, weighed for a total over time."""
-        return self._flow(where(self._final, self._is_first_final) if shared_once else self._final)
+        return self._flow(self._final_once if shared_once else self._final)
 
     @property
     def older(self) -> Amounts:
@@ -156,15 +155,19 @@ class Replay:
         self.view, self._names = view, names
         self.live, self.shared = LiveRows(), SharedOnce()
         self.shared_at_exit: list[Table] = []
-        self._nesting = Nesting(view.selection.since_ns or 0) if view.definitions.recording.domains else None
+        self.has_holes = bool(view.definitions.recording.domains)
+        self._nesting = Nesting(view.selection.since_ns or 0)
         self._has_started = False
+
+    def without_holes(self, rows: Table) -> Table:
+        return where(rows, is_block(rows)) if self.has_holes else rows
 
     def feed(self, chunk: Chunk) -> Batch | None:
         """Returns None for a chunk that lies outside the range."""
         view, (born, endings), carried = self.view, (chunk[name] for name in self._names), empty(ALLOCATION)
         if max(chunk.start_ns, view.start_ns) > min(view.trace.end_ns, view.selection.until_ns or OPEN):
             return None
-        if self._nesting:
+        if self.has_holes:
             born, endings = self._nesting.with_holes(born, endings)
         born = view.select(born)
         if not self._has_started:
@@ -172,7 +175,10 @@ class Replay:
             if chunk.end_ns < view.start_ns:
                 return None
             self._has_started, carried = True, sorted_by(self.live.rows(), "id")
-        born, ended, _, _ = self._advance(born, endings, min(chunk.end_ns, view.end_ns))
+        if chunk.end_ns <= view.end_ns:
+            ended = self.live.advance(born, endings)
+        else:
+            born, ended, _, _ = self._advance(born, endings, view.end_ns)
         if (found := born["census"] != 0).any():
             carried, born = join([carried, where(born, found)], ALLOCATION), where(born, ~found)
         return Batch(self, chunk, carried, born, ended, is_last=False)

@@ -1,10 +1,11 @@
 """One pass over a trace feeds any number of analyses."""
 
-from collections.abc import Collection, Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Self
 
 from tracer.analysis.replay.batch import Batch, Replay
-from tracer.analysis.replay.view import Selection, View
+from tracer.analysis.replay.view import View
 from tracer.model.schema import ALLOCATION, BLOCKS
 from tracer.model.tables import Table, empty
 
@@ -23,15 +24,12 @@ class Analysis:
 def scan(view: View, *analyses: Analysis) -> None:
     """Reads the view once. Analyses whose own views have the same filters share one replay."""
     replays = {(each.view.selection, each.follows): Replay(each.view, each.follows) for each in analyses}
-
-    def hand_out(batches: Mapping[tuple[Selection, tuple[str, str]], Batch | None]) -> None:
+    for chunk in itertools.chain(view.chunks({name for each in analyses for name in each.tables}), [None]):
+        # The last batches live until these are made. Otherwise malloc gives their pages back, and faults them in anew.
+        current = {key: replay.finish() if chunk is None else replay.feed(chunk) for key, replay in replays.items()}
         for each in analyses:
-            if batch := batches[each.view.selection, each.follows]:
+            if batch := current[each.view.selection, each.follows]:
                 each.add(batch)
-
-    for chunk in view.chunks({name for each in analyses for name in each.tables}):
-        hand_out({key: replay.feed(chunk) for key, replay in replays.items()})
-    hand_out({key: replay.finish() for key, replay in replays.items()})
 
 
 def batches(view: View, tables: Collection[str] = BLOCKS, follows: tuple[str, str] = BLOCKS) -> Iterator[Batch]:
