@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from harness import TESTS, Reports
 from hypothesis import given
 from hypothesis import strategies as st
 from synthetic import from_lifetimes, write_trace
@@ -89,3 +90,9 @@ def test_sites_are_ranked_and_given_their_kinds(verdicts):
         (1, "never_freed"),
         (3, "levelled_off"),
     ]
+
+
+def test_a_range_after_the_last_allocation_is_not_given_the_growth_from_before_it():
+    trace = Reports(TESTS / "released/traces/workers.data")
+    assert trace.json("leaks")["growth"]["total"] > 0
+    assert trace.json("leaks", "--since", "-0.2")["growth"] is None
