@@ -103,7 +103,7 @@ class Session:
         while not should_stop():
             self.update()
             is_starting = self.ready_at is None and self.attached and not self.attacher.is_searching
-            if is_starting and all(source.is_ready() for source in self.collector.sources):
+            if is_starting and self._are_sources_ready():
                 self.mark_boundary()
                 self.ready_at, is_starting = time.monotonic(), False
             for sink in self.sinks:
@@ -118,11 +118,14 @@ class Session:
                 due = max(due + period, time.monotonic())
                 for sink in self.sinks:
                     sink.tick()
-            elif not self.collector.is_filling:
+            elif not self.collector.is_filling and not (is_starting and self._are_sources_ready()):
                 pause = poll_seconds / _HASTE if self.attacher.is_waiting else poll_seconds
                 wake_at = min(now + pause, due, ends_at, *(wake_ns / 1e9 for wake_ns in self._wake_ns))
                 self._news.poll(1000 * max(0, wake_at - time.monotonic()))
         return "signal"
+
+    def _are_sources_ready(self) -> bool:
+        return all(source.is_ready() for source in self.collector.sources)
 
     def mark_boundary(self) -> None:
         for source in self.collector.sources:
