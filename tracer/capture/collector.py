@@ -55,6 +55,9 @@ class Collector:
         return ring.pending >= self._batch_events or ring.pending_bytes > ring.size // 4
 
     def read_details(self) -> None:
+        if self.capture.programs.details.pending_bytes:
+            for source in self.sources:
+                source.before_details()
         for record in self.capture.programs.details.records():
             for handler in self.capture.handlers.get(struct.unpack_from("I", record)[0], ()):
                 handler(record)

@@ -102,6 +102,9 @@ class Source:
     def poll(self) -> int | None:
         """Is called in each round of the main loop, and may return a time by which it wants the next."""
 
+    def before_details(self) -> None:
+        """Does what cannot wait for the details to be read, as a new stack can take tens of milliseconds."""
+
     def before_drain(self) -> None:
         """Notes what background work is done, as every event from during that work is about to be read."""
 

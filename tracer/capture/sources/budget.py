@@ -41,6 +41,11 @@ class Budget(Source):
         self._unwritten = join([self._unwritten, governor.take_rows(time_ns)], WINDOW)
         governor.close()
 
+    def before_details(self) -> None:
+        """Every hit after a window has closed is a debt, so the probes go out ahead of the notice's turn."""
+        for governor in self._governors.values():
+            governor.pause()
+
     def _pause(self, record: bytes) -> None:
         if governor := self._governors.get(int(np.frombuffer(record, layouts.LIFECYCLE_RECORD, 1)["value"][0])):
             governor.pause()
