@@ -1,6 +1,7 @@
 """This is the one main loop. `record`, `top` and `agent` differ in the sinks that they give it."""
 
 import contextlib
+import gc
 import math
 import resource
 import select
@@ -59,6 +60,8 @@ class Session:
     def __enter__(self) -> Self:
         # Each process takes about ten descriptors.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        # A full collection of the imported modules would hold up the loop for 25 ms, while a closed window still costs.
+        gc.freeze()
         self._cleanup.callback(self._programs.close)
         self._cleanup.callback(close_links, self._programs.link_lifecycle())
         for part in (self.tree, self.attacher, self.collector):
