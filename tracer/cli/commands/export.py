@@ -1,7 +1,6 @@
-import importlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import click
 
@@ -37,16 +36,36 @@ def _measure(view: View, name: str | None) -> Measure:
 
 def _pieces(view: View, form: str, measure: str | None, table: str | None, memory_limit: int) -> Iterator[bytes]:
     """Each format is imported when it is asked for, as some bring DuckDB or protobuf with them."""
-    name = form.replace("-", "_")
-    write: Callable[..., Iterator[bytes]] = getattr(importlib.import_module(f"tracer.reports.exports.{name}"), name)
-    if form in _PROFILES:
-        return write(view, _measure(view, measure))
-    if form == "csv":
-        return write(view, table or ("allocations" if view.definitions.recording.memory else "samples"), memory_limit)
-    if form == "snapshot":
-        require_memory(view)
-        return write(view, say)
-    return write(view)
+    match form:
+        case "html":
+            from tracer.reports.exports.html import html
+
+            return html(view)
+        case "perf-script":
+            from tracer.reports.exports.perf_script import perf_script
+
+            return perf_script(view, _measure(view, measure))
+        case "folded":
+            from tracer.reports.exports.folded import folded
+
+            return folded(view, _measure(view, measure))
+        case "pprof":
+            from tracer.reports.exports.pprof import pprof
+
+            return pprof(view, _measure(view, measure))
+        case "chrome":
+            from tracer.reports.exports.chrome import chrome
+
+            return chrome(view)
+        case "snapshot":
+            from tracer.reports.exports.snapshot import snapshot
+
+            require_memory(view)
+            return snapshot(view, say)
+        case _:
+            from tracer.reports.exports.csv import csv
+
+            return csv(view, table or ("allocations" if view.definitions.recording.memory else "samples"), memory_limit)
 
 
 def _save_parquet(view: View, path: str, memory_limit: int) -> int:
