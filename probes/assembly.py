@@ -13,6 +13,9 @@ from probes.events import BLOCK_EVENT, EventType, c_type, declare_events
 _HERE = Path(__file__).parent
 # bcc refuses to compile without kernel headers, which many hosts lack. This tree stands in for them.
 KERNEL_TREE = _HERE / "kernel"
+COMPILED_FOLDER = _HERE / "compiled"
+# The upper half of a 64-bit constant that stands for a host value. The lower half has the value's number.
+PLACEHOLDER = 0x7E45_0FF5
 _CORE_FILES = "core/common core/threads core/budget core/sampling core/lifecycle"
 _STACK_FILES = "stacks/python stacks/native stacks/cache stacks/raw stacks/capture stacks/libraries"
 
@@ -44,7 +47,7 @@ def _declare_struct(name: str, structs: Mapping[str, np.dtype[np.void]]) -> Iter
 
 
 class Assembly:
-    """Every part is in the text, as one may call another. Only the `wanted` ones have their programs compiled."""
+    """Every part is compiled, and only the `wanted` ones have their programs loaded."""
 
     def __init__(self, parts: Sequence[Bpf], wanted: Sequence[Bpf]) -> None:
         self._parts = parts
@@ -53,12 +56,13 @@ class Assembly:
         self.event_types = [BLOCK_EVENT, *(each for part in parts for each in part.events)]
         self.losses = ["stacks", *(name for part in parts for name in part.losses)]
 
-    def text(self, prelude: str, settings: Mapping[str, int]) -> str:
-        """`prelude` describes the architecture's registers, and `settings` become macros."""
+    def text(self, prelude: str, host_values: Sequence[str]) -> str:
+        """`prelude` describes the architecture's registers. `host_values` become macros that are patched at load."""
         declared = {name: value for name, value in vars(layouts).items() if not name.startswith("_")}
         constants = {name: value for name, value in declared.items() if type(value) is int}
-        constants |= {"COUNTERS": len(self.losses), **settings}
+        constants |= {"COUNTERS": len(self.losses)}
         lines = [prelude, *(f"#define {name} {value}ULL" for name, value in constants.items())]
+        lines += [f"#define {name} HOST_VALUE({PLACEHOLDER << 32 | at:#x})" for at, name in enumerate(host_values)]
         lines += [f"#define COUNT_{name.upper()} {number}" for number, name in enumerate(self.losses)]
         for members in (*declared.values(), *(each for part in self._parts for each in part.enums)):
             if isinstance(members, type) and issubclass(members, enum.Enum):
@@ -68,10 +72,4 @@ class Assembly:
         # bcc rewrites map calls in the main file only, so the files are joined and not included.
         lines += [(_HERE / f"bpf/{name}.c").read_text() for name in f"{_CORE_FILES} {_STACK_FILES}".split()]
         lines += [(_HERE / "bpf/sources" / name).read_text() for part in self._parts for name in part.files]
-        text = "\n".join(lines)
-        for part in self._parts:
-            if part not in self.wanted:
-                for name in (*part.uprobes, *part.clock_programs):
-                    # A static function that nothing calls costs no compile time.
-                    text = text.replace(f"\nint {name}(", f"\nINLINE int {name}(")
-        return text
+        return "\n".join(lines)

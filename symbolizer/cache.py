@@ -1,13 +1,16 @@
 """Keeps facts about files between runs, in a folder that only its owner can write."""
 
 import contextlib
+import hashlib
 import os
 import pwd
 import secrets
 import stat
 from collections.abc import Iterator
 
-from tracer.failures import survived
+from tracer.failures import log, survived
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> str:
@@ -43,11 +46,19 @@ def problem() -> str | None:
         return error.strerror or str(error)
 
 
+def _checksum(name: str, data: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(name) + b"\0" + data).digest()
+
+
 def load(name: str) -> bytes | None:
+    """Returns what was saved under the name, if it is still whole."""
     with survived("read from the cache", OSError), _opened() as directory:
         descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
         with open(descriptor, "rb") as file:
-            return file.read() if _is_private(descriptor) else None
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+            if _is_private(descriptor) and checksum == _checksum(name, data):
+                return data
+        log.debug("%s in the cache is damaged or not private, and will be made again", name)
     return None
 
 
@@ -58,7 +69,7 @@ def save(name: str, data: bytes) -> None:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
         try:
             with open(descriptor, "wb") as file:
-                file.write(data)
+                file.write(_checksum(name, data) + data)
             os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
         except OSError:
             os.unlink(draft, dir_fd=directory)

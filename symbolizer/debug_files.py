@@ -1,11 +1,13 @@
 """Finds the file that has a library's debug information."""
 
+import contextlib
 import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from symbolizer.elf import BadElf, ElfFile, explain
+from symbolizer.roots import found_under
 from tracer.failures import survived
 
 _MAX_SEARCHED = 1000
@@ -40,21 +42,35 @@ def _build_id(path: str) -> str | None:
     return None
 
 
-def _candidates(library: Library, linked: str | None) -> Iterator[str]:
+def _candidates(library: Library, linked: str | None) -> Iterator[tuple[str, str]]:
+    """Yields paths, each after the root folder that it starts from: the process's, or "" for ours."""
     folder, name = os.path.split(library.path)
     if library.build_id:
-        system = () if library.root is None else (library.root + _SYSTEM_FOLDER, _SYSTEM_FOLDER)
-        for base in (*library.debug_folders, *system):
-            yield f"{base}/.build-id/{library.build_id[:2]}/{library.build_id[2:]}.debug"
+        by_id = f".build-id/{library.build_id[:2]}/{library.build_id[2:]}.debug"
+        yield from (("", f"{base}/{by_id}") for base in library.debug_folders)
+        if library.root is not None:
+            yield from ((root, f"{_SYSTEM_FOLDER}/{by_id}") for root in (library.root, ""))
     for base in library.debug_folders:
         for each in filter(None, (linked, f"{name}.debug", name)):
-            yield from (f"{base}/{each}", f"{base}{folder}/{each}")
+            yield from (("", f"{base}/{each}"), ("", f"{base}{folder}/{each}"))
         # A file may have any name, if its build ID is right.
         with survived("list a debug folder", OSError):
             others = (f"{base}/{each}" for each in sorted(os.listdir(base))[:_MAX_SEARCHED])
-            yield from (path for path in others if library.build_id and _build_id(path) == library.build_id)
+            yield from (("", path) for path in others if library.build_id and _build_id(path) == library.build_id)
     if linked and library.root is not None:
-        yield from (f"{library.root}{base}/{linked}" for base in (folder, f"{folder}/.debug", _SYSTEM_FOLDER + folder))
+        yield from (
+            (library.root, f"{base}/{linked}") for base in (folder, f"{folder}/.debug", _SYSTEM_FOLDER + folder)
+        )
+
+
+def _open(root: str, path: str) -> ElfFile | None:
+    with contextlib.ExitStack() as handles:
+        found = path
+        if root:
+            folder = os.open(root, os.O_PATH)
+            handles.callback(os.close, folder)
+            found = handles.enter_context(found_under(folder, path))
+        return ElfFile.open(found, path) if os.path.isfile(found) else None
 
 
 def _checksum(elf: ElfFile) -> int:
@@ -67,11 +83,12 @@ def _checksum(elf: ElfFile) -> int:
 def find_debug_file(library: Library, elf: ElfFile | None) -> tuple[ElfFile | None, str | None]:
     """Returns a separate file of the same build, or else why one that has the right name was refused."""
     link, refusal = _debug_link(elf), None
-    for path in dict.fromkeys(_candidates(library, link[0] if link else None)):
-        if not os.path.isfile(path):
-            continue
+    for root, path in dict.fromkeys(_candidates(library, link[0] if link else None)):
         try:
-            candidate = ElfFile.open(path)
+            if (candidate := _open(root, path)) is None:
+                continue
+        except (FileNotFoundError, NotADirectoryError):
+            continue
         except (OSError, BadElf) as error:
             refusal = f"{path} is not used: {explain(error)}"
             continue

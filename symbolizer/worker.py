@@ -94,7 +94,8 @@ def serve() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with open("/proc/self/statm") as sizes:
         ceiling = int(sizes.read().split()[0]) * resource.getpagesize() + MEMORY_BYTES
-    resource.setrlimit(resource.RLIMIT_AS, (ceiling, ceiling))
+    if not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < ceiling:
+        resource.setrlimit(resource.RLIMIT_AS, (ceiling, ceiling))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     resolvers: dict[tuple[str, str | None, str | None], Resolver] = {}

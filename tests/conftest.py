@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,11 @@ from hypothesis import settings
 # Another Python, with another PyTorch, can be put under the live tests.
 TARGET_PYTHON = os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable)
 
-# scripts/matrix runs these, with what they need.
-collect_ignore = ["matrix"]
+# scripts/matrix, scripts/gpu-check and scripts/test-kernel run these, with what they need.
+collect_ignore = ["gpu", "kernel", "matrix"]
+
+# scripts/test unpacks programs here.
+os.environ["PATH"] += f"{os.pathsep}{TESTS.parent}/.venv/tools/usr/bin"
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -110,6 +114,14 @@ def live(tmp_path):
 @pytest.fixture(scope="module")
 def module_live(tmp_path_factory):
     yield from _live(tmp_path_factory.mktemp("live"))
+
+
+@pytest.fixture
+def open_folder():
+    """Gives a folder that any user can reach and write, as none of pytest's own is."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

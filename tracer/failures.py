@@ -32,3 +32,10 @@ class Failure(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.next_step}"
+
+
+def explain(error: BaseException) -> str:
+    """Puts any error in words for the user. One that we did not foresee is named by its type too."""
+    if isinstance(error, Failure):
+        return str(error)
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {str(error)[:200]}"

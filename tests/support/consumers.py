@@ -8,14 +8,18 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 from pathlib import Path
 from xml.etree import ElementTree
 
 from conftest import need_program, unavailable
 from harness import TIMEOUT
+from prometheus_client.parser import text_string_to_metric_families
 
 # Debian ships Brendan Gregg's script in libdevel-nytprof-perl.
 FLAMEGRAPH_PL = Path("/usr/share/perl5/Devel/NYTProf/flamegraph.pl")
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def _output(*command, **options):
@@ -95,3 +99,16 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
         yield browser
         browser.close()
+
+
+def fetch(url):
+    try:
+        with DIRECT.open(url, timeout=30) as response:
+            return response.read()
+    except urllib.error.URLError:
+        return b""
+
+
+def samples(agent, name):
+    families = text_string_to_metric_families(fetch(f"{agent.url}/metrics").decode())
+    return [sample for family in families for sample in family.samples if sample.name == f"tensorsnoop_{name}"]

@@ -15,8 +15,10 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1]
 TARGETS = TESTS / "targets"
 CASES = TESTS / "cases"
-COMMAND = [str(Path(sys.executable).with_name("tensorsnoop"))]
-TIMEOUT = 120
+COMMAND = [os.environ.get("TENSORSNOOP_TEST_COMMAND", str(Path(sys.executable).with_name("tensorsnoop")))]
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+# An emulator needs longer.
+TIMEOUT = int(os.environ.get("TENSORSNOOP_TEST_TIMEOUT", 120))
 
 
 class Lines:
@@ -83,7 +85,10 @@ class Recording(Started):
         self.trace = Reports(path)
 
     def attached(self):
-        self.err.until("tensorsnoop: attached")
+        try:
+            self.err.until("tensorsnoop: attached")
+        except AssertionError as error:
+            raise AssertionError(f"the recorder ended with status {self.wait()}, and {error}") from None
         return self
 
     def finish(self):

@@ -23,6 +23,10 @@ def tell(pid, *words):
     print(*words, file=started[pid].stdin, flush=True)
 
 
+def output(*command):
+    return subprocess.run(list(map(str, command)), stdout=-1, stderr=subprocess.STDOUT, text=True).stdout
+
+
 def end(pid, signal):
     started[pid].send_signal(signal)
     return started[pid].wait()

@@ -1,8 +1,9 @@
 """The agent is a session whose sinks find processes, write traces and keep the metrics current."""
 
+import dataclasses
 import gc
-import itertools
 import math
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,9 +12,10 @@ from tracer.agent.metrics import Published
 from tracer.agent.rotation import RotatingWriter, prepare_folder
 from tracer.agent.server import Server
 from tracer.agent.settings import Settings
-from tracer.analysis.live import Watch
+from tracer.analysis.live import Job, Watch
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
+from tracer.failures import explain
 from tracer.model.tables import Chunk
 from tracer.reports.parts.processes import ending_text, who_text
 
@@ -21,6 +23,7 @@ _RING_BYTES = 8 << 20
 _FLUSH_SECONDS = 2.0
 _LONGEST_WAIT_SECONDS = 0.5
 _SNAPSHOT_SECONDS = 15.0
+_RESTART_SECONDS = 5
 # Stacks and open libraries of processes that have gone are let go of only by starting afresh.
 _MOST_STACKS = 100_000
 
@@ -48,6 +51,11 @@ class _Publisher(Sink):
             if process.role != "worker" or process.ending == "oom_kill":
                 self._session.capture.say(f"{who_text([process])} {ending_text(process) or 'ended'}")
 
+    def _jobs_without_census(self) -> set[Job]:
+        """A process that began during the recording needs none."""
+        processes = self._session.definitions.processes.values() if self._server.settings.census else ()
+        return {Job.of(each) for each in processes if each.gap_start_ns is None and not each.has_census}
+
     def tick(self) -> None:
         self._ticks += 1
         if (self._ticks - 1) % self._ticks_per_snapshot:
@@ -62,28 +70,49 @@ class _Publisher(Sink):
             totals.out_of_memory,
             self._rotation.size,
             totals.trace_failures + self._rotation.failures,
+            totals.restarts,
+            self._jobs_without_census(),
         )
 
 
-def run_agent(settings: Settings, say: Callable[[str], None], should_stop: Callable[[], bool]) -> None:
-    chosen = {name: getattr(settings, name) for name in ("budget", "sample_bytes", "native", "census")}
-    server, totals = Server(settings), Published()
-    prepare_folder(settings.folder)
-    for number in itertools.count():
-        with Session(Options(ring_bytes=_RING_BYTES, **chosen), say) as session:
-            if number == 0:
-                say(f"serving {server.url}/metrics, writing to {settings.folder}")
-            rotation = RotatingWriter(settings, session.collector)
-            session.sinks += [Discovery(session, settings), rotation, _Publisher(session, rotation, server, totals)]
-            period = min(_FLUSH_SECONDS, settings.growth_seconds / 12)
-            reason = session.run(should_stop, period, min(_LONGEST_WAIT_SECONDS, settings.scan_seconds))
-            session.silence()
-            session.flush(last=True)
-            rotation.close(reason)
-        if reason == "signal":
-            return
+def _run_session(session: Session, server: Server, totals: Published, should_stop: Callable[[], bool]) -> None:
+    settings = server.settings
+    rotation, reason = RotatingWriter(settings, session.collector), None
+    try:
+        session.sinks += [Discovery(session, settings), rotation, _Publisher(session, rotation, server, totals)]
+        period = min(_FLUSH_SECONDS, settings.growth_seconds / 12)
+        reason = session.run(should_stop, period, min(_LONGEST_WAIT_SECONDS, settings.scan_seconds))
+        session.silence()
+        session.flush(last=True)
+    finally:
+        rotation.close(reason)
         totals.losses.update(session.recording.losses)
         totals.trace_failures += rotation.failures
-        # Its rings stay mapped until it is collected.
-        del session, rotation
+
+
+def run_agent(settings: Settings, say: Callable[[str], None], should_stop: Callable[[], bool]) -> None:
+    """Once it has started, only a signal ends it."""
+    chosen = {name: getattr(settings, name) for name in ("budget", "sample_bytes", "native", "census")}
+    server, totals, has_started = Server(settings), Published(), False
+    prepare_folder(settings.folder)
+    while not should_stop():
+        try:
+            with Session(Options(ring_bytes=_RING_BYTES, **chosen), say) as session:
+                if not has_started:
+                    say(f"serving {server.url}/metrics, writing to {settings.folder}")
+                    has_started = True
+                _run_session(session, server, totals, should_stop)
+            del session
+        except Exception as error:
+            if not has_started:
+                raise
+            say(f"warning: tracing starts afresh in {_RESTART_SECONDS} s, after an error: {explain(error)}")
+            totals.restarts += 1
+            # With no jobs in it, as their figures would go stale.
+            server.state = dataclasses.replace(totals, losses=totals.losses.copy(), endings=totals.endings.copy())
+            resume_at = time.monotonic() + _RESTART_SECONDS
+            while time.monotonic() < resume_at and not should_stop():
+                time.sleep(_LONGEST_WAIT_SECONDS)
+        # A session's rings stay mapped until it is collected.
+        gc.unfreeze()
         gc.collect()

@@ -1,12 +1,15 @@
 """Finds the PyTorch processes that the rules ask for. It reads the memory map of no other process."""
 
+import contextlib
 import fnmatch
 import os
 import time
+from collections.abc import Iterator, Sequence
 
 from tracer.agent.settings import Rule, Settings
+from tracer.capture import descriptors
 from tracer.capture.session import Session, Sink
-from tracer.failures import survived
+from tracer.failures import Failure, survived
 from tracer.target.process.live import LiveProcess
 
 
@@ -30,7 +33,21 @@ def _matches(pid: int, rule: Rule) -> bool:
         (rule.cgroup is None or _is_in_cgroup(pid, rule.cgroup))
         and (rule.uid is None or _uid(pid) == rule.uid)
         and (rule.command is None or bool(rule.command.search(_text(pid, "cmdline").replace("\0", " ").strip())))
+        and (rule.executable is None or bool(rule.executable.search(os.readlink(f"/proc/{pid}/exe"))))
     )
+
+
+def matching_pids(rules: Sequence[Rule]) -> Iterator[int]:
+    for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) != os.getpid()):
+        for rule in rules:
+            with survived("match a process against a rule", OSError, IndexError):
+                if _matches(pid, rule):
+                    yield pid
+                    break
+
+
+def has_torch(process: LiveProcess) -> bool:
+    return bool(process.mappings("/libc10.so"))
 
 
 class Discovery(Sink):
@@ -45,18 +62,29 @@ class Discovery(Sink):
             return
         self._due, followed = time.monotonic() + self._period, self._session.tree.processes
         sizes, found = {}, []
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            with survived("match a process against the rules", OSError, IndexError):
-                if pid != os.getpid() and pid not in followed and any(_matches(pid, rule) for rule in self._rules):
-                    sizes[pid] = _text(pid, "statm").partition(" ")[0]
-                    if sizes[pid] not in ("0", self._sizes.get(pid)):
-                        found.append(LiveProcess(pid))
+        for pid in (pid for pid in matching_pids(self._rules) if pid not in followed):
+            with survived("look for PyTorch in a process", OSError), contextlib.closing(LiveProcess(pid)) as process:
+                size = process.text("statm").partition(" ")[0]
+                if size not in ("0", self._sizes.get(pid)) and has_torch(process):
+                    found.append((process.start_seconds, pid))
+                else:
+                    sizes[pid] = size
         self._sizes = sizes
         # Parents come first, so that a child is followed as its parent's.
-        for process in sorted(found, key=lambda process: (process.start_seconds, process.pid)):
-            if process.pid not in followed and process.mappings("/libc10.so"):
-                del self._sizes[process.pid]
-                self._session.capture.say(f"following process {process.pid}: {process.command[:200]}")
-                self._session.follow(process)
-            else:
-                process.close()
+        for start_seconds, pid in sorted(found):
+            if pid not in followed:
+                self._follow(pid, start_seconds)
+
+    def _follow(self, pid: int, start_seconds: float) -> None:
+        capture = self._session.capture
+        try:
+            descriptors.require_room_for_a_process()
+            process = LiveProcess(pid)
+        except (FileNotFoundError, ProcessLookupError):
+            return
+        except Failure as failure:
+            return capture.warn(str(failure))
+        if process.start_seconds != start_seconds:
+            return process.close()
+        capture.say(f"following process {pid}: {process.command[:200]}")
+        self._session.follow(process)

@@ -12,6 +12,7 @@ from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES
 from tracer.reports.parts import text
+from tracer.reports.parts.shared import site_text
 
 _JOB_LABELS = ["pid", "role", "rank"]
 _LONGEST_LABEL = 200
@@ -30,35 +31,39 @@ class Published:
     out_of_memory: int = 0
     trace_bytes: int = 0
     trace_failures: int = 0
+    restarts: int = 0
+    # Their live bytes would lack all that they held before the attach.
+    without_census: set[Job] = field(default_factory=set)
 
 
 def _labels(job: Job) -> list[str]:
     return [str(job.pid), job.role, "" if job.rank is None else str(job.rank)]
 
 
-def _top_sites(snapshot: Snapshot, most: int) -> Iterator[tuple[list[str], Level]]:
+def _top_sites(snapshot: Snapshot, most: int) -> Iterator[tuple[Job, list[str], Level]]:
     """Those that grow come first, then the largest. The rest are one."""
     by_job: dict[Job, dict[tuple[str, int], Level]] = defaultdict(lambda: defaultdict(Level))
     for place, level in snapshot.levels.items():
         if level.live_bytes:
-            site = text.clean(text.place(snapshot.sites.frame(place.stack)))[-_LONGEST_LABEL:]
+            site = text.clean(site_text(snapshot.sites, place.stack))[-_LONGEST_LABEL:]
             by_job[place.job][site, place.device].add(level)
     for job, levels in by_job.items():
         others: dict[int, Level] = defaultdict(Level)
         ordered = sorted(levels, key=lambda key: (-levels[key].growth, -levels[key].live_bytes))
         for rank, (site, device) in enumerate(ordered):
             if rank < most:
-                yield [*_labels(job), device_name(device), site], levels[site, device]
+                yield job, [device_name(device), site], levels[site, device]
             else:
                 others[device].add(levels[site, device])
-        yield from (([*_labels(job), device_name(device), "[other]"], level) for device, level in others.items())
+        yield from ((job, [device_name(device), "[other]"], level) for device, level in others.items())
 
 
-def _of_jobs(snapshot: Snapshot, top_sites: int) -> Iterator[Metric]:
+def _of_jobs(snapshot: Snapshot, without_census: set[Job], top_sites: int) -> Iterator[Metric]:
     live = GaugeMetricFamily("tensorsnoop_live_bytes", "Bytes in live tensors.", labels=[*_JOB_LABELS, "device"])
     totals: Counter[tuple[Job, int]] = Counter()
     for place, level in snapshot.levels.items():
-        totals[place.job, place.device] += level.live_bytes
+        if place.job not in without_census:
+            totals[place.job, place.device] += level.live_bytes
     for (job, device), size in totals.items():
         live.add_metric([*_labels(job), device_name(device)], size)
     site_labels = [*_JOB_LABELS, "device", "site"]
@@ -66,12 +71,13 @@ def _of_jobs(snapshot: Snapshot, top_sites: int) -> Iterator[Metric]:
     growth = GaugeMetricFamily(
         "tensorsnoop_site_growth_bytes_per_second", "Their sustained growth.", labels=site_labels
     )
-    for labels, level in _top_sites(snapshot, top_sites):
-        sizes.add_metric(labels, level.live_bytes)
-        growth.add_metric(labels, level.growth)
+    for job, labels, level in _top_sites(snapshot, top_sites):
+        if job not in without_census:
+            sizes.add_metric([*_labels(job), *labels], level.live_bytes)
+        growth.add_metric([*_labels(job), *labels], level.growth)
     yield from (live, sizes, growth)
     for name, meaning, values in (
-        ("resident_bytes", "Resident memory; for forked workers, their private pages.", snapshot.resident),
+        ("resident_bytes", "Resident memory; for forked workers, their private pages.", +snapshot.resident),
         ("overhead_ratio", "The estimated slow-down from tracing.", snapshot.overhead),
         ("coverage_ratio", "The share of the work that the probes saw.", snapshot.coverage),
     ):
@@ -85,6 +91,7 @@ def families(state: Published, top_sites: int) -> Iterator[Metric]:
     yield GaugeMetricFamily("tensorsnoop_processes", "Processes that are traced.", state.processes)
     yield GaugeMetricFamily("tensorsnoop_trace_bytes", "The size of the traces on disk.", state.trace_bytes)
     yield CounterMetricFamily("tensorsnoop_trace_failures", "Traces that could not be written.", state.trace_failures)
+    yield CounterMetricFamily("tensorsnoop_restarts", "Errors after which tracing started afresh.", state.restarts)
     yield CounterMetricFamily("tensorsnoop_out_of_memory", "Allocations that were refused.", state.out_of_memory)
     for name, meaning, label, kinds, counts in (
         ("losses", "Events and stacks that are missing or cut.", "kind", LOSSES, state.losses),
@@ -94,4 +101,4 @@ def families(state: Published, top_sites: int) -> Iterator[Metric]:
         for kind in kinds:
             family.add_metric([kind], counts[kind])
         yield family
-    yield from _of_jobs(state.snapshot, top_sites)
+    yield from _of_jobs(state.snapshot, state.without_census, top_sites)

@@ -6,10 +6,12 @@ import threading
 import urllib.parse
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import prometheus_client
 from prometheus_client.core import Metric
 
+from tracer.agent.connections import Connections
 from tracer.agent.metrics import Published, families
 from tracer.agent.settings import Settings
 from tracer.analysis.live import Level
@@ -17,13 +19,17 @@ from tracer.failures import Failure
 from tracer.reports.exports.pprof import heap_profile
 
 _HEAP_PATHS = ("/debug/pprof/heap", "/debug/pprof/allocs")
+_MOST_CONNECTIONS = 32
 _TEXT = "text/plain; charset=utf-8"
 
 
 class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 1024
+
     def __init__(self, settings: Settings) -> None:
         self.state = Published()
         self.settings = settings
+        self.connections = Connections(_MOST_CONNECTIONS)
         self._registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self._registry)
         self._registry.register(self)
@@ -40,6 +46,14 @@ class Server(http.server.ThreadingHTTPServer):
     def server_bind(self) -> None:
         """Skips HTTPServer's lookup of the host's name, which can take long."""
         super(http.server.HTTPServer, self).server_bind()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self.connections.admit(request)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        self.connections.release(request)
+        super().shutdown_request(request)
 
     def handle_error(self, *_: object) -> None:
         """A client that hangs up is no news."""
@@ -77,6 +91,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
+        self.server.connections.note_request(self.connection)
         status, kind, body = self.server.answer(self.path)
         self.send_response(status)
         self.send_header("Content-Type", kind)

@@ -11,6 +11,7 @@ class Rule:
     cgroup: str | None = None
     uid: int | None = None
     command: re.Pattern[str] | None = None
+    executable: re.Pattern[str] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,25 @@
 """Links each source's probes into the followed processes, as they load the libraries that the source needs."""
 
+import contextlib
 import dataclasses
+import errno
 import itertools
 import struct
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from probes.layouts import Detail
+from tracer.capture import descriptors
+from tracer.capture.bpf.features import PERF_UPROBES_NEED
 from tracer.capture.collector import Collector
 from tracer.capture.processes.traced import Pace, Traced
 from tracer.capture.processes.tree import RESCAN_NS, End, Exec, Fork, Tree
 from tracer.capture.sources.base import Source
 from tracer.capture.stacks.python import describe_walk
-from tracer.failures import Failure, log, survived
+from tracer.failures import Failure, explain, log, survived
 from tracer.model.definitions import Process
-from tracer.target.image import C10, LIBTORCH, Image, Inspector
+from tracer.target.image import LIBTORCH, Image, Inspector
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.roles import rank_of, role_of
 
@@ -82,7 +87,8 @@ class Attacher:
             member = _Member(fork.process, fork.parent_pid, fork.time_ns, is_left_alone=fork.how is Detail.VFORK)
             self._members[fork.pid] = member
             if parent:
-                self._attach(member, parent.image)
+                with self._on_its_own(member):
+                    self._attach(member, parent.image)
         elif parent and not fork.process and self._capture.options.follow:
             self._capture.losses.count("processes")
         elif parent and not fork.process:
@@ -92,18 +98,30 @@ class Attacher:
     def update(self) -> None:
         have_loaded, self._have_loaded = self._have_loaded, set()
         for member in self._members.values():
-            is_stale = time.monotonic_ns() > member.checked_ns + RESCAN_NS
-            if not member.traced and not member.is_left_alone:
-                self._inspect(member, is_stale)
-            elif (traced := member.traced) and member.unlinked:
-                # Where the loader has no probe, only looking tells that a library has come.
-                has_news = traced.number in have_loaded if traced.settings["loader_state"] else is_stale
-                if has_news:
-                    found = self._inspector.libraries(member.live, {pattern for _, pattern in member.unlinked})
-                    traced.image = dataclasses.replace(traced.image, libraries={**found, **traced.image.libraries})
-                    member.checked_ns = time.monotonic_ns()
-            if member.due and member.live.alive:
-                self._link(member)
+            with self._on_its_own(member):
+                self._update(member, have_loaded)
+
+    @contextlib.contextmanager
+    def _on_its_own(self, member: _Member) -> Iterator[None]:
+        """Whatever goes wrong with one process, foreseen or not, costs only that process."""
+        try:
+            yield
+        except Exception as error:
+            self._failed(member, error)
+
+    def _update(self, member: _Member, have_loaded: set[int]) -> None:
+        is_stale = time.monotonic_ns() > member.checked_ns + RESCAN_NS
+        if not member.traced and not member.is_left_alone:
+            self._inspect(member, is_stale)
+        elif (traced := member.traced) and member.unlinked:
+            # Where the loader has no probe, only looking tells that a library has come.
+            has_news = traced.number in have_loaded if traced.settings["loader_state"] else is_stale
+            if has_news:
+                found = self._inspector.libraries(member.live, {pattern for _, pattern in member.unlinked})
+                traced.image = dataclasses.replace(traced.image, libraries={**found, **traced.image.libraries})
+                member.checked_ns = time.monotonic_ns()
+        if member.due and member.live.alive:
+            self._link(member)
 
     def _inspect(self, member: _Member, is_stale: bool) -> None:
         # Loading a library changes the size, and reading it costs the process less than reading its maps.
@@ -112,10 +130,7 @@ class Attacher:
             member.checked_size, member.checked_ns = size, now
             with survived("open a process's memory", OSError):
                 member.live.reopen_memory()
-            try:
-                image = self._inspector.image(member.live, (pattern for _, pattern in self._wanted))
-            except Failure as failure:
-                self._refuse(member, failure)
+            image = self._inspector.image(member.live, (pattern for _, pattern in self._wanted))
         if image and LIBTORCH not in image.libraries and member.clean_ns is not None and not member.was_loading:
             # The loader may be between the two libraries. By the next look it is not.
             member.was_loading, member.checked_size = True, ""
@@ -125,6 +140,8 @@ class Attacher:
             member.clean_ns = now
 
     def _attach(self, member: _Member, image: Image) -> None:
+        if self._capture.processes:
+            descriptors.require_room_for_a_process()
         python = image.python.version if image.python else None
         record = Process(member.live.pid, member.parent_pid, "", python, 0, member.clean_ns)
         member.traced = Traced(self._capture.programs, next(self._numbers), member.live, image, record)
@@ -138,16 +155,12 @@ class Attacher:
         """A process that was running anyway goes live with all of its probes. One in a gap cannot wait for that."""
         traced, due = member.traced, member.due
         assert traced
-        try:
-            for source, pattern in due:
-                if (in_gap and source.can_wait) or (sets := source.probes(traced, pattern)) is None:
-                    break
-                member.unlinked.remove((source, pattern))
-                for each in sets:
-                    traced.link(each)
-        except (Failure, OSError) as error:
-            self._failed(member, error)
-            return
+        for source, pattern in due:
+            if (in_gap and source.can_wait) or (sets := source.probes(traced, pattern)) is None:
+                break
+            member.unlinked.remove((source, pattern))
+            for each in sets:
+                traced.link(each)
         if not traced.record.attached_ns and (in_gap or not member.due):
             self._go_live(member, traced)
         elif member.due != due:
@@ -165,39 +178,38 @@ class Attacher:
         traced.enable()
         record.command, record.rank = member.live.command, rank_of(member.live)
         record.role = role_of(member.live, record.rank, parent.record.role if parent and parent.enabled_ns else None)
-        # Only a fork leaves libraries at the same addresses.
-        if parent and parent.image.libraries[C10].start == traced.image.libraries[C10].start:
+        if parent and parent.image.lineage == traced.image.lineage:
             record.forked, traced.forked_from = True, parent.number
         self._collector.begin(traced)
 
-    def _failed(self, member: _Member, error: Failure | OSError) -> None:
-        pid, was_live = member.live.pid, member.traced and member.traced.record.attached_ns
+    def _failed(self, member: _Member, error: Exception) -> None:
+        pid = member.live.pid
+        if not (member.traced and member.traced.record.attached_ns):
+            self._capture.losses.count("processes")
         self._detach(member, End(pid, time.monotonic_ns(), "unknown"))
         member.is_left_alone = True
-        log.debug("could not link the probes of process %d: %s", pid, error)
-        if isinstance(error, Failure):
-            self._refuse(member, error)
+        log.debug("could not trace process %d: %r", pid, error)
+        if not isinstance(error, Failure) and (isinstance(error, ProcessLookupError) or not member.live.alive):
             return
-        if not was_live:
-            self._capture.losses.count("processes")
-        if member.live.alive and not isinstance(error, ProcessLookupError):
-            remedy = f"Run `tensorsnoop doctor -p {pid}`."
-            if isinstance(error, PermissionError) and not self._capture.programs.has_multi_links:
-                remedy = "Perf-event uprobes need CAP_SYS_ADMIN too: add it, or run as root."
-            self._refuse(member, Failure(f"the kernel refused the probes for process {pid}: {error.strerror}", remedy))
-
-    def _refuse(self, member: _Member, failure: Failure) -> None:
+        failure = error if isinstance(error, Failure) else self._explained(pid, error)
         if member.live is self._tree.root and not self._capture.processes:
-            raise failure
-        member.is_left_alone = True
-        self._capture.warn(failure.cause)
+            raise failure from error
+        self._capture.warn(str(failure))
+
+    def _explained(self, pid: int, error: Exception) -> Failure:
+        remedy = f"Run `tensorsnoop doctor -p {pid}`."
+        if isinstance(error, PermissionError) and not self._capture.programs.has_multi_links:
+            remedy = PERF_UPROBES_NEED
+        elif isinstance(error, OSError) and error.errno == errno.EMFILE:
+            remedy = "Raise `ulimit -n`."
+        return Failure(f"cannot place probes in process {pid}: {explain(error)}", remedy)
 
     def _detach(self, member: _Member, end: End) -> None:
         if traced := member.traced:
             member.traced = None
             traced.disable()
             traced.pause(*Pace)
-            if traced.record.attached_ns:
+            if traced.number in self._capture.processes:
                 # Probes that went live after the notice was sent were not silenced by the kernel.
                 is_late = end.time_ns <= traced.record.attached_ns
                 self._collector.end(traced, end._replace(time_ns=time.monotonic_ns()) if is_late else end)

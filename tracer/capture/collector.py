@@ -10,6 +10,7 @@ from probes.events import KIND_BITS
 from tracer.capture.processes.traced import Traced
 from tracer.capture.processes.tree import End
 from tracer.capture.sources.base import Capture, EventBatch, Source
+from tracer.failures import explain
 from tracer.model.tables import Chunk, Integers, Table, where
 
 BATCH_EVENTS = 1 << 16
@@ -60,7 +61,10 @@ class Collector:
                 source.before_details()
         for record in self.capture.programs.details.records():
             for handler in self.capture.handlers.get(struct.unpack_from("I", record)[0], ()):
-                handler(record)
+                try:
+                    handler(record)
+                except Exception as error:  # One target's libraries or code objects must not end everyone's recording.
+                    self.capture.warn(f"a stack or a notice could not be decoded: {explain(error)}")
 
     def drain(self, write: Callable[[Chunk], None], last: bool = False) -> None:
         """Makes chunks of all that is in the ring now."""

@@ -18,13 +18,13 @@ from tracer.target.process.live import LiveProcess
 _KEPT = 2000
 
 
-def _find(pid: int) -> Holders:
+def _find(live: LiveProcess) -> Holders:
     try:
-        with contextlib.closing(LiveProcess(pid)) as process:
+        with contextlib.closing(live.copy()) as process:
             return find_holders(process)
     except (OSError, Failure) as error:
-        log.debug("could not find the holders in process %d: %s", pid, error)
-        return Holders(pid, [], 0, ["the process had exited"])
+        log.debug("could not find the holders in process %d: %s", live.pid, error)
+        return Holders(live.pid, warnings=[error.cause if isinstance(error, Failure) else "the process had exited"])
 
 
 def find_holdings(collector: Collector) -> list[Holding]:
@@ -39,9 +39,9 @@ def find_holdings(collector: Collector) -> list[Holding]:
 
     note(capture.blocks.live())
     processes = {number for number, _, _ in stacks}
-    pids = {number: each.pid for number, each in capture.definitions.processes.items() if number in processes}
+    subjects = {number: each.live for number, each in capture.processes.items() if number in processes}
     with ThreadPoolExecutor(1) as thread:
-        searches = {number: thread.submit(_find, pid) for number, pid in pids.items()}
+        searches = {number: thread.submit(_find, live) for number, live in subjects.items()}
         done = False
         while not done:
             done = all(search.done() for search in searches.values())
@@ -53,7 +53,7 @@ def find_holdings(collector: Collector) -> list[Holding]:
     holdings = []
     for number, search in searches.items():
         for warning in search.result().warnings:
-            capture.warn(f"the holders in process {pids[number]} are partial: {warning}")
+            capture.warn(f"the holders in process {subjects[number].pid} are partial: {warning}")
         for holder in search.result().holders:
             sizes = defaultdict(list)
             for storage in holder.storages:

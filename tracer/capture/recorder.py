@@ -52,6 +52,7 @@ class Recorder(Sink):
         self._saw_python = self._has_announced = False
         self.recording = self._session.recording
         self.progress = Progress()
+        self.was_moved = False  # The trace no longer has the name that it was given.
 
     def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> None:
         self.recording.launched, self._began = launched, time.monotonic()
@@ -70,6 +71,9 @@ class Recorder(Sink):
             self._finish(lambda: interruptions() > earlier)
             self.recording.stopped_by = reason
             self._writer.write_notes()
+            if self._writer.restore_if_deleted():
+                self._console.say(f"warning: {self._output.path} was deleted meanwhile, and has been written again")
+            self.was_moved = not self._writer.is_in_place
 
     def _finish(self, hurry: Callable[[], bool]) -> None:
         session = self._session

@@ -3,12 +3,12 @@
 import contextlib
 import gc
 import math
-import resource
 import select
 import time
 from collections.abc import Callable
 from typing import Self
 
+from tracer.capture import descriptors
 from tracer.capture.attacher import Attacher
 from tracer.capture.bpf.programs import Programs
 from tracer.capture.bpf.syscall import close_links
@@ -40,13 +40,14 @@ class Sink:
 
 class Session:
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
+        descriptors.require_enough_to_start()
         sources = wanted_sources(options)
         self.recording = options.recording([each.name.lower() for source in sources for each in source.domains])
         self._programs = Programs(assembly_of(sources), options.ring_bytes)
         self.capture = Capture(self._programs, options, self.recording, say)
         self.definitions = self.capture.definitions
         self.collector = Collector(self.capture, sources)
-        self.tree = Tree(self._programs.maps["followed"], options.follow)
+        self.tree = Tree(self._programs.maps["followed"], options.follow, self.capture.warn)
         for kind in Tree.NOTICES:
             self.capture.on(kind, self.tree.notices.append)
         self.attacher = Attacher(self.collector, self.tree)
@@ -58,8 +59,7 @@ class Session:
         self._news.register(self._programs.maps["details"].descriptor, select.POLLIN)
 
     def __enter__(self) -> Self:
-        # Each process takes about ten descriptors.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        descriptors.allow_all()
         # A full collection of the imported modules would hold up the loop for 25 ms, while a closed window still costs.
         gc.freeze()
         self._cleanup.callback(self._programs.close)

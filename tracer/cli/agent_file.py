@@ -79,7 +79,12 @@ _KEYS: dict[str, dict[str, tuple[str, Callable[[object], Any]]]] = {
         "census": ("census", _flag),
         "scan_every": ("scan_seconds", _typed(Seconds())),
     },
-    "targets": {"cgroup": ("cgroup", _cgroup), "user": ("uid", _user), "command": ("command", _pattern)},
+    "targets": {
+        "cgroup": ("cgroup", _cgroup),
+        "user": ("uid", _user),
+        "command": ("command", _pattern),
+        "executable": ("executable", _pattern),
+    },
     "traces": {
         "folder": ("folder", _string),
         "max_size": ("max_size", _typed(Size(least=256 << 10))),
@@ -169,7 +174,7 @@ def read_settings(path: str) -> Settings:
     rules = []
     for at, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         if not (parts := file.read("targets", entry, at)):
-            raise file.mistake("targets", "", "it needs a cgroup, a user or a command", at)
+            raise file.mistake("targets", "", "it needs a cgroup, a user, a command or an executable", at)
         rules.append(Rule(**parts))
     if not rules:
         raise Failure(f"{path} has no [[targets]], so the agent would trace nothing", _HELP)

@@ -1,14 +1,16 @@
-"""This is the entry point, and the one place where errors become exit statuses."""
+"""Finds the command to run, and turns its errors into exit statuses."""
 
 import importlib
 import io
 import os
 import select
+import signal
 import sys
 from typing import Any
 
 import click
 
+from tracer.cli.limits import limit_behind
 from tracer.cli.output import say
 from tracer.cli.pager import no_pager_option
 from tracer.cli.verbose import verbose_option
@@ -30,6 +32,8 @@ For completion, add one of these to the shell's start-up file:
 
 def _discard_output() -> None:
     """Discards output that could not be written, as it would fail again when Python exits."""
+    # Closed first, as there may be no other descriptor left.
+    os.closerange(1, 2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
@@ -82,6 +86,9 @@ def tensorsnoop() -> None:
       sudo tensorsnoop record -p PID -d 10
       tensorsnoop leaks
     """
+    # The command has been imported by now. From here on, Ctrl-C lets it clean up.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def main() -> None:
@@ -94,6 +101,6 @@ def main() -> None:
     except (Failure, OSError) as error:
         if os.environ.get("TENSORSNOOP_DEBUG"):
             raise
-        say(f"error: {error}")
+        say(f"error: {error if isinstance(error, Failure) else limit_behind(error) or error}")
         _discard_output()
         sys.exit(1)

@@ -25,3 +25,5 @@ limit_option = click.option(
     "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+follow_option = click.option("--follow/--no-follow", default=True, help="Cover its children too. [default: on]")

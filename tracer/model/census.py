@@ -2,9 +2,12 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from tracer.model.codes import Category, Provider
+from tracer.model.definitions import Process
 
+Result = TypeVar("Result")
 Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
 
 
@@ -66,6 +69,14 @@ class Holder:
 @dataclass
 class Holders:
     pid: int
-    holders: list[Holder]  # Largest first.
-    objects: int
-    warnings: list[str]
+    holders: list[Holder] = field(default_factory=list)  # Largest first.
+    objects: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Family(Generic[Result]):
+    """Holds what was read of a process and of each descendant that has PyTorch, parents first."""
+
+    members: list[tuple[Process, Result]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # Of the processes that could not be read.

@@ -6,6 +6,8 @@ import stat
 
 from tracer.failures import Failure, log, survived
 
+_COPY_BYTES = 1 << 20
+
 
 class Draft:
     """A draft is a file that has no name, or a hidden one, until it is published."""
@@ -15,11 +17,11 @@ class Draft:
         self._name: str | None = None
         self.size = 0
         try:
-            self._descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder)
+            self._descriptor = os.open(".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=folder)
         except OSError as error:
             log.debug("could not make a file with no name: %s", error)
             self._name = self._hidden_name()
-            self._descriptor = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            self._descriptor = os.open(self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         # Some file systems have neither modes nor owners.
         with survived("set the trace's mode and owner", PermissionError):
             os.fchmod(self._descriptor, 0o600)
@@ -41,6 +43,17 @@ class Draft:
                 os.ftruncate(self._descriptor, self.size)
             raise
         self.size += written
+
+    def copy_to(self, other: "Draft") -> None:
+        for offset in range(0, self.size, _COPY_BYTES):
+            other.append(os.pread(self._descriptor, _COPY_BYTES, offset))
+
+    @property
+    def is_deleted(self) -> bool:
+        return os.fstat(self._descriptor).st_nlink == 0
+
+    def is_at(self, path: str) -> bool:
+        return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(self._descriptor))
 
     def publish(self, name: str) -> None:
         if self._name is None:

@@ -48,14 +48,17 @@ class Trace:
         self.version = _read_version(self._descriptor, self.path)
         self.end_ns, end = 0, packets.FILE_HEADER.size
         try:
-            for packet in packets.scan(self._descriptor, end, self.size):
+            for count, packet in enumerate(packets.scan(self._descriptor, end, self.size)):
                 if packet.kind == Kind.NOTES:
-                    notes.apply(packets.unpack(self._descriptor, packet), self.definitions)
+                    notes.apply(packets.unpack(self._descriptor, packet), self.definitions, count)
                 elif packet.kind == Kind.CENSUS:
                     self._censuses.append(packet)
                 elif packet.kind in (Kind.CHECKPOINT, Kind.CHUNK):
                     if packet.start_ns < self.end_ns:
                         raise Damaged("its packets are out of order")
+                    # Each begins where the last one ended. Frees that are missing would look like a leak.
+                    if self._checkpoints and packet.start_ns > self.end_ns:
+                        raise Damaged(f"{(packet.start_ns - self.end_ns) / 1e9:.3g} s of events are missing")
                     self.end_ns = packet.end_ns
                     if packet.kind == Kind.CHECKPOINT:
                         self._checkpoints.append(packet)

@@ -1,7 +1,7 @@
 """Appends to a trace, and keeps it under a size by starting its successor halfway."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tracer.failures import Failure
 from tracer.model.definitions import Definitions
@@ -18,12 +18,16 @@ _CHUNK_COST_IN_ROWS = 500
 class _File:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
-        self.notes = NoteTaker()
         self.preamble_size = 0
+        self._notes = NoteTaker()
+        self._packets = 0
 
-    def news(self, definitions: Definitions) -> bytes:
-        raw = self.notes.news(definitions)
-        return packets.pack(Kind.NOTES, 0, 0, raw) if raw else b""
+    def with_news(self, definitions: Definitions, following: Sequence[bytes] = ()) -> bytes:
+        """Returns the bytes to append for some packets, led by the notes that this file still lacks."""
+        raw = self._notes.news(definitions, self._packets)
+        added = [packets.pack(Kind.NOTES, 0, 0, raw), *following] if raw else following
+        self._packets += len(added)
+        return b"".join(added)
 
 
 class Writer:
@@ -61,7 +65,7 @@ class Writer:
     def _begin(self, time_ns: int) -> _File:
         file = _File(self._output.draft())
         header = packets.FILE_HEADER.pack(packets.MAGIC, packets.version_for(self._definitions.recording))
-        file.draft.append(header + file.news(self._definitions) + self._checkpoint(time_ns))
+        file.draft.append(header + file.with_news(self._definitions, [self._checkpoint(time_ns)]))
         file.preamble_size = file.draft.size
         return file
 
@@ -86,18 +90,39 @@ class Writer:
     def write_notes(self) -> None:
         """Writes what is learned after the last event."""
         with self._explained():
-            self._file.draft.append(self._file.news(self._definitions))
+            self._file.draft.append(self._file.with_news(self._definitions))
+
+    @property
+    def is_in_place(self) -> bool:
+        return self._file.draft.is_at(self._output.path)
+
+    def restore_if_deleted(self) -> bool:
+        """A file that has lost its name cannot be given one again, but it is still open and can be copied."""
+        if self.is_in_place or not self._file.draft.is_deleted:
+            return False
+        try:
+            deleted, self._file.draft = self._file.draft, self._output.draft()
+            with contextlib.closing(deleted):
+                deleted.copy_to(self._file.draft)
+            self._output.publish(self._file.draft, keep_old=True)
+        except OSError as error:
+            raise Failure(
+                f"{self._output.path} was deleted during the recording, and cannot be written again: {error.strerror}",
+                "Record again, into a folder that stays.",
+            ) from None
+        return True
 
     def _write(self, chunk: Chunk) -> None:
-        data = packets.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))
+        data = [packets.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))]
         if chunk.census is not None:
-            data += packets.pack(Kind.CENSUS, chunk.end_ns, chunk.end_ns, columns.encode({"allocations": chunk.census}))
+            census = columns.encode({"allocations": chunk.census})
+            data.append(packets.pack(Kind.CENSUS, chunk.end_ns, chunk.end_ns, census))
         self._rows_until_checkpoint -= _CHUNK_COST_IN_ROWS + sum(map(len, chunk.tables.values()))
         if self._rows_until_checkpoint <= 0:
-            data += self._checkpoint(chunk.end_ns)
-        own = self._file.news(self._definitions) + data
+            data.append(self._checkpoint(chunk.end_ns))
+        own = self._file.with_news(self._definitions, data)
         if self._successor:
-            self._successor.draft.append(self._successor.news(self._definitions) + data)
+            self._successor.draft.append(self._successor.with_news(self._definitions, data))
         if self._successor and self.size + len(own) > self._limit(self._successor):
             self._output.publish(self._successor.draft, keep_old=False)
             self._file.draft.close()

@@ -3,6 +3,7 @@
 import contextlib
 import struct
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -33,7 +34,8 @@ NO_HOLDER = "[no holder found]"
 class _Claims:
     """Gives each storage to the first path that reaches it."""
 
-    def __init__(self, inventory: Inventory, memory: MemoryCopy) -> None:
+    def __init__(self, inventory: Inventory, memory: MemoryCopy, is_own: Callable[[Storage], bool]) -> None:
+        self._is_own = is_own
         self._inventory = inventory
         self._read = memory.pages.process.read
         self._memory = memory
@@ -50,7 +52,7 @@ class _Claims:
             return
         known = self._inventory.storage_of(found)
         storage = known or Storage(found.data, found.bytes, found.device, Provider.ALLOCATOR)
-        if (storage.device, storage.address) not in self._claimed:
+        if (storage.device, storage.address) not in self._claimed and self._is_own(storage):
             self._claimed.add((storage.device, storage.address))
             holder = self.holders.setdefault(path, Holder("", path.kind))
             holder.storages.append(storage)
@@ -173,14 +175,18 @@ def _search_python(types: Types, inventory: Inventory, claims: _Claims) -> tuple
     return len(graph.addresses), graph.warnings + search.warnings
 
 
-def find_holders(process: LiveProcess) -> Holders:
+def find_holders(process: LiveProcess, is_own: Callable[[Storage], bool] = lambda _: True) -> Holders:
     try:
         pages = Pages(process)
     except Unreadable:
-        return Holders(process.pid, [], 0, ["the process exited before it was read"])
+        return Holders(process.pid, warnings=["the process exited before it was read"])
     with contextlib.closing(pages):
         inventory, memory = take_inventory(pages), MemoryCopy(pages)
-        claims, objects, warnings = _Claims(inventory, memory), 0, inventory.census.warnings
+        claims, objects, warnings = _Claims(inventory, memory, is_own), 0, inventory.census.warnings
+        storages = inventory.census.storages
+        if storages and not list(filter(is_own, storages)):
+            # A forked worker that has only what it inherited is not worth the search.
+            return Holders(process.pid, warnings=warnings)
         try:
             if python := find_interpreter(process, pages.mappings):
                 objects, more = _search_python(Types(memory, python), inventory, claims)

@@ -9,6 +9,7 @@ from probes.layouts import Hook
 from symbolizer.elf import BadElf, ElfFile, explain
 from tracer.failures import Failure, log, survived
 from tracer.target.probing.entries import Probe, entry_probe
+from tracer.target.process.access import Inaccessible
 from tracer.target.process.interpreter import Interpreter, UnknownPython, find_interpreter
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
@@ -27,6 +28,7 @@ class Image:
     """A forked child has the same one as its parent."""
 
     libraries: Mapping[str, LoadedLibrary]  # By pattern.
+    lineage: tuple[bytes, int] | None
     python: Interpreter | None = None
     code_free: tuple[ElfFile, Probe] | None = None  # Where that Python frees a code object.
     warning: str | None = None
@@ -36,11 +38,18 @@ def lowest_mapping(mappings: list[MemoryMapping], pattern: str) -> MemoryMapping
     return next((each for each in mappings if each.offset == 0 and re.match(pattern, each.name)), None)
 
 
+def lineage_of(process: LiveProcess) -> tuple[bytes, int] | None:
+    """Returns what is equal in two processes only if one is a fork of the other that inherited PyTorch from it.
+
+    The libraries' addresses alone do not tell: without ASLR, a spawned child has its parent's too.
+    """
+    c10 = lowest_mapping(process.mappings("/libc10.so"), C10)
+    return (process.exec_id, c10.start) if c10 else None
+
+
 def cannot_probe(path: str, pid: int, error: Exception) -> Failure:
-    return Failure(
-        f"cannot probe {path} in process {pid}: {explain(error)}",
-        "It takes PyTorch 2.1 or later, and root or the capabilities in docs/always-on.md.",
-    )
+    next_step = error.next_step if isinstance(error, Inaccessible) else "It takes PyTorch 2.1 or later."
+    return Failure(f"cannot probe {path} in process {pid}: {explain(error)}", next_step)
 
 
 class Inspector:
@@ -75,15 +84,16 @@ class Inspector:
         except (BadElf, OSError) as error:
             raise cannot_probe(mapping.path, process.pid, error) from None
         libraries |= self.libraries(process, {LIBTORCH, *patterns})
+        lineage = lineage_of(process)
         try:
             if (python := find_interpreter(process, process.mappings("/"))) is None:
-                return Image(libraries)
+                return Image(libraries, lineage)
             elf = self._open(process, python.mapping).elf
             if (probe := entry_probe(elf, python.code_dealloc - python.bias, Hook.CODE_FREE, 1)) is None:
                 raise UnknownPython(f"this build of Python {python.version} has no safe probe site")
-            return Image(libraries, python, (elf, probe))
+            return Image(libraries, lineage, python, (elf, probe))
         except (UnknownPython, BadElf, OSError) as error:
-            return Image(libraries, warning=f"{error}, so allocations are recorded without Python stacks")
+            return Image(libraries, lineage, warning=f"{error}, so allocations are recorded without Python stacks")
 
     def close(self) -> None:
         for elf in self._files.values():

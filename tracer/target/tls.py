@@ -80,6 +80,5 @@ def survey_process(process: LiveProcess) -> Survey:
                 files[mapping.path] = _read(elf)
         except (OSError, BadElf) as error:
             warnings.append(f"{mapping.path} is left out: {explain(error)}")
-    environment = dict(entry.partition("=")[::2] for entry in process.text("environ").split("\0"))
-    at_startup = _loaded_at_startup(files, environment.get("LD_PRELOAD", "").replace(":", " ").split())
+    at_startup = _loaded_at_startup(files, process.environment.get("LD_PRELOAD", "").replace(":", " ").split())
     return Survey(_libraries(files, at_startup), len(process.threads()), warnings)

@@ -7,6 +7,8 @@
 #define REREAD(x) (*(volatile typeof(x) *)&(x))
 /* Keeps the compiler from moving a bounds check away from the value that it guards. */
 #define OPAQUE(x) asm volatile("" : "+r"(x))
+/* A number that only the host knows, such as an offset in a kernel struct. The loader patches this instruction. */
+#define HOST_VALUE(placeholder) ({ u64 value; asm volatile("%0 = " #placeholder " ll" : "=r"(value)); value; })
 
 /* bcc compiles a printer for every member of a map's value, which for large arrays takes seconds. */
 #define AS_BYTES(name) struct name##_bytes { char bytes[sizeof(struct name)]; }

@@ -174,7 +174,7 @@ INLINE void copy_object(struct copy *copy, void *bytes, u64 capacity, u64 addres
     OPAQUE(size);
     if (size <= capacity && !read_user(bytes, size, (void *)address))
         return;
-    size = PAGE_SIZE - address % PAGE_SIZE;
+    size = HOST_PAGE_SIZE - (address & (HOST_PAGE_SIZE - 1));
     copy->size = size;
     OPAQUE(size);
     if (size > capacity || read_user(bytes, size, (void *)address))

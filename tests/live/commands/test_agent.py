@@ -1,38 +1,27 @@
 """The agent runs in a PID namespace with its targets, so that it can find no other process."""
 
+import contextlib
 import json
+import re
+import resource
+import shutil
+import socket
 import subprocess
 import sys
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from conftest import need_program
-from consumers import pprof_top
-from harness import COMMAND, TARGETS, TESTS, Reports, Started, eventually, free_port, marked_line
-from prometheus_client.parser import text_string_to_metric_families
+from consumers import fetch, pprof_top, samples
+from harness import COMMAND, TARGETS, TESTS, TIMEOUT, Reports, Started, eventually, free_port, marked_line
 from released import surface
 
 DEPLOY = TESTS.parent / "deploy"
 LEAK = f"bare.py:{marked_line(TARGETS / 'bare.py', '# LEAK')} in leak"
 MAX_SIZE = 256 << 10
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def fetch(url):
-    try:
-        with DIRECT.open(url, timeout=30) as response:
-            return response.read()
-    except urllib.error.URLError:
-        return b""
-
-
-def samples(agent, name):
-    families = text_string_to_metric_families(fetch(f"{agent.url}/metrics").decode())
-    return [sample for family in families for sample in family.samples if sample.name == f"tensorsnoop_{name}"]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +55,7 @@ def agent(module_live, c10_shim):
         return pid
 
     earlier, bystander = start_target("wanted"), start_target("other")
-    pid = first.ask(f"start {COMMAND[0]} agent -c {folder / 'agent.toml'}")
+    pid = first.ask(f"start prlimit --nofile=1024 {COMMAND[0]} agent -c {folder / 'agent.toml'}")
     url = first.err.until("tensorsnoop: serving").partition("/metrics")[0]
     first.err.until(f"tensorsnoop: following process {earlier}")
     first.ask(f"tell {earlier} leak 100")
@@ -144,6 +133,43 @@ def test_processes_come_and_go_and_their_labels_stay_few(agent):
     agent.first.ask(f"end {later} 9")
     eventually(lambda: str(later) not in {sample.labels["pid"] for sample in samples(agent, "live_bytes")})
     assert {each.labels["ending"]: each.value for each in samples(agent, "process_ends_total")}["signal"] == 1
+
+
+def test_a_thousand_slow_clients_keep_neither_a_scraper_nor_a_new_process_out(agent):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.ExitStack() as clients:
+        for _ in range(1200):
+            client = socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(agent.url).port), TIMEOUT)
+            clients.enter_context(client).sendall(b"GET /metr")
+        assert samples(agent, "processes")
+        assert len(agent.first.ask(f"output ls /proc/{agent.pid}/task").split()) < 64
+        later = agent.start("wanted")
+        eventually(lambda: str(later) in {each.labels["pid"] for each in samples(agent, "coverage_ratio")})
+    agent.first.ask(f"end {later} 9")
+    assert [each.value for name in ("restarts_total", "trace_failures_total") for each in samples(agent, name)] == [
+        0,
+        0,
+    ]
+
+
+def test_a_process_that_cannot_be_probed_costs_only_itself(agent, tmp_path):
+    """Its libc10.so is another library, which has none of the allocator's functions."""
+    shutil.copy(next(Path("/usr/lib").glob("*/libm.so.6")), tmp_path / "libc10.so")
+    (tmp_path / "bare.py").write_text(f"import ctypes; ctypes.CDLL('{tmp_path}/libc10.so'); input()")
+    odd = agent.first.ask(f"start {sys.executable} {tmp_path / 'bare.py'} is wanted")
+    warning = agent.first.err.until(f"tensorsnoop: warning: cannot probe {tmp_path}/libc10.so in process {odd}")
+    assert "It takes PyTorch 2.1 or later" in warning
+    agent.first.ask(f"end {odd} 9")
+    assert str(agent.leaker) in {each.labels["pid"] for each in samples(agent, "live_bytes")}
+    assert samples(agent, "restarts_total")[0].value == 0
+
+
+def test_check_lists_the_processes_that_match(agent, tmp_path):
+    (tmp_path / "agent.toml").write_text('[[targets]]\nexecutable = "python"\ncommand = "wanted|in_namespace"')
+    text = agent.first.ask(f"output {COMMAND[0]} agent -c {tmp_path / 'agent.toml'} --check")
+    assert "has a command line that matches wanted|in_namespace and runs a program that matches python" in text
+    rows = re.findall(r"^ *(\d+) +root +(yes|not until)", text, re.MULTILINE)
+    assert rows == [("1", "not until"), (str(agent.leaker), "yes")]
 
 
 def test_rotated_traces_stand_alone_and_stay_under_the_cap(agent):

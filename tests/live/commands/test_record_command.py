@@ -1,6 +1,7 @@
 import os
 import pty
 import pwd
+import shutil
 import signal
 import stat
 import subprocess
@@ -12,6 +13,10 @@ from harness import COMMAND, TARGETS, Reports, Started, assert_refused, run
 
 NOBODY = pwd.getpwnam("nobody")
 AS_IF_BY_SUDO = {"SUDO_UID": str(NOBODY.pw_uid), "SUDO_GID": str(NOBODY.pw_gid)}
+
+
+def rename(folder):
+    folder.rename(folder.with_name("elsewhere"))
 
 
 def tensorsnoop_after(setup):
@@ -62,6 +67,35 @@ def test_the_trace_is_private_to_the_caller_and_the_older_one_is_kept(live, bare
     assert (path.stat().st_uid, stat.S_IMODE(path.stat().st_mode)) == (NOBODY.pw_uid, 0o600)
     assert (tmp_path / "0.data.old").read_text() == "older"
     assert sorted(os.listdir(tmp_path)) == ["0.data", "0.data.old"]
+
+
+def test_a_command_that_succeeds_does_not_hide_a_recording_that_failed(live):
+    recording = live.launch("--", "true")
+    assert recording.wait() == 1
+    assert recording.err.rest().endswith("the recording failed (see above); the command exited with status 0")
+
+
+def test_a_trace_that_is_deleted_meanwhile_is_written_again(live, bare):
+    target = bare()
+    recording = live.record(target)
+    target.ask("hold 2 100")
+    recording.trace.path.unlink()
+    target.ask("hold 3 100")
+    totals = recording.stop().json("stat")
+    assert (totals["allocations"], totals["complete"]) == (5, True)
+    assert "was deleted meanwhile" in recording.err.rest()
+
+
+@pytest.mark.parametrize(("change", "status", "words"), [(shutil.rmtree, 1, "was deleted"), (rename, 0, "was renamed")])
+def test_a_trace_that_is_not_in_its_place_is_not_said_to_be(live, bare, tmp_path, change, status, words):
+    live.folder = tmp_path / "traces"
+    live.folder.mkdir()
+    recording = live.record(bare())
+    change(live.folder)
+    recording.popen.send_signal(signal.SIGINT)
+    assert recording.wait() == status
+    assert words in recording.err.rest()
+    assert "wrote" not in recording.err.rest()
 
 
 def test_a_process_that_has_not_imported_torch_is_waited_for(live):
@@ -155,7 +189,7 @@ def test_what_cannot_be_recorded_gets_one_message_and_the_older_trace_stays(live
 def test_doctor_describes_a_target_and_fails_on_what_is_none(live):
     result = run("doctor", "-p", live.start("steps.py", "errors").pid)
     assert result.returncode == 0
-    assert {line.split()[0] for line in result.stdout.splitlines()} == {"ok"}
+    assert {line.split()[0] for line in result.stdout.splitlines() if line} == {"ok", "available"}
     assert "libtorch_cpu.so" in result.stdout
     result = run("doctor", "-p", live.keep(Started(["sleep", "100"])).pid)
     assert result.returncode == 1

@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from harness import COMMAND, TARGETS, Started, assert_refused, children_of, names, python_frames, run
+from harness import AS_NOBODY, COMMAND, TARGETS, Started, assert_refused, children_of, names, python_frames, run
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount", "--mount-proc", "--kill-child"]
 LEAST = ["bpf", "perfmon", "sys_ptrace", "checkpoint_restore", "dac_read_search"]
@@ -16,7 +16,7 @@ def with_only(capabilities):
     """As a user who is neither root nor the target's."""
     granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
     sets = [f"--{name}={granted}" for name in ("inh-caps", "ambient-caps", "bounding-set")]
-    return ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *sets]
+    return [*AS_NOBODY, *sets]
 
 
 def test_a_target_on_overlayfs_in_its_own_namespaces_whose_libraries_have_gone(live, c10_shim, torch_folder, tmp_path):
@@ -57,13 +57,6 @@ def test_a_tracer_in_a_pid_namespace_tells_apart_processes_that_had_one_pid(live
     assert [each["status"] for each in trace.json("stat")["processes"] if each["pid"] == 500] == [7, 7]
 
 
-@pytest.fixture
-def open_folder(tmp_path):
-    (tmp_path / "open").mkdir()
-    (tmp_path / "open").chmod(0o777)
-    return tmp_path / "open"
-
-
 def test_five_capabilities_are_enough_for_any_user(live, bare, open_folder):
     target, live.folder = bare(), open_folder
     target.ask("make_older_tensor")
@@ -81,8 +74,8 @@ def test_five_capabilities_are_enough_for_any_user(live, bare, open_folder):
     assert "4.0 KiB on cpu" in run("census", "-p", target.pid, command=[*with_only(LEAST), *COMMAND]).stdout
 
 
-@pytest.mark.parametrize("missing", ["bpf", "sys_ptrace", "checkpoint_restore"])
-def test_without_one_of_them_there_is_one_message(live, bare, open_folder, missing):
+@pytest.mark.parametrize("missing", ["bpf", "sys_ptrace"])
+def test_without_an_essential_one_there_is_one_message(live, bare, open_folder, missing):
     command = [*with_only([name for name in LEAST if name != missing]), *COMMAND]
     assert_refused(run("record", "-p", bare().pid, "-d", 1, "-o", open_folder / "trace", command=command))
 
@@ -96,3 +89,15 @@ def test_perf_event_uprobes_need_one_capability_more(live, bare, open_folder):
     recording = live.record(target, prefix=with_only([*LEAST, "sys_admin"]), env=env)
     target.ask("hold 1 701")
     assert len(recording.stop().of_size(701)) == 1
+
+
+def test_links_in_a_container_do_not_lead_to_the_hosts_files(live, c10_shim, tmp_path):
+    """The container has another folder at the place that a link names."""
+    for name, comment in (("volume", "the host's"), ("containers", "the container's")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "bare.py").write_text((TARGETS / "bare.py").read_text().replace("LEAK", comment))
+        shutil.copy(TARGETS / "protocol.py", tmp_path / name)
+    (tmp_path / "app").symlink_to(tmp_path / "volume")
+    setup = f"cd {tmp_path}; mount --bind containers volume; exec {sys.executable} $PWD/app/bare.py {c10_shim}"
+    target = live.ready(live.keep(Started(["unshare", "--mount", "sh", "-c", setup])))
+    assert "# the container's" in live.trace(target, "leak 1")[0].text("peak")

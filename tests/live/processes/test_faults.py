@@ -61,7 +61,7 @@ def record_here(target, request, **options):
 def test_full_maps_lose_stacks_or_samples_and_say_so(live, bare, monkeypatch):
     compiled = programs.compiled_probes(assembly_of(wanted_sources(Options())))
     for name in ("threads", "codes", "announced", "rules", "watched"):
-        compiled.maps[name][4] = 2
+        compiled.maps[name] = compiled.maps[name]._replace(entries=2)
     monkeypatch.setattr(programs, "compiled_probes", lambda _: compiled)
     target = bare()
     expected = target.ask("checksum 300")
@@ -73,6 +73,14 @@ def test_full_maps_lose_stacks_or_samples_and_say_so(live, bare, monkeypatch):
     assert (len(rows), losses["stacks"]) == (800, (rows["stack"] == 0).sum())
     _, rows, losses = record_here(target, "hold 10 5000", sample_bytes=1)
     assert (len(rows), losses["allocations"]) == (2, 8)
+
+
+def test_preallocated_maps_give_the_same_blocks_and_stacks(live, bare, monkeypatch):
+    """This forces the maps of kernels before 6.1. scripts/test-kernel runs on such kernels."""
+    monkeypatch.setattr(programs.features, "can_allocate_in_programs", lambda: False)
+    _, rows, losses = record_here(bare(), "side_by_side 8 100", sample_bytes=1)
+    assert Counter(rows["bytes"].tolist()) == {7000 + number: 100 for number in range(8)}
+    assert (set(rows["state"]), rows["stack"].all(), losses.total()) == ({State.FREED}, True, 0)
 
 
 def test_recursion_1000_deep_keeps_its_innermost_frames_and_is_marked(live, bare):

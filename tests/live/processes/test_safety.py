@@ -60,6 +60,6 @@ def test_no_uprobe_program_can_be_given_the_per_cpu_private_stack(live):
 
 
 def test_no_map_is_per_cpu(live):
-    kinds = {name: each.kind for name, each in Programs(assembly_of(SOURCES), 4096).maps.items()}
+    kinds = {name: each.shape.kind for name, each in Programs(assembly_of(SOURCES), 4096).maps.items()}
     assert "threads" in kinds
     assert not {5, 6, 10} & set(kinds.values())

@@ -27,7 +27,7 @@ def sleepers():
 @contextlib.contextmanager
 def following(root, follows_children=True):
     followed = DictMap()
-    with contextlib.closing(Tree(followed, follows_children)) as tree:
+    with contextlib.closing(Tree(followed, follows_children, print)) as tree:
         tree.root = LiveProcess(root.pid)
         assert [(fork.pid, fork.time_ns) for fork in tree.follow(tree.root)] == [(root.pid, None)]
         yield tree, followed

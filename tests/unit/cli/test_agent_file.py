@@ -8,6 +8,7 @@ from tracer.cli.agent_file import read_settings
 from tracer.failures import Failure
 
 DEPLOY = TESTS.parent / "deploy"
+DEFAULT_RULES = (Rule(command=re.compile("python|torchrun|ray::")), Rule(executable=re.compile("python|tritonserver")))
 TARGET = '[[targets]]\ncommand = "python"\n'
 
 
@@ -19,12 +20,12 @@ def settings_of(tmp_path, content):
 def test_the_example_has_the_defaults_however_it_is_saved(tmp_path):
     text = (DEPLOY / "agent.toml").read_text()
     for content in (text, text.replace("\n", "\r\n").encode("utf-8-sig")):
-        assert settings_of(tmp_path, content) == Settings((Rule(command=re.compile("python|torchrun")),))
+        assert settings_of(tmp_path, content) == Settings(DEFAULT_RULES)
 
 
 def test_the_daemonsets_settings_are_sound(tmp_path):
     text = (DEPLOY / "daemonset.yaml").read_text().partition("agent.toml: |")[2].partition("---")[0]
-    assert settings_of(tmp_path, text).listen == ("0.0.0.0", 9877)
+    assert settings_of(tmp_path, text) == Settings(DEFAULT_RULES, listen=("0.0.0.0", 9877))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_an_unknown_gauge_is_passed_over(tmp_path):
 
 def test_unknown_keys_of_notes_are_passed_over():
     definitions = Definitions()
-    notes.apply(json.dumps({"recording": {"host": "a", "later": [1]}, "later": {}}).encode(), definitions)
+    notes.apply(json.dumps({"recording": {"host": "a", "later": [1]}, "later": {}}).encode(), definitions, 0)
     assert definitions.recording.host == "a"
 
 
@@ -74,7 +74,7 @@ def test_unknown_keys_of_notes_are_passed_over():
 def test_notes_of_the_wrong_type_are_damage_and_change_nothing(wrong):
     definitions = Definitions()
     with pytest.raises(Damaged, match="malformed"):
-        notes.apply(json.dumps(wrong and {"names": [[1, "a"]], **wrong}).encode(), definitions)
+        notes.apply(json.dumps(wrong and {"names": [[1, "a"]], **wrong}).encode(), definitions, 0)
     assert definitions == Definitions()
 
 

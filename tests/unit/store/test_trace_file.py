@@ -72,6 +72,28 @@ def test_a_changed_byte_never_goes_unnoticed(sample, data):
     assert rows is None or damage
 
 
+def without_packets(path, chosen):
+    content, ends = path.read_bytes(), [packets.FILE_HEADER.size, *(p.offset + p.size for p, _ in packets_of(path))]
+    return content[: ends[chosen.start]] + content[ends[chosen.stop] :]
+
+
+@given(st.data())
+def test_packets_that_are_missing_from_the_middle_never_go_unnoticed(sample, data):
+    count = len(packets_of(sample))
+    first = data.draw(st.integers(2, count - 2))
+    content = without_packets(sample, range(first, data.draw(st.integers(first + 1, count - 1))))
+    assert "missing" in read_everything(sample.with_name("holed"), content)[1]
+
+
+def test_a_released_trace_with_a_chunk_missing_says_so(tmp_path):
+    for path in (TESTS / "released").rglob("*.data"):
+        chunks = [at for at, (packet, _) in enumerate(packets_of(path)) if packet.kind == packets.Kind.CHUNK]
+        if len(chunks) > 2:
+            (tmp_path / "holed").write_bytes(without_packets(path, range(chunks[1], chunks[1] + 1)))
+            assert "s of events are missing" in Reports(tmp_path / "holed").text("stat")
+    assert (tmp_path / "holed").exists()
+
+
 @given(st.randoms(use_true_random=False))
 def test_nonsense_with_valid_checksums_is_refused_or_read(sample, chance):
     parts = packets_of(sample)

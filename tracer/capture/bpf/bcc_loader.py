@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -21,12 +22,21 @@ _PLACES = (
 )
 
 
+def is_asked_for() -> bool:
+    return bool(os.environ.get("TENSORSNOOP_BCC"))
+
+
 def find() -> str:
     places = [chosen] if (chosen := os.environ.get("TENSORSNOOP_BCC")) else _PLACES
     # The package called bcc on PyPI is something else, and has no libbcc.py.
     found = [path for place in places for path in glob.glob(f"{place}/libbcc.py")]
     if not found:
-        raise Failure("bcc is not installed", f"{_INSTALL} (not `pip install bcc`, which is unrelated).")
+        cause = f"TENSORSNOOP_BCC names {chosen}" if chosen else "the probes' source differs from the compiled programs"
+        other = "unset the variable" if chosen else "install tensorsnoop again"
+        raise Failure(
+            f"{cause}, and bcc is not installed{' there' if chosen else ''}",
+            f"{_INSTALL} (not `pip install bcc`, which is unrelated); or {other}.",
+        )
     return os.path.dirname(found[0])
 
 
@@ -42,7 +52,8 @@ def load() -> Any:
     except Exception as error:
         del sys.modules["bcc"]
         raise Failure(f"bcc in {folder} does not load ({error})", f"{_INSTALL}.") from None
-    if tuple(map(int, re.findall(r"\d+", module.__version__)[:2])) < OLDEST_VERSION:
+    # A build without git tags calls itself 0.0.0.
+    if (0, 0) < tuple(map(int, re.findall(r"\d+", module.__version__)[:2])) < OLDEST_VERSION:
         raise Failure(
             f"bcc {module.__version__} is older than {'.'.join(map(str, OLDEST_VERSION))}",
             "Install a newer one; Debian 12 and Ubuntu 24.04 have it.",
@@ -52,7 +63,7 @@ def load() -> Any:
 
 @contextlib.contextmanager
 def _captured_stderr() -> Iterator[IO[bytes]]:
-    with open(os.memfd_create("log"), "w+b") as log:
+    with tempfile.TemporaryFile() as log:
         saved = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:

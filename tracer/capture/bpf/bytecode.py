@@ -1,8 +1,10 @@
-"""Makes the two edits that compiled programs need before the kernel takes them."""
+"""Makes the edits that compiled programs need before the kernel takes them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+
+from probes.assembly import PLACEHOLDER
 
 _INSTRUCTION = np.dtype([("opcode", "u1"), ("registers", "u1"), ("offset", "i2"), ("immediate", "i4")])
 _LOAD_64, _FROM_MAP = 0x18, 1
@@ -10,10 +12,20 @@ _JUMP_CLASSES, _CALL, _EXIT, _GOTO = (5, 6), 0x85, 0x95, 0x05
 
 
 def with_maps(program: bytes, descriptors: Mapping[int, int]) -> bytes:
-    """`descriptors` has ours, by those that the maps had in the compiler."""
+    """Gives each reference to a map another number."""
     code = np.frombuffer(program, _INSTRUCTION).copy()
     uses = (code["opcode"] == _LOAD_64) & (code["registers"] >> 4 == _FROM_MAP)
     code["immediate"][uses] = [descriptors[number] for number in code["immediate"][uses].tolist()]
+    return code.tobytes()
+
+
+def with_host_values(program: bytes, values: Sequence[int]) -> bytes:
+    """Puts each value in place of its placeholder. A 64-bit constant takes two instructions, the low half first."""
+    code = np.frombuffer(program, _INSTRUCTION).copy()
+    halves = code["immediate"].view(np.uint32)
+    uses = np.flatnonzero((code["opcode"][:-1] == _LOAD_64) & (halves[1:] == PLACEHOLDER))
+    patched = np.array(values, np.uint64)[halves[uses]]
+    halves[uses], halves[uses + 1] = patched & 0xFFFFFFFF, patched >> 32
     return code.tobytes()
 
 

@@ -1,79 +1,66 @@
-"""bcc compiles the probes once for each kernel and kind of recording. Later runs load the result without LLVM."""
+"""Compiles the probes with bcc. That needs root, as bcc creates the maps."""
 
 import ctypes
-import hashlib
-import json
-import mmap
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from typing import Any
 
-from probes.assembly import KERNEL_TREE, Assembly
-from symbolizer import cache
-from tracer.capture.bpf import bcc_loader, btf
-from tracer.failures import Failure, survived
-from tracer.target.arch import host
+import msgspec
+
+from probes.assembly import KERNEL_TREE
+from tracer.capture.bpf import bcc_loader, bytecode
+from tracer.capture.bpf.syscall import MapShape
+from tracer.failures import Failure
 
 _MAP_FIELDS = ("map_type", "key_size", "value_size", "max_entries", "map_flags")
 
 
-@dataclass
-class Compiled:
-    # By name: the number by which the instructions refer to it, then its _MAP_FIELDS.
-    maps: dict[str, list[int]]
-    programs: dict[str, str]  # Instructions, in hexadecimal.
+class Compiled(msgspec.Struct):
+    """The instructions refer to each map by its place in `maps`."""
+
+    maps: dict[str, MapShape]
+    programs: dict[str, bytes]
 
 
-def compiled_probes(assembly: Assembly) -> Compiled:
-    settings = {"OUR_PID_NAMESPACE": os.stat("/proc/self/ns/pid").st_ino}
-    inputs = hashlib.blake2b(digest_size=16)
-    inputs.update(os.fsencode(assembly.text(host.BPF_PRELUDE, settings) + bcc_loader.find()))
-    with survived("read the kernel's BTF", OSError), open("/sys/kernel/btf/vmlinux", "rb") as types:
-        inputs.update(types.read())
-    name = f"probes-{inputs.hexdigest()}.json"
-    with survived("use the cached programs", ValueError, TypeError):
-        return Compiled(**json.loads(cache.load(name) or b""))
-    compiled = _compile_apart(settings, assembly)
-    cache.save(name, json.dumps(asdict(compiled)).encode())
-    return compiled
-
-
-def _compile_apart(settings: dict[str, int], assembly: Assembly) -> Compiled:
+def compile_text(text: str) -> Compiled:
     """Compiles in a child, which takes LLVM's 100 MB with it when it exits."""
     ours, theirs = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            with open(theirs, "w") as answer:
+            with open(theirs, "wb") as pipe:
                 try:
-                    json.dump(asdict(_compile(settings, assembly)), answer)
+                    pipe.write(msgspec.msgpack.encode(_compile(text)))
                 except Failure as failure:
-                    json.dump(failure.args, answer)
+                    pipe.write(msgspec.msgpack.encode(failure.args))
         finally:
             os._exit(0)
     os.close(theirs)
-    with open(ours) as answer:
-        result = json.loads(answer.read() or '["bcc crashed", "Run `tensorsnoop doctor`."]')
+    with open(ours, "rb") as pipe:
+        answer = pipe.read()
     os.waitpid(child, 0)
-    if isinstance(result, list):
+    if not answer:
+        raise Failure("bcc crashed", "Run `tensorsnoop doctor`.")
+    result = msgspec.msgpack.decode(answer, type=Compiled | tuple[str, str])
+    if isinstance(result, tuple):
         raise Failure(*result)
-    return Compiled(**result)
+    return result
 
 
-def _compile(settings: dict[str, int], assembly: Assembly) -> Compiled:
+def _compile(text: str) -> Compiled:
     bcc = bcc_loader.load()
-    text = assembly.text(host.BPF_PRELUDE, settings | btf.kernel_offsets(bcc.lib))
     os.environ["BCC_KERNEL_SOURCE"] = str(KERNEL_TREE)
     with bcc_loader.explained("compile the probes"):
-        compiler = bcc.BPF(text=text.encode(), cflags=["-w", f"-DHOST_PAGE_SIZE={mmap.PAGESIZE}"])
+        compiler = bcc.BPF(text=text.encode(), cflags=["-w"])
     library, module = bcc.lib, compiler.module
-    maps = {name.decode(): _describe(library.bpf_table_fd(module, name)) for name in _map_names(library, module)}
+    descriptors = {name.decode(): library.bpf_table_fd(module, name) for name in sorted(_map_names(library, module))}
+    places = {descriptor: place for place, descriptor in enumerate(descriptors.values())}
     programs = {}
-    for index in range(library.bpf_num_functions(module)):
-        name = library.bpf_function_name(module, index)
+    for name in sorted(library.bpf_function_name(module, index) for index in range(library.bpf_num_functions(module))):
         start, size = library.bpf_function_start(module, name), library.bpf_function_size(module, name)
-        programs[name.decode()] = ctypes.string_at(start, size).hex()
-    return Compiled(maps, programs)
+        programs[name.decode()] = bytecode.with_explicit_jumps(
+            bytecode.with_maps(ctypes.string_at(start, size), places)
+        )
+    return Compiled({name: _shape(descriptor) for name, descriptor in descriptors.items()}, programs)
 
 
 def _map_names(library: Any, module: int) -> Iterator[bytes]:
@@ -83,7 +70,7 @@ def _map_names(library: Any, module: int) -> Iterator[bytes]:
         yield name_of(ctypes.c_void_p(module), ctypes.c_size_t(index))
 
 
-def _describe(descriptor: int) -> list[int]:
+def _shape(descriptor: int) -> MapShape:
     with open(f"/proc/self/fdinfo/{descriptor}") as info:
         fields = dict(line.split(":", 1) for line in info)
-    return [descriptor, *(int(fields[name], 0) for name in _MAP_FIELDS)]
+    return MapShape(*(int(fields[name], 0) for name in _MAP_FIELDS))

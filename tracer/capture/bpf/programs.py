@@ -9,23 +9,26 @@ from collections.abc import Iterable, Sequence
 from probes.assembly import Assembly
 from probes.layouts import Stage
 from symbolizer.elf import ElfFile
-from tracer.capture.bpf import bytecode, syscall
-from tracer.capture.bpf.compiler import compiled_probes
+from tracer.capture.bpf import bytecode, features, syscall
+from tracer.capture.bpf.compiled import compiled_probes, host_values
 from tracer.capture.bpf.ring import DetailRing, EventRing
-from tracer.failures import Failure
+from tracer.capture.bpf.syscall import MapShape
 from tracer.target import arch
 
 _DETAIL_RING_BYTES = 32 << 20
 _TRACEPOINTS = {"on_fork": "sched_process_fork", "on_exec": "sched_process_exec", "on_exit": "sched_process_exit"}
-_CAP_SYS_PTRACE = 19
+# The kernel memory that a map may take where all of it is allocated at once. A thread's entry has its scratch space.
+_PREALLOCATED_BYTES, _PREALLOCATED_THREAD_BYTES = 8 << 20, 64 << 20
+_ENTRY_HEADER_BYTES = 64
 
 
-def require_root() -> None:
-    """Refuses a user who is not root, unless they have the capability that everything needs."""
-    with open("/proc/self/status", "rb") as status:
-        capabilities = next(int(line.split()[1], 16) for line in status if line.startswith(b"CapEff:"))
-    if os.geteuid() != 0 and not capabilities >> _CAP_SYS_PTRACE & 1:
-        raise Failure("looking into another process needs root", "Run the same command with sudo.")
+def preallocated(name: str, shape: MapShape) -> MapShape:
+    """Makes a map that would grow on demand into a smaller one that has all its entries from the start."""
+    if not shape.flags & syscall.NO_PREALLOCATION:
+        return shape
+    room = _PREALLOCATED_THREAD_BYTES if name == "threads" else _PREALLOCATED_BYTES
+    entries = min(shape.entries, room // (_ENTRY_HEADER_BYTES + shape.key_size + shape.value_size))
+    return shape._replace(entries=entries, flags=shape.flags & ~syscall.NO_PREALLOCATION)
 
 
 class Programs:
@@ -33,19 +36,17 @@ class Programs:
 
     def __init__(self, assembly: Assembly, ring_bytes: int) -> None:
         arch.require_supported()
-        syscall.require_bpf()
+        features.require_bpf()
+        features.require_helpers()
         self.assembly = assembly
         self._compiled = compiled_probes(assembly)
-        sizes = {"events": max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length()), "details": _DETAIL_RING_BYTES}
-        self.maps = {
-            name: syscall.Map(name, kind, key_size, value_size, sizes.get(name, entries), flags)
-            for name, (_, kind, key_size, value_size, entries, flags) in self._compiled.maps.items()
-        }
-        self.events = EventRing.of_map(self.maps["events"].descriptor, sizes["events"])
-        self.details = DetailRing.of_map(self.maps["details"].descriptor, sizes["details"])
-        self.has_multi_links = syscall.has_sound_multi_links()
+        self._host_values = host_values()
+        self.maps = {name: syscall.Map(name, shape) for name, shape in self._map_shapes(ring_bytes).items()}
+        self.events = EventRing.of_map(self.maps["events"].descriptor, self.maps["events"].shape.entries)
+        self.details = DetailRing.of_map(self.maps["details"].descriptor, self.maps["details"].shape.entries)
+        self.has_multi_links = features.has_sound_multi_links()
         if not self.has_multi_links:
-            syscall.require_perf_uprobes()
+            features.require_perf_uprobes()
         uprobe = syscall.UPROBE_PROGRAM, syscall.UPROBE_MULTI if self.has_multi_links else 0
         self.loaded = {"empty": syscall.load_program("empty", *uprobe, syscall.EMPTY_PROGRAM)}
         for part in assembly.wanted:
@@ -53,10 +54,18 @@ class Programs:
             self._load(part.clock_programs, syscall.PERF_EVENT_PROGRAM)
         self._load(_TRACEPOINTS, syscall.TRACEPOINT_PROGRAM)
 
+    def _map_shapes(self, ring_bytes: int) -> dict[str, MapShape]:
+        shapes = dict(self._compiled.maps)
+        shapes["events"] = shapes["events"]._replace(entries=max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length()))
+        shapes["details"] = shapes["details"]._replace(entries=_DETAIL_RING_BYTES)
+        if features.can_allocate_in_programs():
+            return shapes
+        return {name: preallocated(name, shape) for name, shape in shapes.items()}
+
     def _load(self, names: Iterable[str], kind: int, attach_type: int = 0) -> None:
-        ours = {fields[0]: self.maps[each].descriptor for each, fields in self._compiled.maps.items()}
+        ours = {place: each.descriptor for place, each in enumerate(self.maps.values())}
         for name in names:
-            code = bytecode.with_explicit_jumps(bytecode.with_maps(bytes.fromhex(self._compiled.programs[name]), ours))
+            code = bytecode.with_host_values(bytecode.with_maps(self._compiled.programs[name], ours), self._host_values)
             self.loaded[name] = syscall.load_program(name, kind, attach_type, code)
             family, _, stage = name.partition("_")
             if table := self.maps.get(f"{family}_stages"):

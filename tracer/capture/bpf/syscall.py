@@ -1,24 +1,24 @@
 """Wraps the bpf() system call."""
 
 import ctypes
-import errno
 import os
 import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from tracer.failures import Failure, survived
 from tracer.target.arch import host
 
 UPROBE_PROGRAM, PERF_EVENT_PROGRAM, TRACEPOINT_PROGRAM = 2, 7, 17
 UPROBE_MULTI = 48
+NO_PREALLOCATION = 1
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROGRAM_LOAD = range(6)
 _RAW_TRACEPOINT_OPEN, _TAKE, _LINK_CREATE = 17, 21, 28
-_MAP_TYPE_ARRAY = 2
 _PERF_EVENT_LINK = 41
 _CLOSE_ON_EXEC = 8
-_UPROBE_TYPE = "/sys/bus/event_source/devices/uprobe/type"
+UPROBE_TYPE = "/sys/bus/event_source/devices/uprobe/type"
 EMPTY_PROGRAM = bytes.fromhex("b700000000000000" + "9500000000000000")
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -39,18 +39,28 @@ def bpf(command: int, layout: str, *fields: int | str | bytes | ctypes.Array[cty
     return result
 
 
+class MapShape(NamedTuple):
+    kind: int
+    key_size: int
+    value_size: int
+    entries: int
+    flags: int = 0
+
+
+def create_map(name: str, shape: MapShape) -> int:
+    return bpf(_MAP_CREATE, "7I16s", *shape, 0, 0, name)
+
+
 class Map:
-    def __init__(self, name: str, kind: int, key_size: int, value_size: int, entries: int, flags: int) -> None:
+    def __init__(self, name: str, shape: MapShape) -> None:
         try:
-            self.descriptor = bpf(_MAP_CREATE, "7I16s", kind, key_size, value_size, entries, flags, 0, 0, name)
+            self.descriptor = create_map(name, shape)
         except OSError as error:
             raise Failure(
                 f"the kernel cannot make the map {name}: {error.strerror}",
                 "Free some memory, or use a smaller --buffer-size.",
             ) from None
-        self.kind = kind
-        self._key_size = key_size
-        self._value_size = value_size
+        self.shape = shape
 
     def _fetch(self, command: int, key: bytes | int, size: int) -> bytes | None:
         answer = ctypes.create_string_buffer(size)
@@ -61,11 +71,11 @@ class Map:
         return answer.raw
 
     def get(self, key: bytes) -> bytes | None:
-        return self._fetch(_LOOKUP, key, self._value_size)
+        return self._fetch(_LOOKUP, key, self.shape.value_size)
 
     def take(self, key: bytes) -> bytes | None:
         """Looks up and deletes in one atomic step."""
-        return self._fetch(_TAKE, key, self._value_size)
+        return self._fetch(_TAKE, key, self.shape.value_size)
 
     def set(self, key: bytes, value: bytes) -> None:
         bpf(_UPDATE, "IQQQ", self.descriptor, key, value, 0)
@@ -74,30 +84,33 @@ class Map:
         self._fetch(_DELETE, key, 0)
 
     def __iter__(self) -> Iterator[bytes]:
-        key = self._fetch(_NEXT_KEY, 0, self._key_size)
+        key = self._fetch(_NEXT_KEY, 0, self.shape.key_size)
         while key is not None:
             yield key
-            key = self._fetch(_NEXT_KEY, key, self._key_size)
+            key = self._fetch(_NEXT_KEY, key, self.shape.key_size)
+
+
+def try_program(
+    name: str, kind: int, attach_type: int, code: bytes, log: ctypes.Array[ctypes.c_char] | None = None
+) -> int:
+    logging = (1, len(log), log) if log else (0, 0, 0)
+    # The helpers that read memory are for programs that declare this licence.
+    program = (kind, len(code) // 8, code, b"GPL")
+    return bpf(_PROGRAM_LOAD, "IIQQIIQII16sII", *program, *logging, 0, 0, name, 0, attach_type)
 
 
 def load_program(name: str, kind: int, attach_type: int, code: bytes) -> int:
-    def load(log: ctypes.Array[ctypes.c_char] | None) -> int:
-        logging = (1, len(log), log) if log else (0, 0, 0)
-        # The helpers that read memory are for programs that declare this licence.
-        program = (kind, len(code) // 8, code, b"GPL")
-        return bpf(_PROGRAM_LOAD, "IIQQIIQII16sII", *program, *logging, 0, 0, name, 0, attach_type)
-
     try:
-        return load(None)
+        return try_program(name, kind, attach_type, code)
     except OSError as error:
         # Again for the log, whose overflow would hide the cause.
         log = ctypes.create_string_buffer(1 << 20)
         with survived("load a program at the second try", OSError):
-            return load(log)
+            return try_program(name, kind, attach_type, code, log)
         lines = log.value.decode(errors="replace").splitlines()[-60 if os.environ.get("TENSORSNOOP_DEBUG") else -2 :]
         raise Failure(
             " | ".join([f"the kernel refuses the program {name}: {error.strerror}", *lines]),
-            "It takes Linux 5.15 or later, and CAP_BPF and CAP_PERFMON; run `tensorsnoop doctor`.",
+            "Run `tensorsnoop doctor`; docs/limits.md lists the kernels that work.",
         ) from None
 
 
@@ -122,7 +135,7 @@ def link_perf_uprobe(program: int, path: str, pid: int, offset: int, cookie: int
     """Links one probe site. The kernel filters it by address space, so it covers all threads."""
     if pid <= 0:
         raise ValueError("a link without a PID would trap other processes")
-    with open(_UPROBE_TYPE) as file:
+    with open(UPROBE_TYPE) as file:
         kind, name = int(file.read()), ctypes.create_string_buffer(os.fsencode(path))
     event = open_perf_event(struct.pack("II48xQQ", kind, 72, ctypes.addressof(name), offset), pid)
     try:
@@ -133,47 +146,6 @@ def link_perf_uprobe(program: int, path: str, pid: int, offset: int, cookie: int
 
 def link_tracepoint(program: int, name: str) -> int:
     return bpf(_RAW_TRACEPOINT_OPEN, "QI", name.encode(), program)
-
-
-def require_bpf() -> None:
-    try:
-        os.close(bpf(_MAP_CREATE, "IIII", _MAP_TYPE_ARRAY, 4, 4, 1))
-    except OSError as error:
-        if error.errno == errno.ENOSYS:
-            raise Failure(
-                "this kernel or sandbox has no BPF", "Record on a host whose kernel has CONFIG_BPF_SYSCALL."
-            ) from None
-        raise Failure(
-            f"the kernel refuses BPF to this process ({error.strerror})",
-            "In a container, add CAP_BPF and CAP_PERFMON; on a host, check seccomp and kernel lockdown.",
-        ) from None
-
-
-def has_sound_multi_links() -> bool:
-    """The first kernels with uprobe_multi filtered by thread and not by process (fixed by 46ba0e49b642).
-
-    Both links are bound to fail, as "/" is no regular file. The errors tell what the kernel has.
-    """
-
-    def error_for(pid: int) -> int | None:
-        try:
-            os.close(link_uprobes(program, "/", pid, [0], [0]))
-        except OSError as error:
-            return error.errno
-        return None
-
-    if os.environ.get("TENSORSNOOP_UPROBES") == "perf-event":
-        return False
-    program = load_program("trial", UPROBE_PROGRAM, UPROBE_MULTI, EMPTY_PROGRAM)
-    try:
-        return error_for(os.getpid()) == errno.EBADF and error_for(-1) == errno.EINVAL
-    finally:
-        os.close(program)
-
-
-def require_perf_uprobes() -> None:
-    if not os.path.exists(_UPROBE_TYPE):
-        raise Failure("this kernel has no uprobes", "Use a kernel with CONFIG_UPROBE_EVENTS, and mount /sys.")
 
 
 def _close(link: int) -> int:

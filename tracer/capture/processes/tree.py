@@ -11,8 +11,9 @@ import numpy as np
 
 from probes import layouts
 from probes.layouts import Detail
+from tracer.capture import descriptors
 from tracer.capture.bpf.syscall import Map
-from tracer.failures import survived
+from tracer.failures import Failure, survived
 from tracer.target.process.live import LiveProcess
 
 RESCAN_NS = 2_000_000_000
@@ -45,7 +46,8 @@ class Tree:
 
     NOTICES = (Detail.FORK, Detail.VFORK, Detail.EXEC, Detail.EXIT)
 
-    def __init__(self, followed: Map, follows_children: bool) -> None:
+    def __init__(self, followed: Map, follows_children: bool, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._followed = followed
         self._follows_children = follows_children
         self._rescan_ns = 0
@@ -59,8 +61,17 @@ class Tree:
         self._followed.set(struct.pack("I", pid), struct.pack("I", number))
 
     def follow(self, process: LiveProcess) -> Iterator[Fork]:
-        yield self._add(process, int((process.status("PPid") or ["0"])[0]), None)
+        yield self._add(process, process.parent_pid, None)
         yield from self._rescan([process], None)
+
+    def _open(self, pid: int) -> LiveProcess | None:
+        try:
+            with survived(f"follow process {pid}", OSError):
+                descriptors.require_room_for_a_process()
+                return LiveProcess(pid)
+        except Failure as failure:
+            self._warn(str(failure))
+        return None
 
     def _add(self, process: LiveProcess, parent_pid: int, time_ns: int | None) -> Fork:
         self.processes[process.pid] = process
@@ -79,7 +90,7 @@ class Tree:
         while parents and self._follows_children:
             parent = parents.pop()
             for pid in parent.children():
-                if pid not in self.processes and (child := _open(pid)):
+                if pid not in self.processes and (child := self._open(pid)):
                     if child.alive:
                         parents.append(child)
                         yield self._add(child, parent.pid, since_ns)
@@ -108,7 +119,7 @@ class Tree:
                 yield from self._remove(End(value, time_ns, "unknown"))
             if not self._follows_children:
                 self._followed.delete(struct.pack("I", value))
-            elif value not in self.processes and (child := _open(value)):
+            elif value not in self.processes and (child := self._open(value)):
                 self._add(child, pid, time_ns)
             yield Fork(value, pid, time_ns, self.processes.get(value), Detail(kind))
         elif pid not in self.processes:
@@ -124,9 +135,3 @@ class Tree:
     def close(self) -> None:
         for process in self.processes.values():
             process.close()
-
-
-def _open(pid: int) -> LiveProcess | None:
-    with survived(f"follow process {pid}", OSError):
-        return LiveProcess(pid)
-    return None

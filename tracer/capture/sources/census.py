@@ -15,7 +15,7 @@ from tracer.capture.options import Options
 from tracer.capture.processes.governor import READING_COST, READING_SHARE
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
-from tracer.failures import Failure
+from tracer.failures import explain, log
 from tracer.model.census import Census
 from tracer.model.codes import Domain, Provider, State
 from tracer.model.definitions import Frame, Origin, Stack
@@ -67,7 +67,7 @@ class _Pending:
         return rows
 
 
-def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
+def _scan(live: LiveProcess, stop: threading.Event, budget: float) -> Census:
     began = time.monotonic()
 
     def should_stop() -> bool:
@@ -76,12 +76,13 @@ def _scan(pid: int, stop: threading.Event, budget: float) -> Census:
         return stop.wait(paid - time.monotonic()) if paid > time.monotonic() + _SHORTEST_PAUSE else stop.is_set()
 
     try:
-        with contextlib.closing(LiveProcess(pid)) as process:
+        with contextlib.closing(live.copy()) as process:
             census = take_census(process, should_stop)
             census.cost_ns = round(process.reading_ns * READING_COST)
             return census
-    except (OSError, Failure) as error:
-        return Census(pid, warnings=[str(error)])
+    except Exception as error:  # Whatever one process's memory does to the scan, the recording goes on.
+        log.debug("the census of process %d failed", live.pid, exc_info=True)
+        return Census(live.pid, warnings=[explain(error)])
 
 
 class OpeningCensus(Source):
@@ -103,7 +104,7 @@ class OpeningCensus(Source):
 
     def begin(self, process: Traced) -> None:
         if process.record.gap_start_ns is None:
-            scan = self._thread.submit(_scan, process.live.pid, self._stop, self.capture.options.budget)
+            scan = self._thread.submit(_scan, process.live, self._stop, self.capture.options.budget)
             self._pending[process.number] = _Pending(scan)
 
     def poll(self) -> None:

@@ -8,16 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from symbolizer.memory import Unreadable
 from tracer.capture.options import Options
+from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.failures import survived
 from tracer.model.codes import Gauge
-from tracer.model.definitions import Process
 from tracer.model.schema import GAUGE
 from tracer.model.tables import Table, join, project, where
 from tracer.target.process.glibc import free_resident_bytes
-from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
 
 _SHORTEST_PERIOD = 0.4
@@ -33,13 +31,14 @@ def _kilobytes(text: str) -> dict[str, int]:
     return {words[0].rstrip(":"): 1024 * int(words[1]) for words in fields if len(words) == 3 and words[1].isdigit()}
 
 
-def _host_readings(subject: Process) -> dict[Gauge, int]:
+def _host_readings(subject: Traced) -> dict[Gauge, int]:
+    """Whatever is wrong with one process costs only its own readings."""
     with (
-        survived("read a process's memory use", OSError, Unreadable, KeyError),
-        contextlib.closing(LiveProcess(subject.pid)) as process,
+        survived("read a process's memory use", Exception),
+        contextlib.closing(subject.live.copy()) as process,
     ):
         status = _kilobytes(process.text("status"))
-        if subject.forked:
+        if subject.record.forked:
             # Its RSS is mostly its parent's pages. Only those that it has copied or made are its own.
             private = _kilobytes(process.text("smaps_rollup"))["Private_Dirty"]
             return {Gauge.PRIVATE: private, Gauge.MAPPED: status["VmSize"]}
@@ -65,11 +64,11 @@ class Gauges(Source):
     def is_wanted(options: Options) -> bool:
         return options.memory
 
-    def _subjects(self) -> dict[int, Process]:
-        return {number: each.record for number, each in self.capture.processes.items() if each.enabled_ns}
+    def _subjects(self) -> dict[int, Traced]:
+        return {number: each for number, each in self.capture.processes.items() if each.enabled_ns}
 
-    def _device_readings(self, subjects: Mapping[int, Process]) -> Iterator[tuple[int, int, Gauge, int]]:
-        pids, users = {number: subject.pid for number, subject in subjects.items()}, set()
+    def _device_readings(self, subjects: Mapping[int, Traced]) -> Iterator[tuple[int, int, Gauge, int]]:
+        pids, users = {number: subject.live.pid for number, subject in subjects.items()}, set()
         for key in list(self._device_totals):
             number, device = struct.unpack("II", key)
             if number not in pids:
@@ -84,7 +83,7 @@ class Gauges(Source):
             used = nvml.bytes_by_pid()
             yield from ((number, 0, Gauge.DRIVER, used[pids[number]]) for number in users if pids[number] in used)
 
-    def _read(self, subjects: Mapping[int, Process]) -> Table:
+    def _read(self, subjects: Mapping[int, Traced]) -> Table:
         began = time.thread_time()
         readings = [(number, 0, *item) for number, each in subjects.items() for item in _host_readings(each).items()]
         readings += self._device_readings(subjects)

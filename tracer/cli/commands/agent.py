@@ -1,10 +1,11 @@
 import click
 
+from tracer.agent.check import check_lines
 from tracer.agent.daemon import run_agent
-from tracer.capture.bpf.programs import require_root
 from tracer.cli.agent_file import read_settings
 from tracer.cli.output import print_lines, say
 from tracer.cli.signals import Signals
+from tracer.target.process.access import require_root
 
 
 @click.command()
@@ -18,7 +19,7 @@ from tracer.cli.signals import Signals
     metavar="FILE",
     help="The settings.",
 )
-@click.option("--check", is_flag=True, help="Only read the settings, and print what they come to.")
+@click.option("--check", is_flag=True, help="Only read the settings, and list the processes that they match.")
 def agent(path: str, check: bool) -> None:
     """Trace matching processes under a budget, keep their traces, and serve metrics.
 
@@ -28,7 +29,7 @@ def agent(path: str, check: bool) -> None:
     """
     settings = read_settings(path)
     if check:
-        print_lines(f"{name} = {value}" for name, value in vars(settings).items())
+        print_lines(check_lines(settings))
         return
     require_root()
     signals = Signals()

@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -6,19 +7,19 @@ from typing import Any
 
 import click
 
-from tracer.capture.bpf.programs import require_root
 from tracer.capture.options import DEFAULT_RING_BYTES, Options
 from tracer.capture.processes.launch import launch, sudo_caller
 from tracer.capture.recorder import Progress, Recorder
 from tracer.cli.debug_info import debug_dir_option
-from tracer.cli.options import DEFAULT_TRACE, budget_option, sample_option
+from tracer.cli.options import DEFAULT_TRACE, budget_option, follow_option, sample_option
 from tracer.cli.output import say
 from tracer.cli.quantities import Seconds, Size
 from tracer.cli.signals import Signals
-from tracer.failures import Failure, survived
+from tracer.failures import Failure, explain, survived
 from tracer.model.losses import describe_losses
 from tracer.reports.parts import text
 from tracer.store.output import Output
+from tracer.target.process.access import require_root
 from tracer.target.process.live import LiveProcess
 
 _DEFAULT_HERTZ = 99
@@ -64,10 +65,19 @@ def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) 
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
+def _fate(child: subprocess.Popen[bytes]) -> str:
+    if child.returncode is None:
+        return "is still running"
+    return f"exited with status {child.returncode}" if child.returncode >= 0 else f"got signal {-child.returncode}"
+
+
 def _report(recorder: Recorder, path: str, console: _Console) -> None:
     for loss in describe_losses(recorder.recording.losses):
         console.say(f"warning: {loss}")
-    flag = "" if path == DEFAULT_TRACE else f" -i {path}"
+    if recorder.was_moved:
+        console.say(f"the trace was renamed meanwhile, and is no longer {path}. It has {_summary(recorder.progress)}")
+        return
+    flag = "" if path == DEFAULT_TRACE else f" -i {shlex.quote(path)}"
     reader = "leaks" if recorder.recording.memory else "report"
     console.say(f"wrote {path}: {_summary(recorder.progress)}. Next: tensorsnoop {reader}{flag}")
 
@@ -95,7 +105,7 @@ def _report(recorder: Recorder, path: str, console: _Console) -> None:
 @click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
 @sample_option
 @budget_option
-@click.option("--follow/--no-follow", default=True, help="Record children too. [default: on]")
+@follow_option
 @debug_dir_option
 @click.option("--census/--no-census", default=True, help="Count the tensors that are there already. [default: on]")
 @click.option("--holders", is_flag=True, help="At the end, find what holds the tensors, as `why` does.")
@@ -144,6 +154,10 @@ def record(
     try:
         recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received))
         _report(recorder, path, console)
-    except Failure as failure:
-        console.say(f"error: {failure}")
+    except (Failure, OSError, MemoryError) as error:
+        console.say(f"error: {explain(error)}")
+        status = _await(child, signals, console)
+        # Again, as the command's own output may have buried the error.
+        console.say(f"the recording failed (see above); the command {_fate(child)}")
+        sys.exit(status or 1)
     sys.exit(_await(child, signals, console))

@@ -1,6 +1,5 @@
 import click
 
-from tracer.capture.bpf.programs import require_root
 from tracer.cli.options import json_option, limit_option
 from tracer.cli.output import print_report
 from tracer.reports.commands.tls import TlsReport
@@ -17,12 +16,10 @@ def tls(pid: int | None, limit: int, as_json: bool, files: tuple[str, ...]) -> N
     """Show thread-local storage by library and by variable.
 
     \b
-      sudo tensorsnoop tls -p 4242
+      tensorsnoop tls -p 4242
       tensorsnoop tls venv/lib/python3*/site-packages/torch/lib/*.so*
     """
     if (pid is None) == (not files):
         raise click.UsageError("give either -p PID or some ELF files")
-    if pid:
-        require_root()
     survey = survey_process(LiveProcess.named_by_user(pid)) if pid else survey_files(files)
     print_report(TlsReport(survey, limit), as_json)

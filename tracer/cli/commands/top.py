@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from tracer.analysis.live import Watch
-from tracer.capture.bpf.programs import require_root
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
 from tracer.cli.options import budget_option, json_option, pid_option, sample_option
@@ -20,6 +19,7 @@ from tracer.failures import Failure, survived
 from tracer.model.tables import Chunk
 from tracer.reports.commands.top import ORDERS, TopReport
 from tracer.reports.parts.processes import ending_text
+from tracer.target.process.access import require_root
 from tracer.target.process.live import LiveProcess
 
 _GROWTH_SECONDS = 30

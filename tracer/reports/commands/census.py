@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from tracer.model.census import Census, Shape, Storage
+from tracer.model.census import Census, Family, Shape, Storage
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
+from tracer.reports.parts.family import FamilySummary
 from tracer.reports.parts.shared import Json
 
 _SHAPES_SHOWN = 3
@@ -23,22 +24,25 @@ def shapes_text(tensors: Sequence[Shape]) -> str:
 
 
 def names_text(storages: Sequence[Storage]) -> str:
-    names = sorted(each.name for each in storages if each.name)
+    names = sorted({each.name for each in storages if each.name})
     return "".join(names[:1]) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 class CensusReport:
-    def __init__(self, census: Census, limit: int) -> None:
-        self._census = census
+    def __init__(self, pid: int, family: Family[Census], limit: int) -> None:
+        self._censuses = [census for _, census in family.members]
         self._limit = limit
-        self._storages = sorted(census.storages, key=lambda storage: -storage.bytes)
+        self._summary = FamilySummary(pid, family, [sum(s.bytes for s in each.storages) for each in self._censuses])
+        found = ((census.pid, storage) for census in self._censuses for storage in census.storages)
+        self._storages = sorted(found, key=lambda each: -each[1].bytes)
         self._by_device: Counter[str] = Counter()
-        for storage in self._storages:
+        for _, storage in self._storages:
             self._by_device[device_name(storage.device)] += storage.bytes
 
     def json(self) -> Json:
         storages = [
             {
+                "pid": pid,
                 "address": storage.address,
                 "bytes": storage.bytes,
                 "device": device_name(storage.device),
@@ -47,21 +51,22 @@ class CensusReport:
                 "category": storage.category.label,
                 "tensors": [{"shape": shape, "dtype": dtype} for shape, dtype in storage.tensors],
             }
-            for storage in self._storages
+            for pid, storage in self._storages
         ]
-        census = self._census
-        scan = {"scanned_bytes": census.scanned_bytes, "scan_seconds": census.seconds}
-        totals = {"pid": census.pid, "bytes": self._by_device.total(), "devices": self._by_device}
-        return {**totals, "storages": storages, **scan, "partial": bool(census.warnings), "warnings": census.warnings}
+        return {
+            **self._summary.json(),
+            "devices": self._by_device,
+            "storages": storages,
+            "scanned_bytes": sum(census.scanned_bytes for census in self._censuses),
+            "scan_seconds": sum(census.seconds for census in self._censuses),
+        }
 
     def lines(self) -> Iterator[str]:
-        census = self._census
         devices = ", ".join(f"{text.size(size)} on {name}" for name, size in self._by_device.most_common())
-        yield f"# process {census.pid}: {text.counted(len(self._storages), 'storage')}" + (devices and f", {devices}")
-        yield from (f"# partial: {warning}" for warning in census.warnings)
+        yield from self._summary.lines(text.counted(len(self._storages), "storage") + (devices and f", {devices}"))
         groups: dict[tuple[int, str, str, str, str], list[Storage]] = defaultdict(list)
         by_category: Counter[str] = Counter()
-        for each in self._storages:
+        for _, each in self._storages:
             kind = device_name(each.device), each.source.name.lower(), shapes_text(each.tensors)
             groups[each.bytes, *kind, each.category.label or ""].append(each)
             by_category[each.category.label or "other"] += each.bytes

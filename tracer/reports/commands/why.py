@@ -3,24 +3,28 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.model.census import Holders
+from tracer.model.census import Family, Holders
 from tracer.model.devices import device_name
 from tracer.reports.commands.census import names_text
 from tracer.reports.parts import text
+from tracer.reports.parts.family import FamilySummary
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.shared import Json
 
 
 class WhyReport:
-    def __init__(self, found: Holders, limit: int) -> None:
-        self._found = found
+    def __init__(self, pid: int, family: Family[Holders], limit: int) -> None:
         self._limit = limit
-        self._bytes = sum(holder.bytes for holder in found.holders)
+        self._objects = sum(found.objects for _, found in family.members)
+        holders = ((process, holder) for process, found in family.members for holder in found.holders)
+        self._holders = sorted(holders, key=lambda each: -each[1].bytes)
+        sizes = [sum(holder.bytes for holder in found.holders) for _, found in family.members]
+        self._summary, self._bytes = FamilySummary(pid, family, sizes), sum(sizes)
 
     def json(self) -> Json:
-        found = self._found
         holders = [
             {
+                "pid": process.pid,
                 "path": holder.path,
                 "bytes": holder.bytes,
                 "count": holder.count,
@@ -29,24 +33,23 @@ class WhyReport:
                 "names": sorted(storage.name for storage in holder.storages if storage.name),
                 "devices": sorted({device_name(storage.device) for storage in holder.storages}),
             }
-            for holder in found.holders
+            for process, holder in self._holders
         ]
-        totals = {"pid": found.pid, "bytes": self._bytes, "python_objects": found.objects}
-        return {**totals, "holders": holders, "partial": bool(found.warnings), "warnings": found.warnings}
+        return {**self._summary.json(), "python_objects": self._objects, "holders": holders}
 
     def lines(self) -> Iterator[str]:
-        found, shown = self._found, self._found.holders[: self._limit]
-        storages = text.counted(sum(holder.count for holder in found.holders), "storage")
-        yield f"# process {found.pid}: {text.size(self._bytes)} in {storages}"
-        yield from (f"# partial: {warning}" for warning in found.warnings)
+        shown = self._holders[: self._limit]
+        storages = text.counted(sum(holder.count for _, holder in self._holders), "storage")
+        yield from self._summary.lines(f"{text.size(self._bytes)} in {storages}")
         yield ""
-        for holder in shown:
+        for process, holder in shown:
             devices = Counter(device_name(storage.device) for storage in holder.storages)
             where = "" if devices.keys() == {"cpu"} else f" on {', '.join(devices)}"
             where += f" ({names})" if (names := names_text(holder.storages)) else ""
-            yield f"{text.share(holder.bytes, self._bytes):>6}  {describe(holder)}{where}"
-        yield from text.more(len(found.holders) - self._limit)
-        large = [holder for holder in shown if 20 * holder.bytes >= self._bytes]
+            what = self._summary.prefix(process) + describe(holder)
+            yield f"{text.share(holder.bytes, self._bytes):>6}  {what}{where}"
+        yield from text.more(len(self._holders) - self._limit)
+        large = [holder for _, holder in shown if 20 * holder.bytes >= self._bytes]
         tips = dict.fromkeys(filter(None, map(advice, large)))
         if tips:
             yield from ("", *tips)

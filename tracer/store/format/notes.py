@@ -44,6 +44,7 @@ class _Notes(msgspec.Struct):
     processes: list[tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)], _Object]] = []
     threads: list[tuple[int, int, str]] = []  # A process, a thread ID and its name.
     holdings: list[_Object] = []
+    packets_before: int = 0  # In the file, so that one that has gone missing is noticed.
 
 
 def _dump(record: Record) -> _Object:
@@ -63,7 +64,7 @@ class NoteTaker:
         self._frames = self._revisions = self._renamings = 0
         self._stacks = self._signatures = self._names = 1
 
-    def news(self, now: Definitions) -> bytes | None:
+    def news(self, now: Definitions, packets_before: int) -> bytes | None:
         told = self._told
         revised = sorted({number for number in now.revised_frames[self._revisions :] if number < self._frames})
         named = {*range(self._names, len(now.names)), *now.revised_names[self._renamings :]}
@@ -85,8 +86,10 @@ class NoteTaker:
         told.recording, told.holdings, told.threads = copy.deepcopy(now.recording), [*now.holdings], {**now.threads}
         told.processes = {key: dataclasses.replace(process) for key, process in now.processes.items()}
         present = {key: value for key, value in msgspec.structs.asdict(notes).items() if value}
+        if not present:
+            return None
         # msgspec's own JSON refuses the lone surrogates that stand for bytes which are not UTF-8.
-        return json.dumps(present, separators=(",", ":")).encode() if present else None
+        return json.dumps(present | {"packets_before": packets_before}, separators=(",", ":")).encode()
 
 
 def _require_below(numbers: Iterable[int], count: int, what: str) -> None:
@@ -94,10 +97,12 @@ def _require_below(numbers: Iterable[int], count: int, what: str) -> None:
         raise ValueError(f"it refers to {what} that is not defined")
 
 
-def apply(raw: bytes, definitions: Definitions) -> None:
+def apply(raw: bytes, definitions: Definitions, packets_before: int) -> None:
     """Adds a packet's notes to the definitions. Nothing changes unless all of them are sound."""
     try:
         notes = msgspec.convert(json.loads(raw), _Notes)
+        if notes.packets_before > packets_before:
+            raise Damaged("packets are missing from before the one")
         recording = definitions.recording if notes.recording is None else _load(Recording, notes.recording)
         frames = [_load(Frame, keys) for keys in notes.frames]
         revised = {number: _load(Frame, keys) for number, keys in notes.revised_frames}

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _REREAD_SECONDS = 0.2
 class Binary:
     """A binary is one file, shared by the processes that map it. `elf` is None if it cannot be read."""
 
-    def __init__(self, path: str, root: str, opener: Callable[[], ElfFile], warn: Callable[[str], None]) -> None:
+    def __init__(self, path: str, root: str | None, opener: Callable[[], ElfFile], warn: Callable[[str], None]) -> None:
         self.path = path
         self._warn = warn
         self._complained = False
@@ -59,17 +60,30 @@ class Binaries:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._open: dict[tuple[str, int], Binary] = {}
+        self._roots: dict[tuple[int, int], int] = {}
+
+    def _root_of(self, process: LiveProcess) -> str | None:
+        """Names the process's root folder for the helper, in a way that stays right after the process has ended."""
+        with survived("keep a process's root folder", OSError):
+            if (root := process.root) is not None:
+                folder = os.fstat(root)
+                if (key := (folder.st_dev, folder.st_ino)) not in self._roots:
+                    self._roots[key] = os.dup(root)
+                return f"/proc/{os.getpid()}/fd/{self._roots[key]}"
+        return None
 
     def get(self, process: LiveProcess, path: str, inode: int, opener: Callable[[], ElfFile]) -> Binary:
         # A file that is held open keeps its inode, so no other file can come to have this key.
         if (path, inode) not in self._open:
-            self._open[path, inode] = Binary(path, process.root_path, opener, self._warn)
+            self._open[path, inode] = Binary(path, self._root_of(process), opener, self._warn)
         return self._open[path, inode]
 
     def close(self) -> None:
         for binary in self._open.values():
             if binary.elf:
                 binary.elf.close()
+        for root in self._roots.values():
+            os.close(root)
 
 
 @dataclass
@@ -155,7 +169,7 @@ class AddressSpace:
 
     def _open(self, region: _Region) -> ElfFile:
         if region.path == _VDSO:
-            file = open(os.memfd_create("vdso"), "w+b", buffering=0)  # noqa: SIM115
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             file.write(self._process.read(region.start, min(region.end - region.start, _MAX_VDSO_BYTES)))
             return ElfFile(file, _VDSO)
         for mapping in self._process.mappings(f" {region.inode} "):

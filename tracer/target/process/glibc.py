@@ -7,7 +7,8 @@ import numpy as np
 
 from symbolizer.memory import Unreadable
 from tracer.failures import log
-from tracer.target.process.pages import PAGE, Pages
+from tracer.target.process.pages import Pages
+from tracer.target.process.residency import PAGE
 
 _BINS = 127
 # From an arena's bins: back to its top chunk, and on to the next arena.
@@ -79,7 +80,7 @@ def free_resident_bytes(pages: Pages) -> int | None:
             if size < 2 * PAGE:
                 total += size
             elif size < _LARGEST_CHUNK:
-                total += sum(end - start for start, end in pages.resident_spans(chunk, chunk + size))
+                total += sum(end - start for start, end in pages.residency.spans(chunk, chunk + size))
             if (count := count + 1) % _MAX_CHUNKS == 0:
                 break
     return total if arenas else None

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from symbolizer.cpython.layout import Layout, known_layouts
 from symbolizer.elf import BadElf, ElfFile
 from symbolizer.memory import Unreadable, word
-from tracer.failures import log
+from tracer.failures import log, survived
+from tracer.target.process.access import Inaccessible
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
 _SYMBOLS = rb"_PyRuntime|Py_Version|Py\w+_Type|Py_NewRef|Py_IsInitialized|_Py_DecRefShared"
@@ -49,8 +50,9 @@ def _find_file(
                     if "Py_IsInitialized" in symbols:
                         return mapping, bias, symbols, _version(elf, bias, symbols)
             except (OSError, BadElf) as error:
+                if isinstance(error, Inaccessible) and "python" in mapping.name:
+                    raise UnknownPython(f"{mapping.path} cannot be read: {error.strerror}") from None
                 log.debug("could not search a file for Python: %s", error)
-                continue
     return None
 
 
@@ -66,7 +68,9 @@ def _version(elf: ElfFile, bias: int, symbols: dict[str, int]) -> str:
 
 
 def is_python(process: LiveProcess) -> bool:
-    return _find_file(process, process.mappings("/")) is not None
+    with survived("read a process's Python", UnknownPython):
+        return _find_file(process, process.mappings("/")) is not None
+    return True
 
 
 def find_interpreter(process: LiveProcess, mappings: list[MemoryMapping]) -> Interpreter | None:

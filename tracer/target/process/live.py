@@ -1,16 +1,24 @@
 """Reads a live process through /proc. Nothing here writes to it, stops it or signals it."""
 
 import contextlib
+import functools
 import os
-import select
+import struct
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from stat import S_ISREG
 from typing import Self
 
 from symbolizer.elf import ElfFile
 from symbolizer.memory import Unreadable
+from symbolizer.roots import found_under
 from tracer.failures import Failure, survived
+from tracer.target.process.access import Inaccessible, as_root, file_refusal, memory_refusal
+
+FIND_THE_PID = "Find the PID with `pgrep -af python`."
+_AT_RANDOM, _RANDOM_BYTES = 25, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,57 +42,97 @@ def parse_mapping(line: str) -> MemoryMapping:
     return MemoryMapping(int(start, 16), int(end, 16), permissions, int(offset, 16), (device, int(inode)), shown)
 
 
+@functools.cache
+def _can_follow_map_files() -> bool:
+    """That takes CAP_CHECKPOINT_RESTORE even for one's own process, and gVisor has no such folder."""
+    with survived("open mapped files directly", OSError), os.scandir("/proc/self/map_files") as links:
+        return bool(next(links).stat())
+    return False
+
+
+def _fields_after_name(stat: str) -> list[str]:
+    """Splits /proc/PID/stat from its third field on: the state, the parent's PID, and so on."""
+    return stat.rpartition(")")[2].split()
+
+
+def _parent_of(pid: str) -> int | None:
+    with survived("find a process's parent", OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return int(_fields_after_name(os.fsdecode(stat.read()))[1])
+    return None
+
+
 class LiveProcess:
     """Holds /proc/PID open, so that a later process with the same PID is never mistaken for it."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, folder: int | None = None) -> None:
         self.pid = pid
+        self._closing = threading.Lock()
         self._memory: int | None = None
         self._root: int | None = None
-        self._working_folder = ""
-        self.root_path = ""
+        self._working_folder = self._chroot = ""
         self.reading_ns = 0  # The time spent on scanning its memory.
-        with contextlib.ExitStack() as undo:
-            self._pidfd = os.pidfd_open(pid)
-            undo.callback(os.close, self._pidfd)
-            self._folder = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
-            undo.pop_all()
+        self._folder = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY) if folder is None else folder
+        try:
+            self._stat = os.open("stat", os.O_RDONLY, dir_fd=self._folder)
+        except OSError:
+            os.close(self._folder)
+            raise
+
+    def copy(self) -> Self:
+        """Gives another thread a handle of its own on this very process, which stays good when this one is closed."""
+        with self._closing:
+            if self._folder < 0:
+                raise ProcessLookupError(f"process {self.pid} has ended")
+            return type(self)(self.pid, os.dup(self._folder))
 
     @classmethod
     def named_by_user(cls, pid: int) -> Self:
         try:
             process = cls(pid)
-        except (OSError, OverflowError):
-            with survived("tell whether a PID is a thread", OSError), open(f"/proc/{pid}/status") as status:
-                owner = next(line.split()[1] for line in status if line.startswith("Tgid:"))
-                if owner != str(pid):
-                    raise Failure(f"{pid} is a thread of process {owner}", f"Use -p {owner}.") from None
-            raise Failure(f"there is no process {pid}", "Find the PID with `pgrep -af python`.") from None
+        except (FileNotFoundError, ProcessLookupError):
+            raise Failure(f"there is no process {pid}", FIND_THE_PID) from None
+        if (owner := process.status("Tgid")) and owner[0] != str(pid):
+            raise Failure(f"{pid} is a thread of process {owner[0]}", f"Use -p {owner[0]}.")
         if not process.alive:
-            raise Failure(f"process {pid} has already exited", "Find the PID with `pgrep -af python`.")
-        try:
-            process.reopen_memory()
-        except PermissionError:
-            raise Failure(
-                f"the kernel does not let this process read process {pid}",
-                "Run as root, with CAP_SYS_PTRACE.",
-            ) from None
-        except OSError:
-            raise Failure(f"{pid} is not a user process", "Find the PID with `pgrep -af python`.") from None
+            raise Failure(f"process {pid} has already exited", FIND_THE_PID)
+        if not process.has_memory:
+            raise Failure(f"{pid} is not a user process", FIND_THE_PID)
+        process.require_readable()
         return process
 
+    def require_readable(self) -> None:
+        try:
+            self.reopen_memory()
+        except PermissionError:
+            raise memory_refusal(self.pid, self.uid) from None
+
     def close(self) -> None:
-        for descriptor in (self._pidfd, self._folder, self._memory, self._root):
-            if descriptor is not None and descriptor >= 0:
-                os.close(descriptor)
-        # Later reads must fail, and not reach whatever is given these numbers next.
-        self._pidfd = self._folder = self._memory = self._root = -1
+        with self._closing:
+            for descriptor in (self._stat, self._folder, self._memory, self._root):
+                if descriptor is not None and descriptor >= 0:
+                    os.close(descriptor)
+            # Later reads must fail, and not reach whatever is given these numbers next.
+            self._stat = self._folder = self._memory = self._root = -1
+
+    def _stat_fields(self) -> list[str]:
+        with survived(f"read the state of process {self.pid}", OSError):
+            return _fields_after_name(os.fsdecode(os.pread(self._stat, 4096, 0)))
+        return []
 
     @property
     def alive(self) -> bool:
-        poll = select.poll()
-        poll.register(self._pidfd, select.POLLIN)
-        return not poll.poll(0)
+        """A process whose first thread has exited looks like a zombie, but has other threads."""
+        fields = self._stat_fields()
+        return bool(fields) and (fields[0] not in "ZX" or int(fields[17]) > 1)
+
+    @property
+    def parent_pid(self) -> int:
+        fields = self._stat_fields()
+        return int(fields[1]) if fields else 0
+
+    @property
+    def uid(self) -> int:
+        return int((self.status("Uid") or ["-1"])[0])
 
     @property
     def has_memory(self) -> bool:
@@ -107,15 +155,23 @@ class LiveProcess:
     def command(self) -> str:
         return self.text("cmdline")[:4096].replace("\0", " ").strip() or self.text("comm").strip()
 
-    def variable(self, *names: str) -> str | None:
-        """Returns the first of these in the environment that it started with."""
-        found = dict(entry.partition("=")[::2] for entry in self.text("environ").split("\0"))
-        return next((found[name] for name in names if name in found), None)
+    @property
+    def environment(self) -> dict[str, str]:
+        """Returns the environment that it started with."""
+        return dict(entry.partition("=")[::2] for entry in self.text("environ").split("\0") if "=" in entry)
+
+    @property
+    def exec_id(self) -> bytes:
+        """Returns the random bytes that the kernel gave it at its exec. A fork has the same, and nothing else does."""
+        with survived("read the auxiliary vector", Unreadable, KeyError, struct.error):
+            vector = dict(struct.iter_unpack("QQ", os.fsencode(self.text("auxv"))))
+            return self.read(vector[_AT_RANDOM], _RANDOM_BYTES)
+        return b""
 
     @property
     def start_seconds(self) -> float:
         """Tells when it started, in seconds after boot."""
-        fields = self.text("stat").rpartition(")")[2].split()
+        fields = self._stat_fields()
         return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0.0
 
     def mappings(self, containing: str = "") -> list[MemoryMapping]:
@@ -127,43 +183,80 @@ class LiveProcess:
         return []
 
     def children(self) -> Iterator[int]:
-        for thread in self.threads():
-            yield from map(int, self.text(f"task/{thread}/children").split())
+        if os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+            for thread in self.threads():
+                yield from map(int, self.text(f"task/{thread}/children").split())
+        else:
+            # gVisor has no such list, and nor has a kernel without CONFIG_PROC_CHILDREN.
+            yield from (int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _parent_of(pid) == self.pid)
 
-    def hold_root(self) -> None:
-        """Lets `find` work even after the process has exited."""
+    def hold_root(self) -> int | None:
+        """Opens its root folder, which lets `find` work even after the process has exited."""
         with survived("open a process's root folder", OSError):
-            self._working_folder = os.readlink(self.path("cwd"))
+            # /proc shows the paths of a process in a chroot as we would name them.
+            self._chroot = os.readlink(self.path("root")).rstrip("/")
+            self._working_folder = self._as_it_is_known(os.readlink(self.path("cwd")))
             root = os.open(self.path("root"), os.O_PATH)
             if self._root is not None:
                 os.close(self._root)
             self._root = root
-            self.root_path = "" if os.path.samestat(os.fstat(root), os.stat("/")) else f"/proc/{self.pid}/root"
+        return self._root
+
+    @property
+    def root(self) -> int | None:
+        return self.hold_root() if self._root is None else self._root
+
+    def _as_it_is_known(self, shown: str) -> str:
+        return shown[len(self._chroot) :] or "/" if f"{shown}/".startswith(f"{self._chroot}/") else shown
+
+    def find(self, name: str) -> contextlib.AbstractContextManager[str]:
+        """Gives a path to the file that the process knows by this name."""
+        if (root := self.root) is None:
+            raise FileNotFoundError(name)
+        return found_under(root, os.path.join(self._working_folder, name))
 
     @contextlib.contextmanager
-    def find(self, name: str) -> Iterator[str]:
-        """Yields a path to the file that the process knows by this name. It is not opened: it may be a device."""
-        if self._root is None or "\0" in name:
-            raise FileNotFoundError(name)
-        handle = os.open(os.path.join(self._working_folder, name).lstrip("/"), os.O_PATH, dir_fd=self._root)
+    def mapped_file(self, mapping: MemoryMapping) -> Iterator[str]:
+        """Yields a path to the very file that is mapped. With privileges, that works even if it has been replaced."""
         try:
-            yield f"/proc/self/fd/{handle}"
-        finally:
-            os.close(handle)
+            if _can_follow_map_files():
+                yield self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
+            else:
+                with self._find_mapped(mapping) as path:
+                    yield path
+        except Inaccessible:
+            raise
+        except PermissionError:
+            raise file_refusal(mapping.file[0], self.text("mountinfo"), self.uid) from None
 
-    def mapped_path(self, mapping: MemoryMapping) -> str:
-        """Names the very file that is mapped, even if it is in a container or has been replaced since."""
-        return self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
+    @contextlib.contextmanager
+    def _find_mapped(self, mapping: MemoryMapping) -> Iterator[str]:
+        def is_the_file(path: str) -> bool:
+            # overlayfs shows another device here than in the mapping, and may use the inode's upper bits.
+            return os.path.exists(path) and (os.stat(path).st_ino - mapping.file[1]) % (1 << 32) == 0
+
+        with contextlib.ExitStack() as handles:
+            path = self.path("exe")
+            if not is_the_file(path) and self.root is not None:
+                with survived("find a mapped file by its name", FileNotFoundError):
+                    path = handles.enter_context(self.find(self._as_it_is_known(mapping.path)))
+            if is_the_file(path):
+                yield path
+            elif self.has_memory:
+                raise Inaccessible("it has been deleted or replaced, and only root can open the one in use", as_root())
+            else:
+                raise ProcessLookupError(f"process {self.pid} has ended")
 
     def open_file(self, mapping: MemoryMapping) -> ElfFile:
-        return ElfFile.open(self.mapped_path(mapping), mapping.path)
+        with self.mapped_file(mapping) as path:
+            return ElfFile.open(path, mapping.path)
 
     def read_mapped_file(self, mapping: MemoryMapping, offset: int, size: int) -> bytes:
-        path = self.mapped_path(mapping)
-        if not os.path.isfile(path):
-            return b""
-        with open(path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, mapping.offset + offset)
+        with self.mapped_file(mapping) as path:
+            if not S_ISREG(os.stat(path).st_mode):
+                return b""
+            with open(path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), size, mapping.offset + offset)
 
     def read_into(self, buffer: memoryview, address: int) -> int:
         """Reads as many bytes as there are, which is none if the memory or the process has gone."""

@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.failures import survived
 from tracer.model.tables import Integers
 from tracer.target.process.pages import Pages
 
@@ -13,7 +14,7 @@ _SHIFT = 14
 _PIECE_BYTES = 1 << _SHIFT
 _PIECE_WORDS = _PIECE_BYTES // 8
 _ZEROS = bytes(_PIECE_BYTES)
-_MAP_NORESERVE = 0x4000
+_FIRST_BYTES = 4 << 20
 _MAX_BYTES = 8 << 30
 _HIGHEST_ADDRESS = 1 << 56
 
@@ -26,13 +27,21 @@ class MemoryCopy(dict[int, int]):
         self.pages = pages
         self.is_full = False
         self._used = 1
-        self._bytes = mmap.mmap(-1, _MAX_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        self._array = np.frombuffer(self._bytes, np.int64)
+        self._bytes = mmap.mmap(-1, _FIRST_BYTES, flags=mmap.MAP_PRIVATE)
         self._words = memoryview(self._bytes).cast("q")
+
+    def _grow(self) -> None:
+        """The mapping may move, so look a piece up before taking `_words`."""
+        self._words.release()
+        with survived("enlarge the copy of a process's memory", OSError):
+            self._bytes.resize(min(_MAX_BYTES, len(self._bytes) * 3 // 2 >> _SHIFT << _SHIFT))
+        self._words = memoryview(self._bytes).cast("q")
+        self.is_full = self._used << _SHIFT == len(self._bytes)
 
     def __missing__(self, piece: int) -> int:
         start = piece << _SHIFT
-        self.is_full = self._used * _PIECE_BYTES == _MAX_BYTES
+        if not self.is_full and self._used << _SHIFT == len(self._bytes):
+            self._grow()
         if not 0 < start < _HIGHEST_ADDRESS or self.is_full:
             return 0
         data = self.pages.read(start, _PIECE_BYTES)
@@ -49,11 +58,12 @@ class MemoryCopy(dict[int, int]):
 
     def word(self, address: int) -> int:
         """Reads the aligned word that has the address, as a signed number."""
-        return self._words[(self[address >> _SHIFT] << _SHIFT | address & _PIECE_BYTES - 1) >> 3]
+        at = (self[address >> _SHIFT] << _SHIFT | address & _PIECE_BYTES - 1) >> 3
+        return self._words[at]
 
     def follow_ring(self, head: int, link: int, opposite: int, found: "array[int]", most: int) -> bool:
         """Appends the nodes of a doubly linked list whose pointers have two flags, and tells whether it closed."""
-        words, previous, current, piece, base = self._words, head, self.word(head + link) & ~3, -1, 0
+        previous, current, piece, base = head, self.word(head + link) & ~3, -1, 0
         link, opposite = link >> 3, opposite >> 3
         for _ in range(most - len(found)):
             if current == head:
@@ -64,7 +74,7 @@ class MemoryCopy(dict[int, int]):
                 base = (self[piece] - piece) * _PIECE_WORDS
             at = base + (current >> 3)
             straddles = current & _PIECE_BYTES - 1 >= _PIECE_BYTES - 8
-            pair = (self.word(current), self.word(current + 8)) if straddles else (words[at], words[at + 1])
+            pair = (self.word(current), self.word(current + 8)) if straddles else (self._words[at], self._words[at + 1])
             if pair[opposite] & ~3 != previous:
                 break
             found.append(current)
@@ -90,7 +100,7 @@ class MemoryCopy(dict[int, int]):
         starts = np.flatnonzero(np.diff(pieces, prepend=pieces[:1] - 1))
         places = np.fromiter(map(self.__getitem__, pieces[starts].tolist()), np.int64, len(starts))
         places = np.repeat(places, np.diff(starts, append=len(pieces)))
-        return self._array[places * _PIECE_WORDS + (addresses % _PIECE_BYTES >> 3)]
+        return np.frombuffer(self._bytes, np.int64)[places * _PIECE_WORDS + (addresses % _PIECE_BYTES >> 3)]
 
     def bytes_at(self, addresses: Integers) -> Integers:
         return self.words(addresses) >> addresses % 8 * 8 & 255

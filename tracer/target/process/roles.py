@@ -10,7 +10,8 @@ _WORKER_NAME = "pt_data_worker"
 
 
 def rank_of(process: LiveProcess) -> int | None:
-    rank = process.variable(*_RANK_VARIABLES)
+    environment = process.environment
+    rank = next((environment[name] for name in _RANK_VARIABLES if name in environment), None)
     return int(rank) if rank and re.fullmatch(r"[0-9]{1,9}", rank) else None
 
 

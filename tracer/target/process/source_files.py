@@ -33,7 +33,7 @@ class SourceFiles:
 
     def __init__(self, process: LiveProcess) -> None:
         self._process = process
-        self._user = int((process.status("Uid") or ["-1"])[0])
+        self._user = process.uid
         self._started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_seconds
         self._lines = functools.lru_cache(16)(self._read)
 

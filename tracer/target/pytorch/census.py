@@ -11,12 +11,12 @@ import numpy as np
 
 from probes.layouts import share_of
 from symbolizer.memory import Read, Unreadable
-from tracer.failures import Failure
+from tracer.failures import Failure, survived
 from tracer.model.census import Census, Storage
 from tracer.model.codes import Provider
 from tracer.model.devices import CPU
 from tracer.target.process.glibc import chunk_size
-from tracer.target.process.live import LiveProcess
+from tracer.target.process.live import FIND_THE_PID, LiveProcess
 from tracer.target.process.pages import Pages, Words
 from tracer.target.pytorch.layout import (
     STORAGE_WORDS,
@@ -31,6 +31,7 @@ from tracer.target.pytorch.layout import (
 from tracer.target.pytorch.naming import Names, common_name, find_names
 
 MAX_OBJECTS = 20_000_000
+_EXITED = "the process exited before it was read"
 
 
 @dataclass
@@ -155,8 +156,8 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     warnings = inventory.census.warnings
     if not layout.storage_vtables:
         if process.has_memory:
-            raise Failure(f"process {process.pid} has not loaded PyTorch", "Find the PID with `pgrep -af python`.")
-        warnings.append("the process exited before it was read")
+            raise Failure(f"process {process.pid} has not loaded PyTorch", FIND_THE_PID)
+        warnings.append(_EXITED)
         return inventory
     addresses, rows = _candidates(pages, layout, stop)
     inventory.census.scanned_bytes, inventory.census.seconds = pages.scanned_bytes, time.monotonic() - began
@@ -187,19 +188,25 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     problems = {
         "the process exited while it was read": not process.has_memory,
         "the scan was cut short": stop() or len(addresses) > MAX_OBJECTS,
-        "some of the process's memory is in swap, and was not read": pages.swapped_bytes > 0,
         "this build of PyTorch lays shapes out in an unknown way": layout.sizes is None and len(tensors) > 3,
     }
     warnings += [problem for problem, arose in problems.items() if arose]
+    warnings += filter(None, [pages.residency.problem])
     return inventory
 
 
-def take_census(process: LiveProcess, stop: Callable[[], bool] = lambda: False, named: bool = False) -> Census:
-    try:
-        with contextlib.closing(Pages(process)) as pages:
-            inventory = take_inventory(pages, stop)
-            if named:
-                inventory.apply(find_names(pages))
-            return inventory.census
-    except Unreadable:
-        return Census(process.pid, warnings=["the process exited before it was read"])
+def take_census(process: LiveProcess, stop: Callable[[], bool] = lambda: False) -> Census:
+    with survived("take a census", Unreadable), contextlib.closing(Pages(process)) as pages:
+        return take_inventory(pages, stop).census
+    return Census(process.pid, warnings=[_EXITED])
+
+
+def own_census(process: LiveProcess, is_own: Callable[[Storage], bool]) -> Census:
+    """Lists the storages that count as the process's own, with their names."""
+    with survived("take a census", Unreadable), contextlib.closing(Pages(process)) as pages:
+        inventory = take_inventory(pages)
+        if own := list(filter(is_own, inventory.census.storages)):
+            inventory.apply(find_names(pages))
+        inventory.census.storages = own
+        return inventory.census
+    return Census(process.pid, warnings=[_EXITED])

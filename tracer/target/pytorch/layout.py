@@ -12,8 +12,9 @@ import numpy as np
 
 from symbolizer.elf import BadElf
 from symbolizer.memory import Read, Unreadable
-from tracer.failures import survived
+from tracer.failures import Failure, log, survived
 from tracer.model.devices import CPU
+from tracer.target.process.access import Inaccessible
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 from tracer.target.process.pages import Pages
 
@@ -61,7 +62,8 @@ _vtables: dict[tuple[int, ...], list[tuple[str, int]]] = {}
 
 def _vtables_in(process: LiveProcess, mapping: MemoryMapping) -> list[tuple[str, int]]:
     """Opening a hundred libraries takes longer than scanning a small heap, and an agent meets the same ones again."""
-    facts = os.stat(process.mapped_path(mapping))
+    with process.mapped_file(mapping) as path:
+        facts = os.stat(path)
     key = facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns
     if key not in _vtables:
         if len(_vtables) > _MOST_FILES:
@@ -80,9 +82,14 @@ def find_vtables(pages: Pages) -> tuple[set[int], set[int]]:
     with_code = {mapping.file for mapping in pages.mappings if "x" in mapping.permissions and mapping.file[1]}
     for mapping in pages.mappings:
         if mapping.offset == 0 and mapping.file in with_code:
-            with survived("search a library for vtables", OSError, BadElf):
+            try:
                 for name, distance in _vtables_in(pages.process, mapping):
                     (storages if "Storage" in name else tensors).add(mapping.start + distance + 16)
+            except (OSError, BadElf) as error:
+                if isinstance(error, Inaccessible) and mapping.name.startswith(("libc10", "libtorch")):
+                    cause = f"cannot read {mapping.path} of process {pages.process.pid}: {error.strerror}"
+                    raise Failure(cause, error.next_step) from None
+                log.debug("could not search a library for vtables: %s", error)
     return storages, tensors
 
 

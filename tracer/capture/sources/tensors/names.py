@@ -28,9 +28,9 @@ class Reading:
     seconds: float = 0.0
 
 
-def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> Reading:
+def _read(live: LiveProcess, began_ns: int, others: Sequence[int], with_names: bool) -> Reading:
     reading, began = Reading(began_ns), time.thread_time()
-    with survived("read the names of tensors", OSError, Unreadable), contextlib.closing(LiveProcess(pid)) as process:
+    with survived("read the names of tensors", OSError, Unreadable), contextlib.closing(live.copy()) as process:
         with contextlib.closing(Pages(process)) as pages:
             reading.names = find_names(pages) if with_names else Names()
         tensors = [*reading.names.tensors, *others[:_MAX_TENSORS]]
@@ -42,8 +42,8 @@ def _read(pid: int, began_ns: int, others: Sequence[int], with_names: bool) -> R
 class NameReader:
     """Reads one process. A reading proves only that a tensor was at an address at some moment while it was made."""
 
-    def __init__(self, pid: int, thread: Executor) -> None:
-        self._pid = pid
+    def __init__(self, live: LiveProcess, thread: Executor) -> None:
+        self._live = live
         self._thread = thread
         self._pending: Future[Reading] | None = None
         self._changed: list[NDArray[np.uint64]] = []
@@ -64,7 +64,7 @@ class NameReader:
         return self._pending is not None and self._pending.done()
 
     def begin(self, others: Sequence[int], with_names: bool) -> None:
-        self._pending = self._thread.submit(_read, self._pid, time.monotonic_ns(), others, with_names)
+        self._pending = self._thread.submit(_read, self._live, time.monotonic_ns(), others, with_names)
 
     def watch(self, addresses: NDArray[np.uint64]) -> None:
         """Notes the addresses of tensors that were made or destroyed during a reading."""

@@ -90,7 +90,7 @@ class Tensors(Source):
         return not any(each.readings.is_busy or each.others is not None for each in self._followed.values())
 
     def begin(self, process: Traced) -> None:
-        self._followed[process.number] = _Followed(NameReader(process.live.pid, self._thread))
+        self._followed[process.number] = _Followed(NameReader(process.live, self._thread))
 
     def wind_down(self, hurry: bool) -> bool:
         """Looks at every tensor once more, as one may have been given another storage and not been used since."""

@@ -1,0 +1,44 @@
+"""Limits on descriptors and memory, and Ctrl-C at the wrong moment, give a message or a result and no traceback."""
+
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from harness import COMMAND, Started, assert_refused, run
+
+
+def limited(limit):
+    return ["bash", "-c", f'ulimit {limit} && exec "$@"', "-", *COMMAND]
+
+
+@pytest.mark.parametrize("limit", ["-n 8", "-n 16", "-n 64", "-v 120000", "-v 200000", "-v 300000"])
+def test_under_a_limit_a_command_works_or_names_the_limit(live, bare, tmp_path, limit):
+    target = bare()
+    target.ask("make_older_tensor")
+    target.tell("leak 60")
+    for arguments, answer in ((["record", "-d", 0.5], "wrote"), (["census"], "4.0 KiB"), (["why"], "4.0 KiB")):
+        result = run(arguments[0], "-p", target.pid, *arguments[1:], command=limited(limit), cwd=tmp_path)
+        assert "Traceback" not in result.stderr
+        if result.returncode:
+            assert_refused(result, f"ulimit {limit[:2]}")
+        else:
+            assert answer in result.stdout + result.stderr
+
+
+def test_why_needs_little_address_space(live):
+    target = live.start("family.py", 5)
+    assert "__main__.weights: 5.0 MiB" in run("why", "-p", target.pid, command=limited("-v 600000")).stdout
+
+
+@pytest.mark.parametrize("module", ["click", "numpy", "capstone", "tracer.capture.recorder"])
+def test_ctrl_c_during_an_import_is_quiet(live, bare, tmp_path, module):
+    """The installed script runs under a hook that pauses it in the middle of an import."""
+    hook = (
+        f"lambda event, words: event == 'import' and words[0] == '{module}' and (print('READY', flush=True), input())"
+    )
+    code = f"import runpy, sys; sys.addaudithook({hook}); runpy.run_path({COMMAND[0]!r}, run_name='__main__')"
+    command = live.ready(live.keep(Started([sys.executable, "-c", code, "record", "-p", bare().pid], cwd=tmp_path)))
+    command.popen.send_signal(signal.SIGINT)
+    assert (command.wait(), command.err.rest()) == (-signal.SIGINT, "")
+    assert not list(Path(tmp_path).iterdir())

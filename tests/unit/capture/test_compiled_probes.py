@@ -1,0 +1,68 @@
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from probes.assembly import PLACEHOLDER
+from symbolizer import cache
+from tracer.capture.bpf import bytecode, compiled
+from tracer.capture.bpf.programs import preallocated
+from tracer.capture.sources.registry import SOURCES, assembly_of
+from tracer.failures import Failure
+from tracer.target.arch import BY_ELF_MACHINE
+
+
+@pytest.mark.parametrize("machine", BY_ELF_MACHINE)
+def test_the_compiled_programs_are_those_of_the_source(machine):
+    architecture = BY_ELF_MACHINE[machine]
+    shipped = compiled.read_shipped(compiled.shipped_path(architecture))
+    digest = compiled.digest_of(compiled.source_of(assembly_of(SOURCES), architecture))
+    assert shipped.source_digest == digest, "probes/compiled is stale: run scripts/build-probes"
+    wanted = {name for each in SOURCES for name in (*each.bpf.uprobes, *each.bpf.clock_programs)}
+    assert wanted <= shipped.compiled.programs.keys()
+
+
+@given(st.data())
+def test_damage_to_the_compiled_programs_is_refused_or_harmless(tmp_path_factory, data):
+    whole, path = compiled.shipped_path().read_bytes(), tmp_path_factory.getbasetemp() / "damaged.bpf"
+    at = data.draw(st.integers(0, len(whole) - 1))
+    path.write_bytes(whole[:at] + data.draw(st.sampled_from([b"", bytes([whole[at] ^ 4]) + whole[at + 1 :]])))
+    try:
+        assert compiled.read_shipped(path) == compiled.read_shipped(compiled.shipped_path())
+    except Failure as failure:
+        assert "Install tensorsnoop again" in str(failure)
+
+
+def load_constant(value):
+    return struct.pack("<BBhIII", 0x18, 1, 0, value & 0xFFFFFFFF, 0, value >> 32)
+
+
+@given(st.lists(st.integers(0, (1 << 64) - 1), min_size=1))
+def test_placeholders_get_their_values_and_other_constants_stay(values):
+    other = load_constant(PLACEHOLDER) + struct.pack("<BBhI", 0xB7, 1, 0, PLACEHOLDER)
+    program = other.join(load_constant(PLACEHOLDER << 32 | at) for at in range(len(values)))
+    assert bytecode.with_host_values(program, values) == other.join(map(load_constant, values))
+
+
+def test_preallocated_maps_are_small():
+    maps = compiled.read_shipped(compiled.shipped_path()).compiled.maps
+    shapes = {name: preallocated(name, shape) for name, shape in maps.items()}
+    assert not any(shape.flags for shape in shapes.values())
+    assert sum(shape.entries * (shape.key_size + shape.value_size) for shape in shapes.values()) < 100 << 20
+    assert shapes["threads"].entries >= 2000
+
+
+@given(st.binary(max_size=50), st.data())
+def test_a_damaged_file_in_the_cache_is_not_used(tmp_path_factory, content, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORSNOOP_CACHE_DIR", str(folder := tmp_path_factory.getbasetemp() / "checksums"))
+        cache.save("facts", content)
+        assert cache.load("facts") == content
+        saved = (folder / "facts").read_bytes()
+        (folder / "facts").rename(folder / "others")
+        assert cache.load("others") is None
+        at = data.draw(st.integers(0, len(saved) - 1))
+        for damaged in (saved[:at], saved[:at] + bytes([saved[at] ^ 1]) + saved[at + 1 :]):
+            (folder / "facts").write_bytes(damaged)
+            assert cache.load("facts") is None
