@@ -134,7 +134,10 @@ def torch_folder():
 def c10_shim(tmp_path_factory, torch_folder):
     """Lets a Python that has no torch call PyTorch's real allocator."""
     need_program("g++")
-    library = tmp_path_factory.mktemp("shim") / "libshim.so"
+    # scripts/test-kernel has it built outside the emulator, in which that takes minutes.
+    library = Path(os.environ.get("TENSORSNOOP_TEST_SHIM") or tmp_path_factory.mktemp("shim") / "libshim.so")
+    if library.exists():
+        return library
     link = [f"-L{torch_folder}/lib", f"-Wl,-rpath,{torch_folder}/lib", "-lc10"]
     flags = ["-std=c++20", "-O1", "-g", "-shared", "-fPIC", f"-I{torch_folder}/include"]
     subprocess.run(["g++", *flags, TARGETS / "c10_shim.cpp", "-o", library, *link], check=True)

@@ -189,3 +189,10 @@ def code_of(pid, name):
     start, end = (int(bound, 16) for bound in fields[0].split("-"))
     with open(f"/proc/{pid}/mem", "rb") as memory:
         return os.pread(memory.fileno(), end - start, start)
+
+
+def with_only(capabilities):
+    """As a user who is neither root nor the target's."""
+    granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
+    sets = [f"--{name}={granted}" for name in ("inh-caps", "ambient-caps", "bounding-set")]
+    return [*AS_NOBODY, *sets]

@@ -6,17 +6,10 @@ import signal
 import sys
 
 import pytest
-from harness import AS_NOBODY, COMMAND, TARGETS, Started, assert_refused, children_of, names, python_frames, run
+from harness import COMMAND, TARGETS, Started, assert_refused, children_of, names, python_frames, run, with_only
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount", "--mount-proc", "--kill-child"]
 LEAST = ["bpf", "perfmon", "sys_ptrace", "checkpoint_restore", "dac_read_search"]
-
-
-def with_only(capabilities):
-    """As a user who is neither root nor the target's."""
-    granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
-    sets = [f"--{name}={granted}" for name in ("inh-caps", "ambient-caps", "bounding-set")]
-    return [*AS_NOBODY, *sets]
 
 
 def test_a_target_on_overlayfs_in_its_own_namespaces_whose_libraries_have_gone(live, c10_shim, torch_folder, tmp_path):
