@@ -5,15 +5,25 @@ import signal
 import sys
 
 from tracer.cli.limits import causes_of, limit_behind
+from tracer.failures import survived
+
+
+def _leave_the_installation_to_its_owner() -> None:
+    """Under sudo, root's folders of bytecode would keep a user from upgrading or removing what they installed."""
+    if (installed := os.stat(__file__)).st_uid != 0:
+        sys.dont_write_bytecode = True
+        # Python made these two on its way here.
+        for package in (os.path.dirname(__file__), os.path.dirname(os.path.dirname(__file__))):
+            with survived("hand over a folder of bytecode", OSError):
+                os.lchown(f"{package}/__pycache__", installed.st_uid, installed.st_gid)
 
 
 def main() -> None:
     # Until a command runs there is nothing to put in order, and a KeyboardInterrupt in an import prints a traceback.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # Under sudo, root's bytecode would keep a user from upgrading or removing their own installation.
-    if os.stat(__file__).st_uid != os.geteuid():
-        sys.dont_write_bytecode = True
+    if os.geteuid() == 0:
+        _leave_the_installation_to_its_owner()
     try:
         from tracer.cli import main as commands
 
