@@ -17,8 +17,8 @@ TARGETS = TESTS / "targets"
 CASES = TESTS / "cases"
 COMMAND = [os.environ.get("TENSORSNOOP_TEST_COMMAND", str(Path(sys.executable).with_name("tensorsnoop")))]
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-# An emulator needs longer.
-TIMEOUT = int(os.environ.get("TENSORSNOOP_TEST_TIMEOUT", 120))
+# The scripts that run tests under an emulator say how much slower it is.
+TIMEOUT = 120 * int(os.environ.get("TENSORSNOOP_TEST_SLOWDOWN", 1))
 
 
 class Lines:

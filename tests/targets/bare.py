@@ -247,7 +247,7 @@ def fork(size):
 
 
 def allocate_for_a_second(size):
-    for _ in range(100):
+    for _ in range(100 * int(os.environ.get("TENSORSNOOP_TEST_SLOWDOWN", 1))):
         release(allocate(size))
         time.sleep(0.01)
     os._exit(7)
