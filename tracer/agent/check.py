@@ -1,6 +1,7 @@
 """`agent --check` puts the settings in words, and lists the processes that they match now."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from tracer.agent.discovery import has_torch, matching_pids
@@ -59,3 +60,5 @@ def check_lines(settings: Settings) -> Iterator[str]:
                 rows.append([str(pid), user_name(process.uid), _verdict(process), process.command[:100]])
     yield ""
     yield from text.table(["PID", "User", "Traced", "Command"], rows, 1) if rows else ["No process matches now."]
+    if os.geteuid() and any(rule.executable for rule in settings.rules):
+        yield "Only root can tell whether other users' processes match an `executable`."

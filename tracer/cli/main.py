@@ -101,6 +101,6 @@ def main() -> None:
     except (Failure, OSError) as error:
         if os.environ.get("TENSORSNOOP_DEBUG"):
             raise
-        say(f"error: {error if isinstance(error, Failure) else limit_behind(error) or error}")
+        say(f"error: {limit_behind(error) or error}")
         _discard_output()
         sys.exit(1)

@@ -9,7 +9,7 @@ import pytest
 from harness import COMMAND, TARGETS, Started, assert_refused, children_of, names, python_frames, run, with_only
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount", "--mount-proc", "--kill-child"]
-LEAST = ["bpf", "perfmon", "sys_ptrace", "checkpoint_restore", "dac_read_search"]
+LEAST = ["bpf", "perfmon", "sys_ptrace", "dac_read_search"]
 
 
 def test_a_target_on_overlayfs_in_its_own_namespaces_whose_libraries_have_gone(live, c10_shim, torch_folder, tmp_path):
@@ -50,7 +50,7 @@ def test_a_tracer_in_a_pid_namespace_tells_apart_processes_that_had_one_pid(live
     assert [each["status"] for each in trace.json("stat")["processes"] if each["pid"] == 500] == [7, 7]
 
 
-def test_five_capabilities_are_enough_for_any_user(live, bare, open_folder):
+def test_four_capabilities_are_enough_for_any_user(live, bare, open_folder):
     target, live.folder = bare(), open_folder
     target.ask("make_older_tensor")
     recording = live.record(

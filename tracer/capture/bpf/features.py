@@ -8,10 +8,11 @@ import struct
 
 from tracer.capture.bpf import syscall
 from tracer.capture.bpf.syscall import EMPTY_PROGRAM, PERF_EVENT_PROGRAM, UPROBE_MULTI, UPROBE_PROGRAM, MapShape
-from tracer.failures import Failure, log
+from tracer.failures import Failure, log, survived
 from tracer.target.process.access import READING_STILL_WORKS, kernel_setting
 
 _HASH, _ARRAY = 1, 2
+_LOAD_64, _CALL, _MAP_INTO_R1 = 0x18, 0x85, 0x11
 _READ_KERNEL = 113
 # The newest of the helpers that the programs call. All that they need besides is in Linux 5.15 too.
 _NEWEST_HELPERS = {174: "bpf_get_attach_cookie", 175: "bpf_task_pt_regs"}
@@ -48,15 +49,9 @@ def require_bpf() -> None:
 
 def _has_helper(number: int) -> bool:
     """The trial call has no arguments, so the verifier refuses it. Its log tells whether it knows the helper."""
-    verdict = ctypes.create_string_buffer(1 << 12)
-    try:
-        os.close(
-            syscall.try_program(
-                "trial", UPROBE_PROGRAM, 0, _INSTRUCTION.pack(0x85, 0, 0, number) + EMPTY_PROGRAM, verdict
-            )
-        )
-    except OSError as error:
-        log.debug("the trial of helper %d gave: %s", number, error)
+    call, verdict = _INSTRUCTION.pack(_CALL, 0, 0, number), ctypes.create_string_buffer(1 << 12)
+    with survived(f"load a trial call of helper {number}, as was expected", OSError):
+        os.close(syscall.try_program("trial", UPROBE_PROGRAM, 0, call + EMPTY_PROGRAM, verdict))
     return not any(words in verdict.value for words in (b"invalid func", b"unknown func", b"cannot use helper"))
 
 
@@ -78,7 +73,7 @@ def can_allocate_in_programs() -> bool:
     kind it prints a WARN, which panics a host that has panic_on_warn.
     """
     trial_map = syscall.create_map("trial", MapShape(_HASH, 4, 4, 1, syscall.NO_PREALLOCATION))
-    load_map = _INSTRUCTION.pack(0x18, 0x11, 0, trial_map) + bytes(_INSTRUCTION.size)
+    load_map = _INSTRUCTION.pack(_LOAD_64, _MAP_INTO_R1, 0, trial_map) + bytes(_INSTRUCTION.size)
     try:
         os.close(syscall.try_program("trial", PERF_EVENT_PROGRAM, 0, load_map + EMPTY_PROGRAM))
     except OSError as error:

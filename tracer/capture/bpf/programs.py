@@ -41,26 +41,33 @@ class Programs:
         self.assembly = assembly
         self._compiled = compiled_probes(assembly)
         self._host_values = host_values()
-        self.maps = {name: syscall.Map(name, shape) for name, shape in self._map_shapes(ring_bytes).items()}
-        self.events = EventRing.of_map(self.maps["events"].descriptor, self.maps["events"].shape.entries)
-        self.details = DetailRing.of_map(self.maps["details"].descriptor, self.maps["details"].shape.entries)
         self.has_multi_links = features.has_sound_multi_links()
         if not self.has_multi_links:
             features.require_perf_uprobes()
+        self.maps: dict[str, syscall.Map] = {}
+        self.loaded: dict[str, int] = {}
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            self._create_maps(ring_bytes)
+            self._load_all()
+            undo.pop_all()
+
+    def _create_maps(self, ring_bytes: int) -> None:
+        sizes = {"events": max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length()), "details": _DETAIL_RING_BYTES}
+        can_allocate = features.can_allocate_in_programs()
+        for name, shape in self._compiled.maps.items():
+            shape = shape._replace(entries=sizes.get(name, shape.entries))
+            self.maps[name] = syscall.Map(name, shape if can_allocate else preallocated(name, shape))
+        self.events = EventRing.of_map(self.maps["events"].descriptor, sizes["events"])
+        self.details = DetailRing.of_map(self.maps["details"].descriptor, sizes["details"])
+
+    def _load_all(self) -> None:
         uprobe = syscall.UPROBE_PROGRAM, syscall.UPROBE_MULTI if self.has_multi_links else 0
-        self.loaded = {"empty": syscall.load_program("empty", *uprobe, syscall.EMPTY_PROGRAM)}
-        for part in assembly.wanted:
+        self.loaded["empty"] = syscall.load_program("empty", *uprobe, syscall.EMPTY_PROGRAM)
+        for part in self.assembly.wanted:
             self._load(part.uprobes, *uprobe)
             self._load(part.clock_programs, syscall.PERF_EVENT_PROGRAM)
         self._load(_TRACEPOINTS, syscall.TRACEPOINT_PROGRAM)
-
-    def _map_shapes(self, ring_bytes: int) -> dict[str, MapShape]:
-        shapes = dict(self._compiled.maps)
-        shapes["events"] = shapes["events"]._replace(entries=max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length()))
-        shapes["details"] = shapes["details"]._replace(entries=_DETAIL_RING_BYTES)
-        if features.can_allocate_in_programs():
-            return shapes
-        return {name: preallocated(name, shape) for name, shape in shapes.items()}
 
     def _load(self, names: Iterable[str], kind: int, attach_type: int = 0) -> None:
         ours = {place: each.descriptor for place, each in enumerate(self.maps.values())}

@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 import time
+import traceback
 from typing import Any
 
 import click
@@ -11,11 +12,12 @@ from tracer.capture.options import DEFAULT_RING_BYTES, Options
 from tracer.capture.processes.launch import launch, sudo_caller
 from tracer.capture.recorder import Progress, Recorder
 from tracer.cli.debug_info import debug_dir_option
+from tracer.cli.limits import limit_behind
 from tracer.cli.options import DEFAULT_TRACE, budget_option, follow_option, sample_option
 from tracer.cli.output import say
 from tracer.cli.quantities import Seconds, Size
 from tracer.cli.signals import Signals
-from tracer.failures import Failure, explain, survived
+from tracer.failures import explain, survived
 from tracer.model.losses import describe_losses
 from tracer.reports.parts import text
 from tracer.store.output import Output
@@ -154,8 +156,10 @@ def record(
     try:
         recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received))
         _report(recorder, path, console)
-    except (Failure, OSError, MemoryError) as error:
-        console.say(f"error: {explain(error)}")
+    except Exception as error:  # Whatever it is, the command must still be waited for.
+        if os.environ.get("TENSORSNOOP_DEBUG"):
+            traceback.print_exc()
+        console.say(f"error: {limit_behind(error) or explain(error)}")
         status = _await(child, signals, console)
         # Again, as the command's own output may have buried the error.
         console.say(f"the recording failed (see above); the command {_fate(child)}")

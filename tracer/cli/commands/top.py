@@ -20,7 +20,7 @@ from tracer.model.tables import Chunk
 from tracer.reports.commands.top import ORDERS, TopReport
 from tracer.reports.parts.processes import ending_text
 from tracer.target.process.access import require_root
-from tracer.target.process.live import LiveProcess
+from tracer.target.process.live import FIND_THE_PID, LiveProcess
 
 _GROWTH_SECONDS = 30
 # It is given what shows a report and what tells it to stop, and runs the session.
@@ -121,9 +121,7 @@ def top(
     with session:
         session.follow(process, is_root=True)
         if not session.attacher.has_torch:
-            raise Failure(
-                f"neither process {pid} nor a child has loaded PyTorch", "Find the PID with `pgrep -af python`."
-            )
+            raise Failure(f"neither process {pid} nor a child has loaded PyTorch", FIND_THE_PID)
         if is_plain:
             watch(print_plain, lambda: False)
         else:
