@@ -164,8 +164,8 @@ METER = _struct(
     "trap_ns:u8 scale:u8 credit_from_ns:u8 spent_ns:u8 hits:u8 closed_ns:u8 seen_hits:u8 allocations:u8 frees:u8"
 )
 MAX_CREDIT_NS = 5_000_000_000
-# A Bloom filter of the 64 KiB ranges that hold code, true of the libraries as of `loads`.
-CODE_FILTER = _struct("loads:u8", ("bits", "u1", CODE_FILTER_BYTES))
+# A Bloom filter of the 64 KiB ranges that hold code, true as of `version`: see version_of_code in stacks/raw.c.
+CODE_FILTER = _struct("version:u8", ("bits", "u1", CODE_FILTER_BYTES))
 
 # `position` has the instruction in its low POSITION_BITS, and the frame's ownership bytes above them.
 # `anchor` helps to find the native frame that runs it: see PythonStacks.runs.

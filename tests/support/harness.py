@@ -18,7 +18,8 @@ CASES = TESTS / "cases"
 COMMAND = [os.environ.get("TENSORSNOOP_TEST_COMMAND", str(Path(sys.executable).with_name("tensorsnoop")))]
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 # The scripts that run tests under an emulator say how much slower it is.
-TIMEOUT = 120 * int(os.environ.get("TENSORSNOOP_TEST_SLOWDOWN", 1))
+SLOWDOWN = int(os.environ.get("TENSORSNOOP_TEST_SLOWDOWN", 1))
+TIMEOUT = 120 * SLOWDOWN
 
 
 class Lines:

@@ -51,8 +51,10 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     if (!followed.lookup(&pid))
         return 0;
     u64 group = kernel_value(task + TASK_SIGNAL, 8);
-    if (kernel_value(group + SIGNAL_LIVE, 4) == 0 && followed.delete(&pid) == 0)
-        send_lifecycle(DETAIL_EXIT, pid, kernel_value(group + SIGNAL_EXIT_CODE, 4),
-                       kernel_value(group + SIGNAL_OOM_MM, 8) != 0);
+    if (kernel_value(group + SIGNAL_LIVE, 4) != 0 || followed.delete(&pid) != 0)
+        return 0;
+    /* Linux 5.15 sets the group's code only in a process that has several threads. */
+    u32 status = kernel_value(group + SIGNAL_EXIT_CODE, 4) ?: kernel_value(task + TASK_EXIT_CODE, 4);
+    send_lifecycle(DETAIL_EXIT, pid, status, kernel_value(group + SIGNAL_OOM_MM, 8) != 0);
     return 0;
 }

@@ -18,10 +18,18 @@ INLINE u64 looks_like_code(struct code_filter *filter, u64 word)
     return filter_bit(filter, hash >> 44) & filter_bit(filter, hash >> 24) & 1;
 }
 
+/* This changes when a library comes or goes. Where the loader has no probe, the size of all the code tells that. */
+INLINE u64 version_of_code(struct process *process)
+{
+    if (process->loader_state)
+        return process->loads;
+    return kernel_value(kernel_value(bpf_get_current_task() + TASK_MM, 8) + MM_CODE_PAGES, 8);
+}
+
 INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 hash)
 {
     struct code_filter *filter = code_filters.lookup(&thread->process);
-    if (!filter || filter->loads != process->loads)
+    if (!filter || filter->version != version_of_code(process))
         return mix(mix(hash, thread->key), bpf_ktime_get_ns());
     u64 sp = last_stack_pointer(thread), end = stack_end(thread, sp), frame_pointer = thread->native.frame_pointer;
     hash = mix(mix(hash, sp), frame_pointer - sp < end - sp ? frame_pointer : 0);

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from building import tool
-from harness import COMMAND, TARGETS, Started, assert_refused, marked_line, output_of, run
+from harness import COMMAND, SLOWDOWN, TARGETS, Started, assert_refused, marked_line, output_of, run
 
 
 def census(pid):
@@ -86,7 +86,7 @@ def test_a_process_without_torch_gets_one_message(live):
 
 
 def until_census(recording):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 30 * SLOWDOWN
     while not recording.trace.json("stat")["census_blocks"]:
         assert time.monotonic() < deadline
 

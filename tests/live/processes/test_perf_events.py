@@ -5,7 +5,7 @@ import os
 from collections import Counter
 
 import pytest
-from harness import code_of, python_frames, run
+from harness import code_of, names, python_frames, run
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +51,19 @@ def test_threads_and_children_are_covered_and_bystanders_are_not(live, bare):
     expected = {(target.pid, tid, 7000 + number) for number, tid in enumerate(tids)} | {(child, child, 802)}
     assert {(row["pid"], row["tid"], row["bytes"]) for row in rows} == expected
     assert all(python_frames(row) for row in rows)
+
+
+def test_no_stack_is_lost_while_a_tight_loop_is_learned(live):
+    trace, _ = live.trace(live.start("steps.py", "mlp"), "run 150")
+    stacks = [names(row) for row in trace.allocations("--native")]
+    step = len(stacks) // 150
+    assert not any(trace.json("stat")["losses"].values())
+    assert stacks == stacks[-step:] * 150
+
+
+def test_no_stack_is_lost_when_64_new_threads_allocate_at_once(live, bare):
+    report = live.trace(bare(), "side_by_side 64 2000")[0].json("stat")
+    assert (report["allocations"], any(report["losses"].values())) == (128_000, False)
 
 
 def test_doctor_says_what_is_missing(live):

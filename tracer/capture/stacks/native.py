@@ -44,23 +44,26 @@ class NativeStacks:
         self._programs = programs
         self._key = struct.pack("I", number)
         self._taught: set[int] = set()
-        self._filter_loads: int | None = None
+        self._filter_version: int | None = None
         self.space = space
 
     def refresh_filter(self) -> None:
         """Tells the kernel where code is, if that has changed."""
         settings = self._programs.maps["processes"].get(self._key)
-        process = np.frombuffer(settings, layouts.PROCESS)[0] if settings else None
-        # With no word from the loader, the filter could go stale unnoticed.
-        if process is None or not process["loader_state"] or process["loads"] == self._filter_loads:
+        if settings is None:
             return
-        self._filter_loads = int(process["loads"])
+        process = np.frombuffer(settings, layouts.PROCESS)[0]
+        # It is read ahead of the mappings, so that a library that comes in between makes the filter stale.
+        version = int(process["loads"]) if process["loader_state"] else self.space.process.code_pages
+        if version == self._filter_version:
+            return
+        self._filter_version = version
         self.space.reread()
         bits = np.zeros(8 * layouts.CODE_FILTER_BYTES, bool)
         for each in self.space.code_mappings:
             end = min(each.end, each.start + _MAX_FILTERED_SPAN)
             bits[layouts.code_filter_bits(np.arange(each.start >> 16, (end >> 16) + 1, dtype=np.uint64))] = True
-        value = struct.pack("Q", self._filter_loads) + np.packbits(bits, bitorder="little").tobytes()
+        value = struct.pack("Q", version) + np.packbits(bits, bitorder="little").tobytes()
         # Without a filter, raw stacks are only sent more often.
         with survived("update the code filter", OSError):
             self._programs.maps["code_filters"].set(self._key, value)

@@ -100,7 +100,7 @@ class AddressSpace:
     """Follows the loader's notices in order, so it is right even about a library that has gone again."""
 
     def __init__(self, process: LiveProcess, binaries: Binaries) -> None:
-        self._process = process
+        self.process = process
         self._binaries = binaries
         self._regions: list[_Region] = []
         self._read_at = 0.0
@@ -118,7 +118,7 @@ class AddressSpace:
     def reread(self, replace: bool = False) -> bool:
         """Adds code that is new. With `replace`, tells whether any took the place of other code."""
         self._read_at, replaced = time.monotonic(), False
-        self.code_mappings = [each for each in self._process.mappings("xp ") if "x" in each.permissions]
+        self.code_mappings = [each for each in self.process.mappings("xp ") if "x" in each.permissions]
         for mapping in self.code_mappings:
             old = self._region_at(mapping.start)
             differs = replace and old is not None and old.inode != mapping.file[1]
@@ -132,13 +132,13 @@ class AddressSpace:
         if "/" not in name or not 0 < bias < dynamic:
             return
         inode = 0
-        with survived("find a library that was loaded", OSError), self._process.find(name) as path:
+        with survived("find a library that was loaded", OSError), self.process.find(name) as path:
             inode = os.stat(path).st_ino
         there = [old for old in self._regions if old.start < dynamic and old.end > bias]
         if any(old.inode == inode for old in there):
             return
         # The name may by now be another file's, or none's. While the library is mapped, the mapping tells.
-        for mapping in self._process.mappings(f"{bias:x}-"):
+        for mapping in self.process.mappings(f"{bias:x}-"):
             if mapping.start == bias and mapping.name == os.path.basename(name):
                 inode = mapping.file[1]
         self._place(_Region(bias, dynamic, name, inode, None))
@@ -159,7 +159,7 @@ class AddressSpace:
         return recent and (not address >> 16 or any(each.start <= address < each.end for each in self.code_mappings))
 
     def _load(self, region: _Region) -> tuple[Binary, int]:
-        binary = self._binaries.get(self._process, region.path, region.inode, lambda: self._open(region))
+        binary = self._binaries.get(self.process, region.path, region.inode, lambda: self._open(region))
         if region.offset is None:
             return binary, region.start
         loads, end = binary.elf.loads if binary.elf else [], region.offset + region.end - region.start
@@ -170,13 +170,13 @@ class AddressSpace:
     def _open(self, region: _Region) -> ElfFile:
         if region.path == _VDSO:
             file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            file.write(self._process.read(region.start, min(region.end - region.start, _MAX_VDSO_BYTES)))
+            file.write(self.process.read(region.start, min(region.end - region.start, _MAX_VDSO_BYTES)))
             return ElfFile(file, _VDSO)
-        for mapping in self._process.mappings(f" {region.inode} "):
+        for mapping in self.process.mappings(f" {region.inode} "):
             if mapping.file[1] == region.inode and region.start <= mapping.start < region.end:
                 with survived("open a mapped library", OSError):
-                    return self._process.open_file(mapping)
-        with self._process.find(region.path) as path:
+                    return self.process.open_file(mapping)
+        with self.process.find(region.path) as path:
             if os.stat(path).st_ino != region.inode or not os.path.isfile(path):
                 raise BadElf("it has been replaced since it was loaded")
             return ElfFile.open(path, region.path)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import mmap
 import os
+import re
 import struct
 import threading
 import time
@@ -150,6 +152,12 @@ class LiveProcess:
 
     def status(self, key: str) -> list[str]:
         return next((line.split()[1:] for line in self.text("status").split("\n") if line.startswith(f"{key}:")), [])
+
+    @property
+    def code_pages(self) -> int:
+        """Returns the size of its mappings that are executable and not writable, as the kernel counts it."""
+        kibibytes = re.findall(r"^Vm(?:Exe|Lib):\s*(\d+)", self.text("status"), re.MULTILINE)
+        return 1024 * sum(map(int, kibibytes)) // mmap.PAGESIZE
 
     @property
     def command(self) -> str:
