@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import COMMAND, Started, assert_refused, run
+from harness import COMMAND, Started, assert_refused, names, run
 
 
 def limited(limit):
@@ -24,6 +24,18 @@ def test_under_a_limit_a_command_works_or_names_the_limit(live, bare, tmp_path, 
             assert_refused(result, f"ulimit {limit[:2]}")
         else:
             assert answer in result.stdout + result.stderr
+
+
+def test_processes_that_there_are_no_descriptors_for_are_left_out_and_said_to_be(live, bare):
+    target = bare()
+    for _ in range(20):
+        target.ask("spawn")
+    recording = live.record(target, command=limited("-n 200"))
+    target.ask("hold 1 701")
+    trace = recording.stop()
+    assert "some processes are left out, as 200 open files are not enough" in trace.text("stat")
+    assert "allocate" in names(trace.of_size(701)[0])
+    assert 1 < len(trace.json("stat")["processes"]) < 21
 
 
 def test_why_needs_little_address_space(live):

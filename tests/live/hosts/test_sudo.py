@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from conftest import need_program
-from harness import AS_NOBODY, COMMAND, Reports, run
+from harness import AS_NOBODY, COMMAND, TESTS, Reports, run
 
 SHOW = "import json, os; print(json.dumps([os.getuid(), dict(os.environ)]))"
 
@@ -56,3 +58,12 @@ def test_the_trace_of_a_command_is_its_callers(shell, open_folder):
     assert recorded.returncode == 0, recorded.stderr
     assert (open_folder / "tensorsnoop.data").stat().st_uid == 65534
     assert len(Reports(open_folder / "tensorsnoop.data").of_size(4 * 1234)) == 1
+
+
+def test_root_leaves_no_folder_of_its_own_in_a_users_installation(live, open_folder):
+    for package in ("probes", "symbolizer", "tracer"):
+        shutil.copytree(TESTS.parent / package, open_folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    subprocess.run(["chown", "-R", "65534", open_folder], check=True)
+    start = [sys.executable, "-c", "from tracer.cli.start import main; main()"]
+    assert run("record", "--help", command=start, cwd=open_folder, env={}).returncode == 0
+    assert {folder.stat().st_uid for folder in open_folder.rglob("__pycache__")} == {65534}

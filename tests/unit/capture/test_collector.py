@@ -135,3 +135,10 @@ def test_a_ring_gives_back_the_records_that_were_saved(records):
 def test_a_type_of_event_that_does_not_fit_is_refused(kinds, fields):
     with pytest.raises(ValueError, match="wide events"):
         EventType("wide", enum.IntEnum("Kinds", kinds), fields)
+
+
+def test_a_detail_that_cannot_be_decoded_costs_a_warning_and_no_event(job):
+    job.feed(ring_bytes([allocate(job, 20, 4096)]), ring_bytes([struct.pack("Q", Detail.STACK)]))
+    assert job.rows("allocations", "address") == [(4096,)]
+    (warning,) = job.capture.definitions.recording.warnings
+    assert "could not be decoded" in warning
