@@ -119,7 +119,7 @@ def module_live(tmp_path_factory):
 @pytest.fixture
 def open_folder():
     """Gives a folder that any user can reach and write, as none of pytest's own is."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.chmod(folder, 0o777)
         yield Path(folder)
 

@@ -16,7 +16,11 @@ TESTS = Path(__file__).parents[1]
 TARGETS = TESTS / "targets"
 CASES = TESTS / "cases"
 COMMAND = [os.environ.get("TENSORSNOOP_TEST_COMMAND", str(Path(sys.executable).with_name("tensorsnoop")))]
-AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+BECOME_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+_PRIVATE = [folder for folder in TESTS.parents if not folder.stat().st_mode & 0o001]
+_EXPOSE = _PRIVATE and ["unshare", "--mount", TESTS / "support/expose-checkout", _PRIVATE[-1], TESTS.parent]
+# This also lets that user reach the checkout, which may be in someone's home.
+AS_NOBODY = [*_EXPOSE, *BECOME_NOBODY]
 # The scripts that run tests under an emulator say how much slower it is.
 SLOWDOWN = int(os.environ.get("TENSORSNOOP_TEST_SLOWDOWN", 1))
 TIMEOUT = 120 * SLOWDOWN
@@ -196,4 +200,4 @@ def with_only(capabilities):
     """As a user who is neither root nor the target's."""
     granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
     sets = [f"--{name}={granted}" for name in ("inh-caps", "ambient-caps", "bounding-set")]
-    return [*AS_NOBODY, *sets]
+    return [*BECOME_NOBODY, *sets]

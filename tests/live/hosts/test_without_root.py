@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from conftest import need_program
-from harness import AS_NOBODY, COMMAND, TARGETS, Started, assert_refused, children_of, run
+from harness import AS_NOBODY, BECOME_NOBODY, COMMAND, TARGETS, Started, assert_refused, children_of, run
 
 NOBODYS = [*AS_NOBODY, *COMMAND]
 FAMILY = [sys.executable, TARGETS / "family.py", 5]
@@ -65,7 +65,7 @@ def test_a_users_fuse_mount_is_named_when_it_refuses_root(live, open_folder, tor
     (mount := open_folder / "mount").mkdir()
     (files := open_folder / "files").mkdir()
     command = with_libraries_in(files, torch_folder, c10_shim)(mount)
-    mounting = [*AS_NOBODY, "--inh-caps=+sys_admin,+dac_override", "--ambient-caps=+sys_admin,+dac_override"]
+    mounting = [*BECOME_NOBODY, "--inh-caps=+sys_admin,+dac_override", "--ambient-caps=+sys_admin,+dac_override"]
     mounting += ["bindfs", "--no-allow-other", files, mount]
     script = f"{shlex.join(map(str, mounting))} && exec {shlex.join(map(str, [*AS_NOBODY, *command]))}"
     namespaces = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]

@@ -123,7 +123,7 @@ def test_the_cache_is_used_only_if_no_one_else_can_write_it(tmp_path, monkeypatc
     real = resolve(describe(plugin), address, lines=False).places
     (file,) = folder.iterdir()
     assert folder.stat().st_mode & 0o777 == 0o700
-    file.write_text(file.read_text().replace(real[0][0].name, "from the cache"))
+    cache.save(file.name, cache.load(file.name).replace(real[0][0].name.encode(), b"from the cache"))
     assert resolve(describe(plugin), address, lines=False).places[0][0].name == "from the cache"
     folder.chmod(0o777)
     assert resolve(describe(plugin), address, lines=False).places == real
