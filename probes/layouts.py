@@ -157,6 +157,11 @@ PROCESS = _struct(
     ("leaf_vtable", "u8"),  # Of AutogradMeta.
     ("accumulator_vtable", "u8"),
     ("module_code", "u8"),  # Of Module._wrapped_call_impl, once the kernel has met it.
+    ("gc_collecting", "u8"),  # The address of the cyclic collector's flag, or 0.
+    (
+        "glibc_headers",
+        "i8",
+    ),  # How many blocks had their size in a header, as glibc writes it; negative once one had not.
     ("python", PYTHON),
 )
 # A process's account under a budget. It may spend until `credit_from_ns + spent_ns * scale` passes the clock.

@@ -86,8 +86,9 @@ SCHEMA: dict[str, tuple[Column, ...]] = {
     "links": (Column("block", "i8", Role.BLOCK), Column("successor", "i8", Role.BLOCK)),
     "windows": _WINDOW,
     "reuses": (_ID,),
-    # `bytes` is 0 where the allocator does not tell.
+    # `bytes` is 0 where the allocator does not tell. Where malloc does, it is true to within malloc's rounding.
     "older_frees": (_TIME, _ADDRESS, _BYTES, _PROCESS, _TID, _DEVICE),
+    "collected_frees": (_TIME, _PROCESS),
     "out_of_memory": (_TIME, _BYTES, _STACK, _PROCESS, _TID, _DEVICE),
 }
 # Each pair is a table of things that begin, and the table of the ends that fall in a later chunk.

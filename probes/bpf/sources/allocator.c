@@ -6,6 +6,33 @@ struct device_total {
 };
 BPF_HASH(device_totals, u64, struct device_total, 4096);
 
+/* glibc keeps a chunk's size in the word before it. Other allocators do not, so the first blocks are checked. */
+#define HEADERS_CHECKED 16
+#define HEADER_FLAGS 7
+#define HEADER_IS_MAPPED 2
+#define HEADER_BYTES 16
+#define SMALLEST_PAGE 4096
+#define LARGEST_PAGE 65536
+
+INLINE void check_header(struct process *process, u64 address, u64 size)
+{
+    if ((u64)process->glibc_headers >= HEADERS_CHECKED)
+        return;
+    u64 header = user_word(address - 8), spare = (header & ~HEADER_FLAGS) - size;
+    bool fits = spare < (header & HEADER_IS_MAPPED ? 2 * LARGEST_PAGE : 8 * HEADER_BYTES);
+    process->glibc_headers = fits ? process->glibc_headers + 1 : -HEADERS_CHECKED;
+}
+
+/* Gives the size of a block that is about to be freed, to within malloc's rounding, or 0. */
+INLINE u64 size_from_header(struct process *process, u64 address)
+{
+    u64 header = process->glibc_headers > 0 ? user_word(address - 8) : 0;
+    if (header < 2 * HEADER_BYTES || header >> 48)
+        return 0;
+    u64 size = (header & ~HEADER_FLAGS) - HEADER_BYTES;
+    return header & HEADER_IS_MAPPED ? size & -SMALLEST_PAGE : size;
+}
+
 /* reportMemoryUsageToProfiler(address, signed size, allocated, reserved, device) */
 INLINE bool decode_report(struct pt_regs *ctx, struct hit *hit, struct process *process, struct event *event)
 {
@@ -43,10 +70,13 @@ INLINE bool decode_event(struct pt_regs *ctx, struct hit *hit, struct process *p
         event->kind = EVENT_BLOCK_ALLOCATE;
         event->block_address = second;
         event->block_size = third;
+        if (third)
+            check_header(process, second, third);
         return third != 0;
     case HOOK_CPU_FREE:
         event->kind = EVENT_BLOCK_FREE;
         event->block_address = second;
+        event->block_size = second ? size_from_header(process, second) : 0;
         return second != 0;
     case HOOK_CPU_OUT_OF_MEMORY:
         event->kind = EVENT_BLOCK_OUT_OF_MEMORY;

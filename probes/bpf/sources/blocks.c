@@ -32,6 +32,8 @@ INLINE void send_block(struct pt_regs *ctx, struct process *process, struct even
             return capture_stack(ctx, process, thread, ctx, COUNT_ALLOCATIONS, true, false);
         }
         count(COUNT_STACKS);
+    } else {
+        event->block_is_collected = process->gc_collecting && (u32)user_word(process->gc_collecting);
     }
     event->time = bpf_ktime_get_ns();
     if (send_event(event))

@@ -17,9 +17,12 @@ class Blocks(Source):
 
     def prepare(self, process: Traced) -> None:
         process.settings["sample_bytes"] = self.capture.options.sample_bytes
+        process.settings["gc_collecting"] = process.image.python.gc_collecting if process.image.python else 0
 
     def consume(self, batch: EventBatch) -> None:
         events = batch.events[BLOCK_EVENT]
+        collected = where(events, (events["kind"] == BlockEvent.FREE) & (events["is_collected"] != 0))
+        batch.chunk.add("collected_frees", collected, time_ns=collected["time"])
         events["signature"] = self.capture.stacks.catalog.look_up(events["signature"])
         self.capture.blocks.pair(events, batch.chunk)
         self.capture.note_activity(batch.chunk["allocations"])

@@ -29,6 +29,7 @@ class Interpreter:
     threads_head: int  # The address of the pointer to its first thread state.
     code_dealloc: int
     gc_state: int = 0
+    gc_collecting: int = 0  # The address of an int that is set while the cyclic collector runs.
 
 
 def _find_file(
@@ -103,10 +104,14 @@ def _validated(process: LiveProcess, python: Interpreter) -> Interpreter:
         main = word(read, runtime + layout["_Py_DebugOffsets.runtime_state.interpreters_head"]) + 8
         head = word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.threads_head"])
         gc_state = word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.gc"])
+        collecting = gc_state + word(read, runtime + layout["_Py_DebugOffsets.gc.collecting"])
+    else:
+        collecting = layout["PyInterpreterState.gc.collecting"]
     python.address = word(read, runtime + main)
     if not python.address:
         raise Unreadable("its interpreter is not running")
     python.threads_head, python.gc_state = python.address + head, python.address + gc_state
+    python.gc_collecting = python.address + collecting
 
     def owner_of_first_thread() -> int:
         return word(read, word(read, python.threads_head) + layout["PyThreadState.interp"])
