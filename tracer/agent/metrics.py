@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tracer.analysis.attribution.sites import Sites
+from tracer.analysis.leaks.judge import Answer
 from tracer.analysis.live import Job, Level, Snapshot
 from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
@@ -75,7 +76,13 @@ def _of_jobs(snapshot: Snapshot, without_census: set[Job], top_sites: int) -> It
         if job not in without_census:
             sizes.add_metric([*_labels(job), *labels], level.live_bytes)
         growth.add_metric([*_labels(job), *labels], level.growth)
-    yield from (live, sizes, growth)
+    answers = GaugeMetricFamily(
+        "tensorsnoop_leak_answer", "1 for the judge's answer, and 0 for the others.", labels=[*_JOB_LABELS, "answer"]
+    )
+    for job, findings in snapshot.findings.items():
+        for answer in Answer:
+            answers.add_metric([*_labels(job), answer], answer is findings.answer)
+    yield from (live, sizes, growth, answers)
     for name, meaning, values in (
         ("resident_bytes", "Resident memory; for forked workers, their private pages.", +snapshot.resident),
         ("overhead_ratio", "The estimated slow-down from tracing.", snapshot.overhead),

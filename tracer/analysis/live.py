@@ -7,8 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis.attribution.sites import Sites
-from tracer.analysis.leaks.ledger import Ledger
-from tracer.analysis.leaks.rolling import judge_rolling
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, work_of
+from tracer.analysis.leaks.evidence import Evidence
+from tracer.analysis.leaks.gathering import share_out
+from tracer.analysis.leaks.history import History
+from tracer.analysis.leaks.leak import Leak, LeakKind, by_site
+from tracer.analysis.leaks.sites import ProcessJudge, stacks_of
 from tracer.analysis.replay.batch import Amounts
 from tracer.analysis.replay.grouping import Key, Tally
 from tracer.analysis.replay.nesting import Nesting, is_covered_again
@@ -18,8 +22,7 @@ from tracer.model.lifetimes import LiveRows
 from tracer.model.schema import ALLOCATION
 from tracer.model.tables import Chunk, Table, join, where
 
-_LEAST_SNAPSHOTS = 6
-_MOST_SNAPSHOTS = 48
+_SNAPSHOTS_IN_A_RATE = 6
 
 
 class Job(NamedTuple):
@@ -62,6 +65,7 @@ class Snapshot:
     resident: Counter[Job] = field(default_factory=Counter)
     coverage: dict[Job, float] = field(default_factory=dict)
     overhead: dict[Job, float] = field(default_factory=dict)
+    findings: dict[Job, Findings] = field(default_factory=dict)
 
 
 def _add_blocks(tally: Tally, rows: Table) -> None:
@@ -72,29 +76,37 @@ def _add_blocks(tally: Tally, rows: Table) -> None:
 class Watch:
     def __init__(self, definitions: Definitions, history_seconds: float) -> None:
         self._definitions = definitions
-        self._history_ns = history_seconds * 1e9
-        self._live, self._ledger = LiveRows(), Ledger()
+        self._history_ns = round(history_seconds * 1e9)
+        self._live, self._now_ns = LiveRows(), 0
+        self._evidence: dict[int, Evidence] = {}
         self._nesting = Nesting() if definitions.recording.domains else None
-        self._sites = Sites(definitions)
+        self._sites, self._revisions = Sites(definitions), 0
         self._flows = Tally("bytes", "count")
         # What processes that have ended allocated, so that totals never fall while their job goes on.
         self._earlier: dict[StackKey, Level] = defaultdict(Level)
-        self._history: deque[tuple[int, dict[StackKey, int], dict[StackKey, int]]] = deque()
+        self._allocated: deque[tuple[int, dict[StackKey, int]]] = deque(maxlen=_SNAPSHOTS_IN_A_RATE)
 
     def add(self, chunk: Chunk) -> None:
         born, endings = chunk["allocations"], chunk["endings"]
         born = born if chunk.census is None else join([born, chunk.census], ALLOCATION)
         if self._nesting:
             born, endings = self._nesting.with_holes(born, endings)
-        self._ledger.add(chunk, self._live.advance(born, endings))
+        self._now_ns = chunk.end_ns
+        for number, process in self._definitions.processes.items():
+            if number not in self._evidence and process.attached_ns:
+                history = History(process.attached_ns - 1, chunk.end_ns, self._history_ns)
+                self._evidence[number] = Evidence(history)
+        for evidence in self._evidence.values():
+            evidence.history.advance(chunk.end_ns)
+        share_out(self._evidence, chunk, self._live.advance(born, endings))
         born = where(born, (born["census"] == 0) & ~is_covered_again(born))
         _add_blocks(self._flows, born)
         if chunk.ended:
             self._retire(set(chunk.ended))
 
     def _flow(self, key: Key, sums: dict[str, int]) -> tuple[StackKey, Level]:
-        (number, stack, device), account = key, self._ledger.accounts.get(key[0])
-        scale = account.scale if account else 1
+        (number, stack, device), evidence = key, self._evidence.get(key[0])
+        scale = evidence.ledger.scale if evidence else 1
         level = Level(allocated_bytes=round(sums["bytes"] * scale), allocations=round(sums["count"] * scale))
         return StackKey(Job.of(self._definitions.processes[number]), stack, device), level
 
@@ -109,43 +121,60 @@ class Watch:
         for place in [place for place in self._earlier if place.job.pid not in running]:
             del self._earlier[place]
         for number in ended:
-            self._ledger.forget(number)
+            self._evidence.pop(number, None)
+
+    def _current_sites(self) -> Sites:
+        """Native frames get their names later than their stacks."""
+        definitions = self._definitions
+        if len(self._sites.of_stack) < len(definitions.stacks) or self._revisions < len(definitions.revised_frames):
+            self._sites, self._revisions = Sites(definitions), len(definitions.revised_frames)
+        return self._sites
+
+    def _judge(self, snapshot: Snapshot, jobs: dict[int, Job]) -> Table:
+        """Adds each job's findings to the snapshot, and returns all that is live as far as is known."""
+        live, estimates, leaks, work = self._live.rows(), [], defaultdict[Job, list[Leak]](list), defaultdict(list)
+        for number, job in jobs.items():
+            own = where(live, live["process"] == number)
+            if evidence := self._evidence.get(number):
+                judge = ProcessJudge(stacks_of(evidence, own), snapshot.sites.of_stack, job.pid)
+                leaks[job] += judge.leaks()
+                work[job].append(work_of(judge, snapshot.sites))
+                own = judge.estimate(own)
+            estimates.append(own)
+        snapshot.findings = {job: Findings(by_site(leaks[job]), work[job], DEFAULT_MIN_GROWTH) for job in work}
+        return distinct_blocks(join(estimates, ALLOCATION))
 
     def snapshot(self) -> Snapshot:
-        if len(self._sites.of_stack) < len(self._definitions.stacks):
-            self._sites = Sites(self._definitions)
-        ledger, levels = self._ledger, defaultdict[StackKey, Level](Level)
+        snapshot, levels = Snapshot(self._now_ns, self._current_sites()), defaultdict[StackKey, Level](Level)
         jobs = {number: Job.of(process) for number, process in self._definitions.processes.items()}
-        live, tally = distinct_blocks(ledger.estimate(self._live.rows(), self._sites.of_stack)), Tally("bytes", "count")
-        _add_blocks(tally, live)
+        _add_blocks(tally := Tally("bytes", "count"), self._judge(snapshot, jobs))
         for (number, stack, device), sums in tally.items():
             levels[StackKey(jobs[number], stack, device)].add(Level(sums["bytes"], sums["count"]))
         for place, level in (*self._earlier.items(), *(self._flow(*item) for item in self._flows.items())):
             levels[place].add(level)
-        snapshot = Snapshot(ledger.now_ns, self._sites, dict(levels))
-        for number, job in jobs.items():
-            snapshot.resident[job] += ledger.footprints.resident.get(number, 0)
-            if account := ledger.accounts.get(number):
-                overhead = account.cost_ns / max(1, ledger.now_ns - account.start_ns - account.cost_ns)
+        for job, findings in snapshot.findings.items():
+            for leak in (each for each in findings.growing if each.kind is not LeakKind.FREED_LATE):
+                for stack, size in leak.bytes_by_stack.items():
+                    levels[StackKey(job, stack, leak.device)].growth += (
+                        leak.bytes_per_second * size / leak.bytes_by_stack.total()
+                    )
+        snapshot.levels = dict(levels)
+        for number, evidence in self._evidence.items():
+            job, ledger = jobs[number], evidence.ledger
+            snapshot.resident[job] += evidence.footprint.resident
+            if ledger.start_ns:
+                overhead = ledger.cost_ns / max(1, self._now_ns - ledger.start_ns - ledger.cost_ns)
                 snapshot.overhead[job] = max(snapshot.overhead.get(job, 0), overhead)
-                snapshot.coverage[job] = min(snapshot.coverage.get(job, 1), 1 / account.scale)
-        self._add_rates(snapshot)
+                snapshot.coverage[job] = min(snapshot.coverage.get(job, 1), 1 / ledger.scale)
+        self._add_allocation_rates(snapshot)
         return snapshot
 
-    def _add_rates(self, snapshot: Snapshot) -> None:
-        history, levels = self._history, snapshot.levels
-        if history:
-            then_ns, _, allocated = history[-min(len(history), _LEAST_SNAPSHOTS)]
-            for place, level in levels.items():
+    def _add_allocation_rates(self, snapshot: Snapshot) -> None:
+        if self._allocated:
+            then_ns, allocated = self._allocated[0]
+            for place, level in snapshot.levels.items():
                 more = max(0, level.allocated_bytes - allocated.get(place, 0))
                 level.allocation_rate = 1e9 * more / max(1, snapshot.time_ns - then_ns)
-        if len(history) < _LEAST_SNAPSHOTS or snapshot.time_ns - history[-1][0] >= self._history_ns / _MOST_SNAPSHOTS:
-            live = {place: level.live_bytes for place, level in levels.items() if level.live_bytes}
-            history.append((snapshot.time_ns, live, {place: level.allocated_bytes for place, level in levels.items()}))
-        while len(history) > _LEAST_SNAPSHOTS and snapshot.time_ns - history[0][0] > self._history_ns:
-            history.popleft()
-        if len(history) < _LEAST_SNAPSHOTS:
-            return
-        for place, rate in judge_rolling([(time_ns, live) for time_ns, live, _ in history]).items():
-            if place in levels:
-                levels[place].growth = rate
+        self._allocated.append(
+            (snapshot.time_ns, {place: each.allocated_bytes for place, each in snapshot.levels.items()})
+        )

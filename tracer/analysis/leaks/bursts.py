@@ -1,47 +1,37 @@
-"""Finds blocks that pile up for a long time and are then freed all at once, as the cyclic collector frees them."""
+"""Finds blocks that piled up as garbage until Python's cyclic collector freed them."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from tracer.analysis.attribution.sites import Phase
-from tracer.analysis.replay.view import View
-from tracer.model.codes import State
-from tracer.model.tables import Table, estimated_bytes, where
+from tracer.model.tables import Table, estimated_bytes
 
-_LEAST_BLOCKS = 16
+# With fewer blocks, or in less time, the collector keeps up.
+_LEAST_BLOCKS = 4
 _LEAST_PILING_NS = 500_000_000
-_LONGEST_PAUSE_NS = 20_000_000
-# Backward frees what forward saved in about the time that forward took. A burst is far quicker.
-_SUDDENNESS = 10
 
 
-@dataclass(frozen=True)
-class Burst:
-    process: int
+class Burst(NamedTuple):
     stack: int
-    device: int
     bytes: int
     piling_ns: int
-    end_ns: int
 
 
-def find_bursts(view: View, ended: Table) -> list[Burst]:
-    rows = where(ended, (ended["state"] == State.FREED) & (ended["end_ns"] - ended["alloc_ns"] > _LONGEST_PAUSE_NS))
-    if len(rows) < _LEAST_BLOCKS:
-        return []
-    rows = rows.take(np.lexsort([rows[name] for name in ("end_ns", "device", "stack", "process")]))
-    apart = np.diff(rows["end_ns"]) > _LONGEST_PAUSE_NS
-    for name in ("device", "stack", "process"):
-        apart |= rows[name][1:] != rows[name][:-1]
-    edges = np.concatenate(([0], np.flatnonzero(apart) + 1, [len(rows)]))
+def find_bursts(collected: Table) -> list[Burst]:
+    """Takes the blocks of one site that the collector freed, and returns what each of its runs freed."""
+    rows = collected.take(np.argsort(collected["end_ns"]))
+    # A block that was made after the one before it was freed belongs to a later run.
+    runs = np.split(
+        rows, np.flatnonzero(np.minimum.accumulate(rows["alloc_ns"][::-1])[::-1][1:] > rows["end_ns"][:-1]) + 1
+    )
     bursts = []
-    for at in np.flatnonzero(np.diff(edges) >= _LEAST_BLOCKS).tolist():
-        burst = rows[edges[at] : edges[at + 1]]
-        piling_ns, first = int(np.ptp(burst["alloc_ns"])), burst[0]
-        sudden = piling_ns >= max(_LEAST_PILING_NS, _SUDDENNESS * int(np.ptp(burst["end_ns"])))
-        # zero_grad frees a slow step's gradients in just this way.
-        if sudden and view.sites.phases[first["stack"]] != Phase.BACKWARD:
-            process, stack, device, end_ns = first[["process", "stack", "device", "end_ns"]].item()
-            bursts.append(Burst(process, stack, device, int(estimated_bytes(burst).sum()), piling_ns, end_ns))
+    for run in runs:
+        # Young garbage may go in many runs while older garbage waits, so the pile is measured at its highest.
+        times, sizes = np.concatenate([run["alloc_ns"], run["end_ns"]]), estimated_bytes(run)
+        order = np.argsort(times, kind="stable")
+        top_ns = times[order[np.concatenate([sizes, -sizes])[order].cumsum().argmax()]]
+        pile = run[(run["alloc_ns"] <= top_ns) & (top_ns < run["end_ns"])]
+        if len(pile) >= _LEAST_BLOCKS and (spread_ns := int(np.ptp(pile["alloc_ns"]))) >= _LEAST_PILING_NS:
+            piling_ns = spread_ns * len(pile) // (len(pile) - 1)
+            bursts.append(Burst(int(np.bincount(pile["stack"]).argmax()), int(estimated_bytes(pile).sum()), piling_ns))
     return bursts

@@ -1,45 +1,61 @@
-"""Runs every judge in two passes: one over the small tables, and one replay."""
+"""Judges a trace in two passes: one over the small tables, and one replay."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from tracer.analysis.leaks.exact import SiteHistories, judge_exact
-from tracer.analysis.leaks.leak import Leak, LeakKind, merged, worst_first
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, Work, work_of
+from tracer.analysis.leaks.gathering import Gathering
+from tracer.analysis.leaks.judge import Answer, Trend
+from tracer.analysis.leaks.leak import Leak, by_site
 from tracer.analysis.leaks.objects import Fate, ObjectLives, Objects, judge_objects
 from tracer.analysis.leaks.post_mortem import Failures, Incident, Overview
-from tracer.analysis.leaks.verdict import MemoryReadings, Verdict, added, verdict_of
-from tracer.analysis.leaks.windowed import LedgerUntil, judge_windowed
+from tracer.analysis.leaks.readings import HostParts, MemoryReadings
+from tracer.analysis.leaks.sites import ProcessJudge
+from tracer.analysis.leaks.verdict import Verdict, added, verdict_of
 from tracer.analysis.leaks.working import working_times
 from tracer.analysis.memory.totals import RowCounts
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.scan import Analysis, LiveAt, scan
 from tracer.analysis.replay.view import View
-from tracer.model.schema import ALLOCATION, WINDOW
-from tracer.model.tables import Table, empty, join
-
-DEFAULT_MIN_GROWTH = 1 << 20
+from tracer.model.schema import WINDOW
+from tracer.model.tables import Table, join
 
 
 @dataclass
 class Leaks:
-    sites: list[Leak]  # Worst first.
+    findings: Findings
     verdict: Verdict | None
     objects: Objects | None  # None without `record --tensors`.
     older_frees: int
     overview: Overview
-    min_growth: int
     within: str | None
+    is_filtered: bool  # By thread, device or function.
+    hidden: list[Leak]  # The leaks that those filters leave out.
+
+    @property
+    def sites(self) -> list[Leak]:
+        return self.findings.sites
 
     @property
     def leaked_bytes(self) -> int:
-        return sum(leak.live_bytes for leak in self.sites if leak.kind is not LeakKind.LEVELLED_OFF)
+        return round(sum(leak.cost for leak in self.findings.leaks))
 
     @property
     def leaked_objects(self) -> int:
         survivors = self.objects.survivors if self.objects else []
         own = [each for each in survivors if not each.by_torch]
         return sum(each.count for each in own if self.within or each.fate is Fate.ACCUMULATING)
+
+    @property
+    def host_answers(self) -> dict[str, Answer]:
+        """Memory that is no tensor belongs to no thread, device or function."""
+        return self.verdict.answers if self.verdict and not self.is_filtered else {}
+
+    @property
+    def answer(self) -> Answer:
+        answers = {self.findings.answer, *self.host_answers.values()}
+        return Answer.LEAK if self.leaked_objects else next(each for each in Answer if each in answers)
 
 
 class _Windows(Analysis):
@@ -55,19 +71,34 @@ class _Windows(Analysis):
         self.rows.append(batch.chunk["windows"])
 
 
-def _judge(
-    part: View, readings: MemoryReadings, min_growth: int, others: Sequence[Analysis]
-) -> tuple[list[Leak], Verdict | None]:
-    """Each recording has its own working times, sampling and readings."""
-    histories, moments = SiteHistories(part), readings.moments(part)
-    end_ns = max((time.end_ns for time in histories.working.values()), default=part.end_ns)
-    ledgers = [LedgerUntil(part, end_ns)] if part.has_gaps else []
-    scan(part, histories, *moments, *ledgers, *others)
-    leaks, kept = judge_exact(histories, min_growth), empty(ALLOCATION)
-    if ledgers:
-        kept = ledgers[0].kept()
-        leaks += judge_windowed(part, ledgers[0].ledger, kept, min_growth)
-    return leaks, verdict_of(part, readings, moments, kept) if moments else None
+@dataclass
+class _Judged:
+    """Collects the results of the recordings, each of which has its own working times, sampling and readings."""
+
+    min_growth: int
+    is_chosen: Callable[[int], bool] | None
+    chosen: list[Leak] = field(default_factory=list)
+    unfiltered: list[Leak] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    judges: dict[int, ProcessJudge] = field(default_factory=dict)
+
+    def add(self, part: View, readings: MemoryReadings, others: list[Analysis]) -> None:
+        whole, working = part.derive(tids=(), devices=()), working_times(part)
+        everything, parts = Gathering(whole, working), HostParts(whole, readings.rows(of_devices=False))
+        selected = everything if whole.selection == part.selection else Gathering(part, working)
+        scan(part, *{everything, selected}, parts, *others)
+        judges = everything.judges()
+        leaks = [leak for each in judges.values() for leak in each.leaks()]
+        self.unfiltered += leaks
+        if len(parts.times_ns) > 1:
+            self.verdicts.append(verdict_of(parts, readings.rows(of_devices=True), judges, leaks, self.min_growth))
+        if selected is not everything or self.is_chosen:
+            judges = judges if selected is everything else selected.judges()
+            leaks = [leak for each in judges.values() for leak in each.leaks(self.is_chosen)]
+        self.chosen += leaks
+        self.judges |= judges
+        self.work += [work_of(each, part.sites) for each in judges.values()]
 
 
 def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | None = None) -> Leaks:
@@ -78,21 +109,21 @@ def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | N
 
     lives = ObjectLives(view, working_times(view), within) if view.definitions.recording.tensors else None
     incidents, examined = failures.incidents(), dict[Incident, LiveAt]()
-    leaks, verdicts = [], []
+    judged = _Judged(min_growth, (lambda stack: view.sites.is_within(stack, within)) if within else None)
     for part, own_readings in zip(parts, readings, strict=True):
         own = {each: each.analysis(part) for each in incidents if each.process in part.processes}
-        found, verdict = _judge(part, own_readings, min_growth, [*own.values(), *filter(None, [lives])])
+        judged.add(part, own_readings, [*own.values(), *filter(None, [lives])])
         examined |= own
-        leaks += found
-        if verdict:
-            verdicts.append(verdict)
-    by_site = merged(((view.sites.of_stack[each.stack], each.device, each.kind), each) for each in leaks)
+    findings = Findings(by_site(judged.chosen), judged.work, min_growth)
+    shown = {stack for leak in findings.leaks for stack in leak.bytes_by_stack}
+    hidden = (each for each in by_site(judged.unfiltered) if each.trend is Trend.GROWING and each.stack not in shown)
     return Leaks(
-        [leak for leak in worst_first(by_site.values()) if not within or view.sites.is_within(leak.stack, within)],
-        functools.reduce(added, verdicts) if verdicts else None,
-        judge_objects(view, lives) if lives else None,
+        findings,
+        functools.reduce(added, judged.verdicts) if judged.verdicts else None,
+        judge_objects(view, lives, judged.judges) if lives else None,
         frees.counts["older_frees"],
         failures.overview({each: examined[each] for each in incidents}),
-        min_growth,
         within,
+        bool(within or view.selection.tids or view.selection.devices),
+        [each for each in hidden if each.cost >= min_growth],
     )

@@ -1,12 +1,18 @@
-"""Describes what the judges of blocks find."""
+"""Describes what the judge finds at a site, and joins the findings of several processes."""
 
 import dataclasses
 import enum
-from collections import Counter
-from collections.abc import Hashable, Iterable
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tracer.analysis.leaks.judge import Trend
 from tracer.model.definitions import Holding
+
+# The host memory of one more tensor besides its data: its TensorImpl, StorageImpl and Python object, and the
+# alignment of its block. It is the growth of RSS for each kept scalar, which the tests measure.
+OBJECT_BYTES = 600
 
 
 class LeakKind(enum.StrEnum):
@@ -19,12 +25,20 @@ class LeakKind(enum.StrEnum):
 @dataclass
 class Leak:
     kind: LeakKind
+    trend: Trend
+    site: int
     device: int
+    start_ns: int  # These two are the time for which its process was judged.
+    end_ns: int
     live_bytes: int = 0
     live_blocks: int = 0
+    grown_bytes: float = 0.0
     bytes_per_second: float = 0.0
-    burst_bytes: int = 0  # The most that was freed at once.
-    margin: float | None = None  # Of an estimate, as a fraction of it.
+    blocks_per_second: float = 0.0
+    variance: float = 0.0  # Of `bytes_per_second`, where that is an estimate.
+    burst_bytes: int = 0  # The most that the cyclic collector had to free.
+    rises: int = 0
+    rival: int | None = None  # The stack of a full cache that could be the leak instead.
     holdings: list[Holding] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)
     bytes_by_stack: Counter[int] = field(default_factory=Counter)
@@ -33,10 +47,34 @@ class Leak:
     def stack(self) -> int:
         return self.bytes_by_stack.most_common(1)[0][0]
 
-    def absorb(self, other: "Leak") -> None:
-        for name in ("live_bytes", "live_blocks", "bytes_per_second", "holdings", "pids", "bytes_by_stack"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.burst_bytes = max(self.burst_bytes, other.burst_bytes)
+    @property
+    def object_bytes_per_second(self) -> float:
+        return OBJECT_BYTES * self.blocks_per_second
+
+    @property
+    def cost_per_second(self) -> float:
+        return self.bytes_per_second + self.object_bytes_per_second
+
+    @property
+    def cost(self) -> float:
+        """Gives the growth with that of the tensors' objects."""
+        return self.grown_bytes * self.cost_per_second / self.bytes_per_second if self.bytes_per_second else 0.0
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Gives the 95% interval of an estimated rate. As for a Poisson count, it reaches further up than down."""
+        if not self.variance:
+            return None
+        margin = 1.96 * math.sqrt(self.variance)
+        shift = margin**2 / (2 * max(1.0, self.bytes_per_second))
+        reach = math.hypot(margin, shift)
+        return max(0.0, self.bytes_per_second + shift - reach), self.bytes_per_second + shift + reach
+
+    def scale(self, factor: float) -> None:
+        self.grown_bytes *= factor
+        self.bytes_per_second *= factor
+        self.blocks_per_second *= factor
+        self.variance *= factor**2
 
     def holders(self) -> list[Holding]:
         """Sums the holdings of each path over the site's stacks and processes, largest first."""
@@ -48,14 +86,36 @@ class Leak:
         return sorted(by_path.values(), key=lambda holder: -holder.bytes)
 
 
-def merged(leaks: Iterable[tuple[Hashable, Leak]]) -> dict[Hashable, Leak]:
-    """Makes one leak of those that have the same key."""
-    found: dict[Hashable, Leak] = {}
-    for key, leak in leaks:
-        if found.setdefault(key, leak) is not leak:
-            found[key].absorb(leak)
-    return found
+def _joined(leaks: list[Leak]) -> Leak:
+    """Processes that ran side by side add up. Those that ran one after another have the mean of their rates."""
+    runs: list[list[Leak]] = []
+    for leak in sorted(leaks, key=lambda each: each.start_ns):
+        if not runs or leak.start_ns >= max(each.end_ns for each in runs[-1]):
+            runs.append([])
+        runs[-1].append(leak)
+    span_ns = sum(max(each.end_ns for each in run) - run[0].start_ns for run in runs)
+    shares = [(each, (each.end_ns - each.start_ns) / span_ns) for each in leaks]
+    return dataclasses.replace(
+        max(leaks, key=lambda each: each.cost),
+        start_ns=runs[0][0].start_ns,
+        end_ns=max(each.end_ns for each in leaks),
+        live_bytes=sum(each.live_bytes for each in runs[-1]),
+        live_blocks=sum(each.live_blocks for each in runs[-1]),
+        grown_bytes=max(sum(each.grown_bytes for each in run) for run in runs),
+        bytes_per_second=sum(each.bytes_per_second * share for each, share in shares),
+        blocks_per_second=sum(each.blocks_per_second * share for each, share in shares),
+        variance=sum(each.variance * share**2 for each, share in shares),
+        burst_bytes=max(each.burst_bytes for each in leaks),
+        holdings=[holding for each in runs[-1] for holding in each.holdings],
+        pids=list(dict.fromkeys(pid for each in leaks for pid in each.pids)),
+        bytes_by_stack=sum((each.bytes_by_stack for each in leaks), Counter()),
+    )
 
 
-def worst_first(leaks: Iterable[Leak]) -> list[Leak]:
-    return sorted(leaks, key=lambda leak: (leak.kind is LeakKind.LEVELLED_OFF, -leak.bytes_per_second))
+def by_site(leaks: Iterable[Leak]) -> list[Leak]:
+    """Makes one leak of those that do the same at the same site, and puts the worst first."""
+    groups = defaultdict(list)
+    for leak in leaks:
+        groups[leak.site, leak.device, leak.kind, leak.trend.answer].append(leak)
+    joined = map(_joined, groups.values())
+    return sorted(joined, key=lambda leak: (leak.kind is LeakKind.LEVELLED_OFF, -leak.cost_per_second))

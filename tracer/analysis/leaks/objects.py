@@ -3,10 +3,16 @@
 import enum
 import itertools
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tracer.analysis.leaks.history import History
+from tracer.analysis.leaks.judge import LEAST_RISES, Trend, judge
+from tracer.analysis.leaks.series import Series
+from tracer.analysis.leaks.sites import ProcessJudge
+from tracer.analysis.leaks.stacks import OVERDUE
 from tracer.analysis.leaks.working import WorkingTime
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.scan import Analysis
@@ -14,9 +20,8 @@ from tracer.analysis.replay.view import View
 from tracer.model.codes import State
 from tracer.model.definitions import Origin
 from tracer.model.schema import ALLOCATION, OBJECTS
-from tracer.model.tables import Table, empty, join, where
+from tracer.model.tables import Integers, Table, empty, join, where
 
-_LEAST_PILE = 3
 # What PyTorch makes in here, other than for an op that the program called, is its own bookkeeping.
 _TRACING = re.compile(r"/torch/(export|_export|_dynamo|_inductor|_functorch|_subclasses|fx|jit|onnx)/")
 
@@ -71,12 +76,14 @@ class ObjectLives(Analysis):
         self.last_outside: dict[int, int] = {}
         self.recent = self.rows = empty(ALLOCATION)
         self._left: list[Table] = []
+        self.histories = {number: History(time.start_ns - 1, time.end_ns) for number, time in working.items()}
 
     def add(self, batch: Batch) -> None:
         born, ended, chosen = batch.born, batch.ended, self._chosen
         ends = np.zeros(len(ended), np.int64)
         for number, time in self.working.items():
             ends[ended["process"] == number] = time.end_ns
+            self.histories[number].add(where(batch.settled, batch.settled["process"] == number))
         late = ended["end_ns"] > ends
         self._left += [where(ended, late & (ends > 0) & (ended["state"] != State.UNKNOWN)), batch.unended]
         gone = where(ended, ~late & (ended["state"] == State.FREED))
@@ -108,7 +115,19 @@ def _without_last_calls(view: View, lives: ObjectLives) -> Table:
     return rows
 
 
-def judge_objects(view: View, lives: ObjectLives) -> Objects:
+def _piles_up(history: History, clock: Series, made_ns: Integers, until_ns: int) -> bool:
+    kept = replace(clock, levels=history.cumulative(made_ns, np.ones(len(made_ns))), is_kept=True)
+    return judge(kept[: int(np.searchsorted(clock.times_ns, until_ns, "right"))]).trend is Trend.GROWING
+
+
+def judge_objects(view: View, lives: ObjectLives, judges: Mapping[int, ProcessJudge]) -> Objects:
+    """`judges` know the sites that are full caches, as the objects from before a recording are not seen to go."""
+    clocks = {number: history.clock() for number, history in lives.histories.items()}
+    caches = {
+        (number, view.sites.of_stack[each.stacks.keys[row][0]])
+        for number, each in judges.items()
+        for row in each.stacks.caches()
+    }
     rows = _without_last_calls(view, lives) if lives.within else lives.rows
     sites, working, result = view.sites, lives.working, Objects([], too_young=len(lives.rows) - len(rows))
     rows = rows.take(np.lexsort((rows["process"], rows["stack"])))
@@ -116,10 +135,10 @@ def judge_objects(view: View, lives: ObjectLives) -> Objects:
     found: dict[tuple[int, Fate, bool], Survivors] = {}
     for own in sorted(np.split(rows, edges) if len(rows) else [], key=lambda own: -len(own)):
         stack, number = int(own["stack"][0]), int(own["process"][0])
-        time = working[number]
-        old = own["alloc_ns"][time.end_ns - own["alloc_ns"] >= 2 * lives.longest_life_ns[stack]]
-        piles_up = len(old) >= _LEAST_PILE and np.ptp(old) >= (time.end_ns - time.start_ns) / 4
-        if not piles_up and lives.longest_life_ns[stack] and len(old) < _LEAST_PILE:
+        until_ns = working[number].end_ns - round(OVERDUE * lives.longest_life_ns[stack])
+        old, is_cache = own["alloc_ns"][own["alloc_ns"] <= until_ns], (number, sites.of_stack[stack]) in caches
+        piles_up = not is_cache and _piles_up(lives.histories[number], clocks[number], old, until_ns)
+        if not piles_up and lives.longest_life_ns[stack] and len(old) < LEAST_RISES:
             result.too_young += len(own)
             continue
         fate = Fate.ACCUMULATING if piles_up else Fate.KEPT

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracer.analysis.leaks.windowed import LedgerUntil
+from tracer.analysis.leaks.gathering import EstimatedLiveAt
 from tracer.analysis.memory.peak import Share, shares
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.scan import Analysis, LiveAt, scan
@@ -40,7 +40,9 @@ class Incident(NamedTuple):
     refused_device: int | None = None
 
     def analysis(self, view: View) -> LiveAt:
-        return (LedgerUntil if view.has_gaps_in(self.process) else LiveAt)(view, self.time_ns)
+        if view.has_gaps_in(self.process):
+            return EstimatedLiveAt(view, self.time_ns, self.process)
+        return LiveAt(view, self.time_ns)
 
 
 def _has_died(process: Process, root_pid: int) -> bool:
@@ -96,7 +98,7 @@ def find_overview(view: View) -> Overview:
     examined: dict[Incident, LiveAt] = {}
     for incident in failures.incidents():
         if view.has_gaps_in(incident.process):
-            scan(view, examined.setdefault(incident, LedgerUntil(view, incident.time_ns)))
+            scan(view, examined.setdefault(incident, incident.analysis(view)))
         else:
             examined[incident] = LiveAt.seek(view, incident.time_ns)
     return failures.overview(examined)

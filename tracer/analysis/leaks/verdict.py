@@ -1,24 +1,24 @@
-"""Measures how much the processes grew, and what kind of memory that was."""
+"""Measures how much the processes grew, between like moments of their loops, and what kind of memory that was."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tracer.analysis.leaks.working import working_times
-from tracer.analysis.replay.batch import Batch
-from tracer.analysis.replay.scan import Analysis, LiveAt
-from tracer.analysis.replay.sharing import distinct_blocks
-from tracer.analysis.replay.view import View
-from tracer.model.codes import DEVICE_GAUGES, Domain, Gauge, Provider
+from tracer.analysis.leaks.judge import Answer, Trend, judge
+from tracer.analysis.leaks.leak import Leak
+from tracer.analysis.leaks.readings import HostParts
+from tracer.analysis.leaks.series import Series
+from tracer.analysis.leaks.sites import ProcessJudge
+from tracer.model.codes import Gauge
 from tracer.model.devices import CPU
-from tracer.model.schema import GAUGE, OPEN
-from tracer.model.tables import Table, empty, estimated_bytes, join, where
+from tracer.model.tables import Integers, Table, where
 
-_GROWTH_PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
-# The first reading is taken as the probes go live, and the last just after they stop.
-_SLACK_NS = 1_000_000_000
+GROWTH_PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
+# No block of these parts is seen, so a library's cache that fills looks like a leak. These shares of the resident
+# memory are the growth that is worth a second look, and the growth that is a leak.
+_NOTABLE, _SERIOUS = 0.01, 0.05
+_READINGS_IN_A_MEDIAN, _LEAST_MEDIANS = 3, 6
 
 
 @dataclass
@@ -27,6 +27,9 @@ class Verdict:
     end_ns: int
     growth: dict[str, int]
     knows_heap: bool
+    # The parts besides tensors that keep growing beyond what the sites explain, or that may.
+    answers: dict[str, Answer] = field(default_factory=dict)
+    causes: set[str] = field(default_factory=set)  # The parts for whose usual cause there is evidence.
     # For each device: its allocated and reserved bytes, at the start and at the end.
     devices: dict[int, dict[str, tuple[int | None, int]]] = field(default_factory=dict)
     driver: tuple[int | None, int] | None = None
@@ -34,30 +37,6 @@ class Verdict:
     @property
     def total(self) -> int:
         return sum(self.growth.values())
-
-
-def _levels(view: View, readings: Table, live: Table, kept: Table) -> Counter[str]:
-    """Splits one reading into parts. Together they are the anonymous, file and shared memory of all processes."""
-
-    def total(*gauges: Gauge) -> int:
-        return int(readings["value"][np.isin(readings["gauge"], gauges)].sum())
-
-    # Between windows nothing is known of a step's own blocks, so only what was kept stands for the traced ones.
-    in_windows = np.isin(live["process"], [number for number, each in view.coverage.items() if each.has_gaps])
-    live = join([where(live, ~in_windows | (live["census"] != 0)), kept], live.dtype)
-    live = where(live, (live["device"] == CPU) & np.isin(live["process"], readings["process"]))
-    live = where(live, live["domain"] == Domain.TENSOR)
-    own = where(live, live["source"] != Provider.SHARED)
-    sizes = estimated_bytes(own)
-    in_workers = np.isin(own["process"], readings["process"][readings["gauge"] == Gauge.PRIVATE])
-    return Counter(
-        tensors=int(sizes.sum()),
-        shared=int(estimated_bytes(distinct_blocks(where(live, live["source"] == Provider.SHARED))).sum()),
-        heap_in_use=total(Gauge.ANONYMOUS, Gauge.SWAP) - total(Gauge.HEAP_FREE) - int(sizes[~in_workers].sum()),
-        heap_free=total(Gauge.HEAP_FREE),
-        workers_private=total(Gauge.PRIVATE) - int(sizes[in_workers].sum()),
-        other=total(Gauge.FILE),
-    )
 
 
 def _first_and_last(readings: Table) -> tuple[int | None, int]:
@@ -73,8 +52,10 @@ def _both(one: tuple[int | None, int], other: tuple[int | None, int]) -> tuple[i
 
 def added(whole: Verdict, part: Verdict) -> Verdict:
     whole.start_ns, whole.end_ns = min(whole.start_ns, part.start_ns), max(whole.end_ns, part.end_ns)
-    whole.growth = {name: whole.growth[name] + part.growth[name] for name in _GROWTH_PARTS}
+    whole.growth = {name: whole.growth[name] + part.growth[name] for name in GROWTH_PARTS}
     whole.knows_heap &= part.knows_heap
+    whole.causes |= part.causes
+    whole.answers |= {name: each for name, each in part.answers.items() if whole.answers.get(name) is not Answer.LEAK}
     for device, levels in part.devices.items():
         own = whole.devices.setdefault(device, {})
         own |= {name: _both(own.get(name, (0, 0)), level) for name, level in levels.items()}
@@ -82,60 +63,103 @@ def added(whole: Verdict, part: Verdict) -> Verdict:
     return whole
 
 
-class MemoryReadings(Analysis):
-    """Finds the first and the last reading of one recording, within the time for which its processes worked."""
-
-    tables = ("gauges",)
-
-    def __init__(self, view: View, part: View) -> None:
-        super().__init__(view)
-        working = working_times(part).values()
-        first_work_ns = min((each.start_ns for each in working), default=part.start_ns)
-        # A process that was there before us counts from the first reading, whenever it first allocates.
-        was_running = any(process.gap_start_ns is None for process in part.processes.values())
-        self.start_ns = part.start_ns if was_running else first_work_ns
-        self.end_ns = min(max((each.end_ns for each in working), default=OPEN), part.end_ns)
-        self._latest_ns = self.end_ns + (_SLACK_NS if self.end_ns >= part.trace.end_ns else 0)
-        self._processes = list(part.processes)
-        self.first = self.last = empty(GAUGE)
-        self.of_devices: list[Table] = []
-
-    def add(self, batch: Batch) -> None:
-        rows = batch.chunk["gauges"]
-        in_range = (rows["read_ns"] >= self.start_ns) & (rows["read_ns"] <= self._latest_ns)
-        rows = where(rows, in_range & np.isin(rows["process"], self._processes))
-        is_of_device = np.isin(rows["gauge"], DEVICE_GAUGES)
-        self.of_devices.append(where(rows, is_of_device))
-        if len(rows := where(rows, ~is_of_device)):
-            self.first = self.first if len(self.first) else where(rows, rows["read_ns"] == rows["read_ns"][0])
-            self.last = where(rows, rows["read_ns"] == rows["read_ns"][-1])
-
-    def moments(self, part: View) -> list[LiveAt]:
-        """Returns what finds the blocks that were live at the two readings, if there are two."""
-        times = [int(rows["read_ns"][0]) for rows in (self.first, self.last) if len(rows)]
-        # Threads and devices have no share in the verdict.
-        whole = part.derive(tids=(), devices=())
-        return [LiveAt(whole, min(part.trace.end_ns, time)) for time in times] if len(set(times)) == 2 else []
+def _steadied(series: Series) -> Series:
+    """A process runs on while it is read, so a single reading can be far off in either direction."""
+    if (count := len(series) // _READINGS_IN_A_MEDIAN) < _LEAST_MEDIANS:
+        return series
+    groups = np.array_split(np.arange(len(series)), count)
+    return series[np.array([group[np.argsort(series.levels[group])[len(group) // 2]] for group in groups])]
 
 
-def verdict_of(view: View, readings: MemoryReadings, moments: Sequence[LiveAt], kept: Table) -> Verdict:
-    first, last = readings.first, readings.last
-    start_ns, end_ns = int(first["read_ns"][0]), int(last["read_ns"][0])
-    # What was kept is of the whole range, and the readings may span less.
-    kept = kept.copy()
-    kept["weight"] *= min(1, np.int64(end_ns - start_ns) / max(1, readings.end_ns - readings.start_ns))
-    before, after = _levels(view, first, moments[0].live(), kept[:0]), _levels(view, last, moments[1].live(), kept)
-    growth = {part: after[part] - before[part] for part in _GROWTH_PARTS}
-    # Pages of a tensor that were never touched are not resident, and that is no shrinking of the heap.
-    untouched = max(min(0, growth["heap_in_use"]), -max(0, growth["tensors"]))
-    growth["heap_in_use"] -= untouched
-    growth["other"] += untouched
-    verdict = Verdict(start_ns, end_ns, growth, Gauge.HEAP_FREE in last["gauge"])
-    rows = join(readings.of_devices, GAUGE)
+def _change(series: Series, is_rising: bool) -> int:
+    """Compares the medians of the first and last thirds. Steady growth goes on to the two ends."""
+    third = max(1, len(series) // 3)
+    change, apart_ns = (np.median(each[-third:]) - np.median(each[:third]) for each in (series.levels, series.times_ns))
+    return round(change * series.span_ns / apart_ns if is_rising else change)
+
+
+class _Host:
+    """Judges the parts of one recording's host memory."""
+
+    def __init__(self, parts: HostParts, judges: dict[int, ProcessJudge], leaks: Sequence[Leak], least: int) -> None:
+        self._parts, self._judges, self._leaks = parts, judges, [each for each in leaks if each.trend is Trend.GROWING]
+        times = parts.times_ns
+        self._work = sum((each.stacks.clock.at(times, times).work for each in judges.values()), start=0.0 * times)
+        self._work = self._work if np.ptp(self._work) else (times - times[0]).astype(float)
+        self._notable, self._serious = (max(least, share * parts.resident) for share in (_NOTABLE, _SERIOUS))
+        self.verdict = Verdict(int(times[0]), int(times[-1]), dict.fromkeys(GROWTH_PARTS, 0), parts.knows_heap)
+
+    def _series(self, levels: Integers) -> Series:
+        return Series(self._parts.times_ns, self._work, levels.astype(float))
+
+    def _steady(self, size: float) -> Integers:
+        times = self._parts.times_ns
+        return (size * ((times - times[0]) / np.ptp(times))).astype(np.int64)
+
+    def _judge(self, part: str, levels: Integers, explained: float) -> None:
+        """`explained` is the growth that is the objects of listed tensors."""
+        trend = judge(_steadied(self._series(levels))).trend
+        self.verdict.growth[part] = _change(self._series(levels), trend is not Trend.FLAT)
+        rest = self.verdict.growth[part] - 2 * explained
+        if trend is Trend.GROWING and rest >= self._notable:
+            self.verdict.answers[part] = Answer.LEAK if rest >= self._serious else Answer.UNDECIDED
+            self.verdict.causes.add(part)
+        elif trend is not Trend.FLAT and rest >= self._serious:
+            self.verdict.answers[part] = Answer.UNDECIDED
+
+    def judge(self, min_growth: int) -> Verdict:
+        verdict, levels = self.verdict, self._parts.levels()
+        for number, each in self._judges.items():
+            gained = each.tensor_growth(CPU)
+            verdict.growth["tensors"] += gained
+            if each.stacks.evidence.ledger.closed:
+                levels["workers_private" if number in self._parts.workers else "heap_in_use"] -= self._steady(gained)
+        objects = sum(each.cost - each.grown_bytes for each in self._leaks if each.cost >= min_growth)
+        for part, own in levels.items():
+            self._judge(part, own, objects if part == "heap_in_use" else 0.0)
+        # Pages of a tensor that were never touched are not resident, and that is no shrinking of the heap.
+        untouched = max(min(0, verdict.growth["heap_in_use"]), -max(0, verdict.growth["tensors"]))
+        verdict.growth["heap_in_use"] -= untouched
+        verdict.growth["other"] += untouched
+        # The kernel can reclaim mapped files, and shared blocks have sites of their own.
+        for part in ("other", "shared"):
+            verdict.answers.pop(part, None)
+        if not self._parts.has_loader:
+            verdict.causes.discard("shared")
+        self._judge_fragmentation()
+        return verdict
+
+    def _judge_fragmentation(self) -> None:
+        """Free heap also grows while a cache turns over or requests vary. It is lost only where kept blocks split it."""
+        verdict = self.verdict
+        if verdict.answers.pop("heap_free", None) is None:
+            return
+        verdict.causes.discard("heap_free")
+        rate = 1e9 * verdict.growth["heap_free"] / (verdict.end_ns - verdict.start_ns)
+        piles = [each for each in self._leaks if each.blocks_per_second and each.cost_per_second < rate / 4]
+        if piles or verdict.answers.get("heap_in_use"):
+            verdict.causes.add("heap_free")
+            verdict.answers["heap_free"] = (
+                Answer.LEAK if verdict.growth["heap_free"] >= self._serious else Answer.UNDECIDED
+            )
+
+
+def _add_devices(verdict: Verdict, rows: Table, judges: Sequence[ProcessJudge]) -> None:
     for gauge in (Gauge.ALLOCATED, Gauge.RESERVED):
         for device in np.unique(rows["device"][rows["gauge"] == gauge]).tolist():
-            own = rows[(rows["gauge"] == gauge) & (rows["device"] == device)]
-            verdict.devices.setdefault(device, {})[gauge.name.lower()] = _first_and_last(own)
+            first, last = _first_and_last(rows[(rows["gauge"] == gauge) & (rows["device"] == device)])
+            if gauge == Gauge.ALLOCATED and first is not None and judges:
+                # The two readings fall anywhere in a step.
+                first = last - sum(each.tensor_growth(device) for each in judges)
+            verdict.devices.setdefault(device, {})[gauge.name.lower()] = first, last
     if len(driver := where(rows, rows["gauge"] == Gauge.DRIVER)):
         verdict.driver = _first_and_last(driver)
+
+
+def verdict_of(
+    parts: HostParts, of_devices: Table, judges: dict[int, ProcessJudge], leaks: Sequence[Leak], min_growth: int
+) -> Verdict:
+    """`judges` have judged all their stacks, and found `leaks`."""
+    verdict = _Host(parts, judges, leaks, min_growth).judge(min_growth)
+    _add_devices(verdict, of_devices, list(judges.values()))
     return verdict

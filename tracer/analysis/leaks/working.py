@@ -2,22 +2,17 @@
 
 from dataclasses import dataclass
 
-from tracer.analysis.leaks.trend import BINS
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Process
 
-# A program frees everything on its way out, leaks too. That is taken to last this long at most.
-_TEARDOWN_NS = 5_000_000_000
+# A program frees everything on its way out, leaks too, and may allocate a little after that.
+_TEARDOWN_SHARE = 1 / 24
 
 
 @dataclass(frozen=True)
 class WorkingTime:
     start_ns: int
     end_ns: int
-
-    @property
-    def bin_ns(self) -> float:
-        return (self.end_ns - self.start_ns + 1) / BINS
 
 
 def has_ended(view: View, process: Process) -> bool:
@@ -31,8 +26,9 @@ def working_times(view: View) -> dict[int, WorkingTime]:
     for number, process in view.processes.items():
         if process.first_allocation_ns is not None:
             start, end = max(view.start_ns, process.first_allocation_ns), view.end_ns
-            if has_ended(view, process):
-                end = min(end, max(process.last_allocation_ns or 0, (process.end_ns or 0) - _TEARDOWN_NS))
+            if has_ended(view, process) or (view.definitions.recording.launched and end == view.trace.end_ns):
+                end = min(end, process.last_allocation_ns or end)
+                end -= int((end - start) * _TEARDOWN_SHARE)
             if end > start:
                 working[number] = WorkingTime(start, end)
     spans = {number: time.end_ns - time.start_ns for number, time in working.items()}

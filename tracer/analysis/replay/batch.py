@@ -131,6 +131,11 @@ class Batch:
         return self._flow(self._final_once if shared_once else self._final)
 
     @property
+    def settled(self) -> Table:
+        """Over all batches, it gives each row once, holes included: when it ends, or at last if it does not."""
+        return self._final
+
+    @property
     def older(self) -> Amounts:
         """Gives the blocks that a census found."""
         return Amounts.live(distinct_blocks(where(self._carried, self._carried["census"] != 0)))

@@ -2,7 +2,9 @@ import sys
 
 import click
 
-from tracer.analysis.leaks.find import DEFAULT_MIN_GROWTH, find_leaks
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
+from tracer.analysis.leaks.find import find_leaks
+from tracer.analysis.leaks.judge import Answer
 from tracer.analysis.replay.view import View
 from tracer.cli.options import limit_option
 from tracer.cli.output import print_report, say
@@ -10,18 +12,20 @@ from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_memory
 from tracer.failures import Failure, survived
 from tracer.reports.commands.leaks import LeaksReport
+from tracer.reports.parts import text
+from tracer.reports.parts.answer import evidence
 
 
 @click.command()
 @reads_trace
 @click.option("--min-growth", type=Size(), help="Over the whole recording. [default: 1MiB]")
 @click.option("--within", metavar="FUNCTION", help="Only what was made under this function, and outlived it.")
-@click.option("--fail-over", type=Size(), help="Exit with status 3 if more than this has leaked.")
+@click.option("--fail-over", type=Size(), help="Exit with status 3 if the leaking lines grew by more than this.")
 @limit_option
 def leaks(
     view: View, as_json: bool, min_growth: int | None, within: str | None, fail_over: int | None, limit: int
 ) -> None:
-    """Name the lines whose tensors keep growing.
+    """Tell whether a job leaks, and name the lines.
 
     \b
       tensorsnoop leaks
@@ -37,7 +41,8 @@ def leaks(
         )
     if min_growth is None:
         min_growth = DEFAULT_MIN_GROWTH if fail_over is None else min(DEFAULT_MIN_GROWTH, fail_over)
-    report = LeaksReport(view, find_leaks(view, min_growth, within), limit)
+    found = find_leaks(view, min_growth, within)
+    report = LeaksReport(view, found, limit)
     excess = None if fail_over is None else report.excess(fail_over)
     # The status stands even if whoever reads the report has stopped.
     with survived("print the whole report", BrokenPipeError):
@@ -45,3 +50,5 @@ def leaks(
     if excess:
         say(excess)
         sys.exit(3)
+    if fail_over is not None and found.answer is Answer.UNDECIDED:
+        say(f"--fail-over passes, but the answer is undecided: {text.clean(evidence(found, view.sites))}")

@@ -1,24 +1,39 @@
+import sys
+
 import click
 
 from tracer.analysis.replay.view import View
 from tracer.cli.options import limit_option
-from tracer.cli.output import print_report
+from tracer.cli.output import print_report, say
+from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_keys, require_memory, sort_option
+from tracer.failures import Failure, survived
 from tracer.reports.commands.peak import PeakReport
 
 
 @click.command()
 @reads_trace
 @sort_option
+@click.option("--fail-over", type=Size(), help="Exit with status 3 if a device's peak is more than this.")
 @limit_option
-def peak(view: View, as_json: bool, keys: list[str], limit: int) -> None:
+def peak(view: View, as_json: bool, keys: list[str], fail_over: int | None, limit: int) -> None:
     """Show what was live at the high-water mark.
 
     \b
       tensorsnoop peak
       tensorsnoop peak --sort category,module
       tensorsnoop peak --device cuda:1 --since 30s
+      tensorsnoop peak --fail-over 20G
     """
     require_memory(view)
     require_keys(view, keys)
-    print_report(PeakReport(view, limit, keys), as_json)
+    report = PeakReport(view, limit, keys)
+    excess = None if fail_over is None else report.excess(fail_over)
+    # The status stands even if whoever reads the report has stopped.
+    with survived("print the whole report", BrokenPipeError):
+        print_report(report, as_json)
+    if excess:
+        say(excess)
+        sys.exit(3)
+    if fail_over is not None and (gap := report.blind_spot()):
+        raise Failure(f"the true peak may be over the limit, as {gap[0]}", gap[1])

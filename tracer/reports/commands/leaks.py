@@ -1,38 +1,39 @@
 """`leaks` shows the lines whose live bytes keep growing."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tracer.analysis.leaks.find import Leaks
-from tracer.analysis.leaks.leak import Leak, LeakKind
+from tracer.analysis.leaks.leak import OBJECT_BYTES, Leak, LeakKind
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Holding
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
+from tracer.reports.parts.answer import doubt, evidence, needed_seconds
 from tracer.reports.parts.header import Header
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.objects import objects_json, objects_lines
 from tracer.reports.parts.processes import who_text
-from tracer.reports.parts.shared import Json, frame_json, site_json
+from tracer.reports.parts.shared import Json, frame_json, site_json, site_text
 from tracer.reports.parts.verdict import verdict_json, verdict_lines
 
 _KINDS = {
     LeakKind.NEVER_FREED: "never freed",
-    LeakKind.FREED_LATE: "freed late, in bulk",
+    LeakKind.FREED_LATE: "freed late, by the cyclic collector",
     LeakKind.GROWING_BUFFER: "a growing buffer: each block is freed, and the next is larger",
     LeakKind.LEVELLED_OFF: "levelled off: it grew for most of the recording and then stopped, as a cache does",
 }
 _CALLERS_SHOWN = 3
 _HOLDERS_SHOWN = 3
+_PATHS_SHOWN, _PATHS_IN_JSON = 4, 20
 
 
 def _holder_json(holder: Holding) -> Json:
     return {name: getattr(holder, name) for name in ("path", "kind", "bytes", "count", "viewed_bytes")}
 
 
-def _interval(leak: Leak) -> list[int] | None:
-    if leak.margin is None:
-        return None
-    return [round(leak.bytes_per_second * factor) for factor in (max(0, 1 - leak.margin), 1 + leak.margin)]
+def _margin(leak: Leak) -> str:
+    return f" ±{(leak.interval[1] - leak.interval[0]) / 2 / leak.bytes_per_second:.0%}" if leak.interval else ""
 
 
 class LeaksReport:
@@ -47,52 +48,82 @@ class LeaksReport:
             return f"{text.size(size)} leaked, which is over {text.size(allowed)}"
         return f"{text.counted(count, 'tensor object')} leaked" if count and not allowed else None
 
+    def _paths(self, leak: Leak) -> list[tuple[int, float]]:
+        """Returns a stack and the bytes a second for each call path that leads to the site, largest first."""
+        by_path: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
+        for stack, size in leak.bytes_by_stack.items():
+            by_path[tuple(map(text.place, self._sites.callers(stack)))][stack] = size
+        per_byte = leak.bytes_per_second / leak.bytes_by_stack.total()
+        paths = ((each.most_common(1)[0][0], each.total() * per_byte) for each in by_path.values())
+        return sorted(paths, key=lambda path: -path[1])
+
+    def _callers_json(self, stack: int) -> list[Json]:
+        return [frame_json(frame) for frame in self._sites.callers(stack)]
+
+    def _leak_json(self, leak: Leak) -> Json:
+        has_holders, paths = self._view.definitions.recording.holders, self._paths(leak)[:_PATHS_IN_JSON]
+        return site_json(self._view, leak.stack) | {
+            "kind": leak.kind,
+            "domain": "tensor",
+            "live_bytes": leak.live_bytes,
+            "live_blocks": leak.live_blocks,
+            "growth_bytes": round(leak.cost),
+            "bytes_per_second": round(leak.bytes_per_second),
+            "bytes_per_second_interval": leak.interval and list(map(round, leak.interval)),
+            "object_bytes_per_second": round(leak.object_bytes_per_second),
+            "device": device_name(leak.device),
+            "pids": leak.pids,
+            "burst_bytes": leak.burst_bytes,
+            "holders": list(map(_holder_json, leak.holders())) if has_holders else None,
+            "callers": self._callers_json(leak.stack),
+            "paths": [{"callers": self._callers_json(stack), "bytes_per_second": round(rate)} for stack, rate in paths],
+            "alternative": None if leak.rival is None else site_json(self._view, leak.rival),
+        }
+
     def json(self) -> Json:
-        has_holders = self._view.definitions.recording.holders
-        sites = [
-            site_json(self._view, leak.stack)
-            | {
-                "kind": leak.kind,
-                "live_bytes": leak.live_bytes,
-                "live_blocks": leak.live_blocks,
-                "bytes_per_second": round(leak.bytes_per_second),
-                "bytes_per_second_interval": _interval(leak),
-                "device": device_name(leak.device),
-                "pids": leak.pids,
-                "burst_bytes": leak.burst_bytes,
-                "holders": list(map(_holder_json, leak.holders())) if has_holders else None,
-                "callers": [frame_json(frame) for frame in self._sites.callers(leak.stack)],
-            }
-            for leak in self._leaks
-        ]
-        extra = objects_json(self._view, self._found.objects) | verdict_json(self._found.verdict)
-        return {"sites": sites, **extra, "older_frees": self._found.older_frees, **self._header.json()}
+        found, findings = self._found, self._found.findings
+        suspects = [self._leak_json(each) | {"doubt": doubt(each, findings.min_growth)} for each in findings.suspects]
+        return {
+            "answer": found.answer,
+            "evidence": evidence(found, self._sites),
+            "record_seconds": needed_seconds(found),
+            "sites": list(map(self._leak_json, self._leaks)),
+            "suspects": suspects,
+            **objects_json(self._view, found.objects),
+            **verdict_json(found.verdict),
+            "older_frees": found.older_frees,
+            **self._header.json(),
+        }
 
     def lines(self) -> Iterator[str]:
+        found, findings = self._found, self._found.findings
         yield from self._header.lines()
-        yield from ("", *verdict_lines(self._found))
-        if all(leak.kind is LeakKind.LEVELLED_OFF for leak in self._leaks):
-            yield ""
-            least = text.size(self._found.min_growth)
-            yield f"No line's tensors kept growing by {least} or more over the recording."
-            yield "A slow leak needs a longer recording or a lower --min-growth."
+        yield from ("", *verdict_lines(self._view, found))
         for rank, leak in enumerate(self._leaks[: self._limit], 1):
             yield ""
             yield from self._describe(rank, leak)
         yield from text.more(len(self._leaks) - self._limit)
-        if self._found.objects:
-            yield from objects_lines(self._view, self._found.objects, self._found.within, self._limit)
-        piling = [leak.live_blocks for leak in self._leaks if leak.kind is LeakKind.NEVER_FREED]
-        if self._leaks and not self._view.definitions.recording.holders:
+        if findings.suspects:
+            yield from ("", "Not yet decided:")
+            for leak in findings.suspects[: self._limit]:
+                frame = self._sites.frame(leak.stack)
+                yield f"   {site_text(self._sites, leak.stack)}" + (
+                    f": {frame.source}" if frame and frame.source else ""
+                )
+                yield f"       {doubt(leak, findings.min_growth)}"
+            yield from text.more(len(findings.suspects) - self._limit)
+        if found.objects:
+            yield from objects_lines(self._view, found.objects, found.within, self._limit)
+        if any(leak.kind is not LeakKind.FREED_LATE for leak in findings.leaks):
+            yield from (
+                "",
+                "A cache that is still filling, or an epoch that is longer than the recording, looks the same.",
+            )
+        if findings.leaks and not self._view.definitions.recording.holders:
             running = {process.pid for process in self._view.processes.values() if process.end_ns is None}
             pid = next((pid for pid in self._leaks[0].pids if pid in running), None)
             how = f"run `sudo tensorsnoop why -p {pid}`, or record" if pid else "record, and stop before the job does,"
-            yield from ("", f"To see what holds them, {how} with --holders.")
-        frees, has_census = self._found.older_frees, any(each.has_census for each in self._view.processes.values())
-        if piling and not self._view.is_estimate and not has_census and 2 * frees >= min(piling):
-            yield ""
-            yield f"{frees:,} blocks from before the recording were freed meanwhile. A bounded queue that"
-            yield "replaces them looks like a leak until it has turned over; a longer recording tells which it is."
+            yield f"To see what holds them, {how} with --holders."
 
     def _describe(self, rank: int, leak: Leak) -> Iterator[str]:
         frame = self._sites.frame(leak.stack)
@@ -100,16 +131,26 @@ class LeaksReport:
         if frame and frame.source:
             yield f"       {frame.source}"
         blocks = f"{text.size(leak.live_bytes)} live in {text.counted(leak.live_blocks, 'block')}"
-        rate = f"+{text.size(leak.bytes_per_second)}/s" + ("" if leak.margin is None else f" ±{leak.margin:.0%}")
-        blocks = blocks if leak.margin is None else f"about {blocks}"
+        rate = f"+{text.size(leak.bytes_per_second)}/s" + _margin(leak)
+        blocks = f"about {blocks}" if leak.interval else blocks
         yield f"   {rate}, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
+        if 10 * leak.object_bytes_per_second >= leak.bytes_per_second:
+            yield f"   and about +{text.size(leak.object_bytes_per_second)}/s in their objects, at {OBJECT_BYTES} B a tensor"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):
             yield f"   in {ops}"
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
         for caller in callers if own is None or own in callers else [*callers[:-1], own]:
             yield f"   called from {text.place(caller)}" + (f": {caller.source}" if caller.source else "")
+        for stack, own_rate in self._paths(leak)[1:_PATHS_SHOWN]:
+            fork = next(
+                (each for each in self._sites.callers(stack) if each not in self._sites.callers(leak.stack)), None
+            )
+            if fork and 10 * own_rate >= leak.bytes_per_second:
+                yield f"   +{text.size(own_rate)}/s of it comes through {text.place(fork)}"
+        if leak.rival is not None:
+            yield f"   or {site_text(self._sites, leak.rival)}, which makes like blocks: one of the two replaces older ones"
         if leak.burst_bytes:
-            yield f"   up to {text.size(leak.burst_bytes)} went at once, as when the garbage collector frees cycles"
+            yield f"   up to {text.size(leak.burst_bytes)} waited in cycles for Python's garbage collector"
         for rank, holder in enumerate(leak.holders()[:_HOLDERS_SHOWN]):
             yield f"   held by {describe(holder)}"
             if rank == 0 and (tip := advice(holder)):

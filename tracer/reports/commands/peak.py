@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tracer.analysis.memory.peak import Share, find_peak, shares
-from tracer.analysis.replay.view import View
+from tracer.analysis.replay.view import Selection, View
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.header import Header
@@ -34,6 +34,25 @@ class PeakReport:
         self._peak = find_peak(view)
         self._header = Header(view)
 
+    def excess(self, allowed: int) -> str | None:
+        peak = self._peak
+        if peak.device is None or peak.bytes <= allowed:
+            return None
+        return f"{device_name(peak.device)} peaked at {text.size(peak.bytes)}, which is over {text.size(allowed)}"
+
+    def _lacks_census(self) -> bool:
+        return any(not each.has_census and each.gap_start_ns is None for each in self._view.processes.values())
+
+    def blind_spot(self) -> tuple[str, str] | None:
+        """Tells why the true peak may be far higher, and what to do about it."""
+        if self._peak.device is None:
+            return "nothing was recorded that matches", "Check the filters, and that the job was at work."
+        if self._view.has_gaps:
+            return "the probes were attached only in windows", "Record again without --budget."
+        if self._lacks_census():
+            return "the blocks from before the recording are not known", "Record again, and let the census finish."
+        return None
+
     def _rows_json(self, keys: Sequence[str]) -> list[Json]:
         return shares_json(self._view, shares(self._view, self._peak.live, keys))
 
@@ -55,11 +74,11 @@ class PeakReport:
         yield from self._header.lines()
         yield ""
         if peak.device is None or peak.time_ns is None:
-            yield "Nothing was allocated."
+            yield "Nothing was allocated." if self._view.selection == Selection() else "Nothing matches the filters."
             return
         when = text.duration(peak.time_ns - self._view.trace.start_ns)
         yield f"Peak on {device_name(peak.device)}: {text.size(peak.bytes)}, {when} into the recording."
-        if any(not each.has_census and each.gap_start_ns is None for each in self._view.processes.values()):
+        if self._lacks_census():
             yield "Blocks from before the recording are missing from this, as there is no whole census."
         for device, size in peak.other_devices.items():
             yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."

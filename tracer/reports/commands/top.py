@@ -4,11 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tracer.analysis.leaks.answer import Findings
+from tracer.analysis.leaks.judge import Answer
 from tracer.analysis.live import Level, Snapshot
 from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
 from tracer.model.losses import lost_events
 from tracer.reports.parts import text
+from tracer.reports.parts.answer import findings_evidence, headline
 from tracer.reports.parts.shared import Json, frame_json, site_text
 
 ORDERS = {"live": "live_bytes", "growth": "growth", "rate": "allocation_rate"}
@@ -18,6 +21,7 @@ TITLES = ("Live", "Growth/s", "Alloc/s", "Blocks")
 @dataclass
 class Row:
     name: str
+    device: int = 0
     level: Level = field(default_factory=Level)
     stacks: Counter[int] = field(default_factory=Counter)
 
@@ -50,17 +54,28 @@ class TopReport:
             parts.append("estimates")
         return ", ".join([*parts, text.counted(self._lost, "lost event")])
 
+    def verdict(self) -> tuple[Answer, str]:
+        """Returns the answer and its evidence: for a job that leaks or may, and otherwise for the busiest."""
+        findings = self.snapshot.findings.values()
+        worst = max(
+            findings, key=lambda each: (bool(each.leaks), bool(each.doubts), each.work.allocations), default=None
+        )
+        worst = worst or Findings([], [], 0)
+        return worst.answer, findings_evidence(worst, self.snapshot.sites)
+
     def totals(self) -> str:
         return ", ".join(f"{text.size(size)} on {name}" for name, size in self.live.most_common()) or "0 B"
+
+    def _op(self, stack: int) -> str:
+        return text.clean((self._definitions.stacks[stack].ops or ("[no op]",))[0])
 
     def rows(self, by: str, order: str, containing: str = "") -> list[Row]:
         sites, found = self.snapshot.sites, defaultdict[str, Row](lambda: Row(""))
         for place, level in self.snapshot.levels.items():
-            ops = self._definitions.stacks[place.stack].ops
-            name = site_text(sites, place.stack) if by == "site" else ops[0] if ops else "[no op]"
+            name = site_text(sites, place.stack) if by == "site" else self._op(place.stack)
             name = text.clean(name + (f" on {device_name(place.device)}" if len(self.live) > 1 else ""))
             if containing.lower() in name.lower():
-                found[name].name = name
+                found[name].name, found[name].device = name, place.device
                 found[name].level.add(level)
                 found[name].stacks[place.stack] += level.live_bytes * 1000 + level.allocated_bytes // 1000
         return sorted(found.values(), key=lambda row: (-getattr(row.level, ORDERS[order]), -row.level.allocated_bytes))
@@ -75,7 +90,8 @@ class TopReport:
 
     def json(self, by: str, order: str) -> Json:
         rows = [
-            (frame_json(self.snapshot.sites.frame(row.stack)) if by == "site" else {"name": row.name})
+            (frame_json(self.snapshot.sites.frame(row.stack)) if by == "site" else {"name": self._op(row.stack)})
+            | {"device": device_name(row.device)}
             | {"live_bytes": row.level.live_bytes, "live_blocks": row.level.live_blocks}
             | {
                 "bytes_per_second": round(row.level.growth),
@@ -84,9 +100,11 @@ class TopReport:
             for row in self.rows(by, order)
         ]
         totals = {"time_ns": self.snapshot.time_ns, "live_bytes": self.live, "resident_bytes": self.resident}
-        return {**totals, "lost_events": self._lost, "rows": rows}
+        answer, evidence = self.verdict()
+        return {**totals, "answer": answer, "evidence": evidence, "lost_events": self._lost, "rows": rows}
 
     def lines(self, by: str, order: str, limit: int) -> Iterator[str]:
         yield f"# {self.heading()}: tensors {self.totals()}; RSS {text.size(self.resident)}"
+        yield f"# {text.clean(headline(*self.verdict()))}"
         rows = [[*row.numbers(), row.name] for row in self.rows(by, order)[:limit]]
         yield from (*text.table([*TITLES, by.title()], rows, len(TITLES)), "")

@@ -1,36 +1,31 @@
-"""Renders the opening of `leaks`: what grew, and what to try."""
+"""Renders the opening of `leaks`: the answer, what grew, and what to try."""
 
 import textwrap
 from collections.abc import Iterator
 
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
 from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.verdict import Verdict
+from tracer.analysis.replay.view import View
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.shared import Json
+from tracer.reports.parts.answer import PART_TITLES, evidence, headline
+from tracer.reports.parts.shared import Json, site_text
 
-_PARTS = {
-    "tensors": ("tensors", "The lines are below."),
-    "shared": (
-        "shared memory",
-        "Batches from DataLoader workers that are kept each hold a mapping and a descriptor: keep a .clone().",
-    ),
-    "heap_in_use": (
-        "other heap in use",
-        "Python objects, NumPy arrays or a library's memory, and no tensors: try memray or tracemalloc.",
-    ),
+# Each is shown only where the verdict has evidence of that cause.
+_ADVICE = {
+    "shared": "Batches from DataLoader workers that are kept each hold a mapping and a descriptor: keep a .clone().",
+    "heap_in_use": "Python objects, NumPy arrays or a library's memory, and no tensors: try memray or tracemalloc.",
     "heap_free": (
-        "freed heap still resident",
         "Small blocks that are kept split glibc's heap, so freed space is not reused. Keep Python numbers or fill one "
-        "large tensor, call malloc_trim(0), set MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc.",
+        "large tensor, call malloc_trim(0), set MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc."
     ),
     "workers_private": (
-        "workers' private pages",
-        "A forked worker copies each page whose Python objects it reads. Keep the dataset in NumPy or Arrow arrays.",
+        "A forked worker copies each page whose Python objects it reads. Keep the dataset in NumPy or Arrow arrays."
     ),
-    "other": ("the rest", "Mapped files, such as libraries and data sets. The kernel can reclaim these."),
+    "other": "Mapped files, such as libraries and data sets. The kernel can reclaim these.",
 }
-_NO_LINE = "No line keeps growing, so this is warm-up or the middle of a step; a longer recording tells."
+_BETWEEN_WINDOWS = "Memory that is no tensor, or tensors that fell between the windows: a larger --budget tells which."
 _WIDTH = 110
 
 
@@ -56,24 +51,43 @@ def verdict_json(verdict: Verdict | None) -> Json:
     return {"growth": verdict.growth | {"total": verdict.total}, "devices": devices, "driver_bytes": driver}
 
 
-def verdict_lines(found: Leaks) -> Iterator[str]:
-    if (verdict := found.verdict) is None:
-        yield "The recording is too short to tell whether the process's memory grew."
-        return
+def _comment(view: View, found: Leaks, verdict: Verdict, part: str) -> str:
+    size, findings = verdict.growth[part], found.findings
+    if part in verdict.causes:
+        return _BETWEEN_WINDOWS if part == "heap_in_use" and view.has_gaps else _ADVICE[part]
+    if part == "tensors" and (findings.sites or findings.suspects):
+        return "The lines are below."
+    if part == "tensors" and not found.is_filtered and 2 * findings.warm_up_bytes >= size:
+        return "They were taken near the start, as in a warm-up."
+    objects = sum(each.cost - each.grown_bytes for each in findings.leaks)
+    return "The objects of the tensors below." if part == "heap_in_use" and 2 * objects >= size else ""
+
+
+def _host_lines(view: View, found: Leaks, verdict: Verdict) -> Iterator[str]:
     span, total = text.duration(verdict.end_ns - verdict.start_ns), verdict.total
-    if total < found.min_growth:
-        yield f"Host memory is not growing: {_signed(total)} in {span}."
-    else:
-        yield f"Host memory grew by {text.size(total)} in {span}:"
-        for part, size in sorted(verdict.growth.items(), key=lambda item: -item[1]):
-            title, advice = _PARTS[part]
-            if 100 * abs(size) >= total or part == "tensors":
-                advice = _NO_LINE if part == "tensors" and not found.sites else advice
-                start = f"  {_signed(size):>11}  {title:<27}"
-                shown = advice if 5 * size >= total else ""
-                yield from textwrap.wrap(start + shown, _WIDTH, subsequent_indent=" " * len(start))
-        if not verdict.knows_heap:
-            yield "  The process does not use glibc's malloc, so its freed heap counts as in use."
+    largest = max(verdict.growth.values())
+    if largest < max(1, min(found.findings.min_growth, DEFAULT_MIN_GROWTH)) or (total <= 0 and not found.sites):
+        yield f"Host memory changed by {_signed(total)} in {span}."
+        return
+    yield f"Host memory {f'grew by {text.size(total)}' if total > 0 else f'changed by {_signed(total)}'} in {span}:"
+    for part, size in sorted(verdict.growth.items(), key=lambda item: -item[1]):
+        if 100 * abs(size) >= largest or part == "tensors":
+            start = f"  {_signed(size):>11}  {PART_TITLES[part]:<27}"
+            comment = _comment(view, found, verdict, part) if 4 * size >= largest else ""
+            yield from textwrap.wrap(start + comment, _WIDTH, subsequent_indent=" " * len(start))
+    if not verdict.knows_heap:
+        yield "  The process does not use glibc's malloc, so its freed heap counts as in use."
+
+
+def verdict_lines(view: View, found: Leaks) -> Iterator[str]:
+    yield headline(found.answer, evidence(found, view.sites))
+    if found.hidden:
+        worst, more = found.hidden[0], len(found.hidden) - 1
+        others = f", and {text.counted(more, 'other line')} too" if more else ""
+        yield f"Outside the filters, {site_text(view.sites, worst.stack)} leaks {text.size(worst.cost_per_second)}/s{others}."
+    if (verdict := found.verdict) is None:
+        return
+    yield from _host_lines(view, found, verdict)
     for device, levels in verdict.devices.items():
         yield f"{device_name(device)}: " + ", ".join(f"{_level(level)} {name}" for name, level in levels.items())
         if levels.get("reserved", (0, 0))[1] > 2 * levels.get("allocated", (0, 0))[1] + (1 << 30):

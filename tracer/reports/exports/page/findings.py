@@ -61,7 +61,7 @@ def ops_json(view: View, allocated: StackSums, op_times: OpTimes) -> Json:
 def findings_json(view: View, found: Leaks | None) -> Json:
     """`found` is None for a recording that has no allocations."""
     header = itertools.islice(Header(view, found.overview if found else None).lines(), _MOST_LEAKS)
-    verdict = verdict_lines(found) if found else ["This recording has clock samples, and no allocations."]
+    verdict = verdict_lines(view, found) if found else ["This recording has clock samples, and no allocations."]
     report = itertools.islice(LeaksReport(view, found, _MOST_LEAKS).lines(), _MOST_LINES) if found else ()
     leaks, survivors = found.sites if found else [], found.objects.survivors if found and found.objects else []
     piles = [each for each in survivors if each.fate is Fate.ACCUMULATING and not each.by_torch]

@@ -1,0 +1,1 @@
+"""The programs on which scripts/accuracy scores the leak verdict."""

@@ -1,0 +1,13 @@
+"""Runs one program until it is killed. Usage: python -m corpus NAME SEED LOG"""
+
+import sys
+
+import torch
+
+from corpus.catalog import programs
+from corpus.job import Job
+
+name, seed, log = sys.argv[1:]
+torch.set_num_threads(1)
+torch.manual_seed(int(seed))
+programs()[name].run(Job(f"{name} {seed}", log))

@@ -1,0 +1,73 @@
+"""Compares what `leaks` says of recorded programs with what they did."""
+
+import json
+from dataclasses import dataclass
+
+from click.testing import CliRunner
+
+from tracer.cli import main
+
+RATE_TOLERANCE = 0.2
+
+
+@dataclass
+class Result:
+    name: str
+    truth: dict
+    report: dict
+
+    @classmethod
+    def of(cls, trace):
+        result = CliRunner().invoke(main.tensorsnoop, ["leaks", "--json", "-i", str(trace)], catch_exceptions=False)
+        return cls(trace.stem, json.loads(trace.with_suffix(".json").read_text()), json.loads(result.stdout))
+
+    @property
+    def answer(self):
+        return self.report["answer"]
+
+    @property
+    def has_right_line(self):
+        """The first entry must have the marked line as its site, or as one of the two callers that lead to it."""
+        if self.answer != "leak" or not self.report["sites"]:
+            return False
+        site, file = self.report["sites"][0], self.truth["module"].replace(".", "/") + ".py"
+        own = [frame for frame in (site, *site["callers"]) if "/corpus/" in (frame["file"] or "")][:2]
+        return any(frame["file"].endswith(file) and frame["line"] in self.truth["culprits"] for frame in own)
+
+    @property
+    def rate_error(self):
+        return self.report["sites"][0]["bytes_per_second"] / max(1, self.truth["bytes_per_second"]) - 1
+
+    @property
+    def interval_covers(self):
+        """It is None for an exact figure."""
+        interval = self.report["sites"][0]["bytes_per_second_interval"]
+        return interval and interval[0] <= self.truth["bytes_per_second"] <= interval[1]
+
+    @property
+    def fault(self):
+        label = self.truth["label"]
+        if label == "healthy" and (self.answer != "no_leak" or self.report["sites"]):
+            return f"{self.answer}, with {len(self.report['sites'])} sites"
+        if label == "leak" and not self.has_right_line:
+            return "leak, without the right line first" if self.answer == "leak" else self.answer
+        if label == "leak" and abs(self.rate_error) > RATE_TOLERANCE:
+            return f"the rate is off by {self.rate_error:+.0%}"
+        return None
+
+
+def scores(results):
+    """Returns each measure as a count and the number of programs that it is out of."""
+    healthy, leaks = ([each for each in results if each.truth["label"] == label] for label in ("healthy", "leak"))
+    named = [each for each in leaks if each.has_right_line]
+    estimated = [each for each in named if each.interval_covers is not None]
+    measures = {
+        "healthy, called a leak": (healthy, lambda each: each.answer == "leak"),
+        "leaks, called no leak": (leaks, lambda each: each.answer == "no_leak"),
+        "undecided": (healthy + leaks, lambda each: each.answer == "undecided"),
+        "leaks found": (leaks, lambda each: each.answer == "leak"),
+        "right line first": (leaks, lambda each: each.has_right_line),
+        "rate within 20%": (named, lambda each: abs(each.rate_error) <= RATE_TOLERANCE),
+        "interval covers the rate": (estimated, lambda each: each.interval_covers),
+    }
+    return {name: (sum(map(test, among)), len(among)) for name, (among, test) in measures.items()}

@@ -1,0 +1,83 @@
+"""Gathers what the judge needs to know of one process, from a trace or as it runs."""
+
+import numpy as np
+
+from tracer.analysis.leaks.footprint import Footprint
+from tracer.analysis.leaks.history import History
+from tracer.analysis.leaks.ledger import Ledger
+from tracer.model.codes import State
+from tracer.model.schema import ALLOCATION, LAYOUTS
+from tracer.model.tables import Chunk, Table, empty, join, project, sorted_by, where
+
+TABLES = ("windows", "reuses", "gauges", "older_frees", "collected_frees")
+_FREE = LAYOUTS["older_frees"]
+_MOST_ROWS = 1_000_000
+# A block that lived for this share of the history is a cache's, and not a step's.
+LONG_LIFE = 1 / 8
+
+
+class _Recent:
+    """Holds the rows of one table that lie within a history."""
+
+    def __init__(self, layout: np.dtype[np.void], time: str) -> None:
+        self._time, self._parts = time, [empty(layout)]
+
+    def add(self, rows: Table, since_ns: int) -> None:
+        if len(rows):
+            self._parts.append(rows)
+        if len(self._parts) > 64:
+            self._parts = [self.rows(since_ns)]
+
+    def rows(self, since_ns: int) -> Table:
+        rows = join(self._parts, self._parts[0].dtype)
+        return where(rows, rows[self._time] > since_ns)[-_MOST_ROWS:]
+
+
+class Evidence:
+    def __init__(self, history: History) -> None:
+        self.history, self.ledger, self.footprint = history, Ledger(), Footprint()
+        self._older = _Recent(_FREE, "time_ns")
+        self._census, self._long_lived, self._collected, self._outlasting = (
+            _Recent(ALLOCATION, "end_ns") for _ in range(4)
+        )
+
+    def add(self, chunk: Chunk, ended: Table) -> None:
+        """Takes the process's own rows of TABLES, and its blocks whose ends are now known."""
+        history, start_ns = self.history, self.history.start_ns
+        self.footprint.add(chunk["gauges"], start_ns)
+        self._older.add(chunk["older_frees"], start_ns)
+        if (is_census := ended["census"] != 0).any():
+            self._census.add(where(ended, is_census & (ended["state"] != State.LIVE)), start_ns)
+            ended = where(ended, ~is_census)
+        self.ledger.add(chunk["windows"], ended, chunk["reuses"]["id"])
+        if (outlasts := (ended["end_ns"] > history.end_ns) | (ended["state"] == State.LIVE)).any():
+            self._outlasting.add(where(ended, outlasts), start_ns)
+            ended = where(ended, ~outlasts)
+        history.add(ended)
+        is_long = ended["end_ns"] - ended["alloc_ns"] > LONG_LIFE * (history.end_ns - start_ns)
+        self._long_lived.add(where(ended, is_long & (ended["state"] == State.FREED)), start_ns)
+        if len(times := chunk["collected_frees"]["time_ns"]):
+            self._collected.add(where(ended, np.isin(ended["end_ns"], times)), start_ns)
+
+    @property
+    def outlasting(self) -> Table:
+        """Gives the blocks of a trace that ended after the history did, or never."""
+        return self._outlasting.rows(self.history.start_ns)
+
+    @property
+    def long_lived(self) -> Table:
+        return self._long_lived.rows(self.history.start_ns)
+
+    @property
+    def collected(self) -> Table:
+        """Gives the blocks that the cyclic collector freed."""
+        return self._collected.rows(self.history.start_ns)
+
+    def older_frees(self) -> Table:
+        """Returns the frees of blocks whose allocation was not seen, with the census's sizes where it has them."""
+        frees, census = self._older.rows(self.history.start_ns), self._census.rows(self.history.start_ns)
+        # Under a budget, only the frees in windows stand beside what the windows saw allocated.
+        census = where(census, (census["state"] == State.FREED) | (not self.ledger.closed))
+        known = project(census, _FREE, time_ns=census["end_ns"])
+        frees = sorted_by(join([known, where(frees, ~np.isin(frees["time_ns"], known["time_ns"]))], _FREE), "time_ns")
+        return where(frees, frees["time_ns"] <= self.history.end_ns)

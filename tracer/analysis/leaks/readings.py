@@ -1,0 +1,110 @@
+"""Splits each reading of the processes' memory into its parts, with the tensors that were live at that moment."""
+
+import numpy as np
+
+from tracer.analysis.leaks.working import working_times
+from tracer.analysis.replay.batch import Batch
+from tracer.analysis.replay.scan import Analysis
+from tracer.analysis.replay.view import View
+from tracer.model.codes import DEVICE_GAUGES, Domain, Gauge, Provider
+from tracer.model.devices import CPU
+from tracer.model.schema import GAUGE, OPEN
+from tracer.model.tables import Integers, Table, estimated_bytes, join, where
+
+# The first reading is taken as the probes go live, and the last just after they stop.
+_SLACK_NS = 1_000_000_000
+
+
+class MemoryReadings(Analysis):
+    """Finds the readings of one recording, within the time for which its processes worked."""
+
+    tables = ("gauges",)
+
+    def __init__(self, view: View, part: View) -> None:
+        super().__init__(view)
+        working = working_times(part).values()
+        first_work_ns = min((each.start_ns for each in working), default=part.start_ns)
+        # A process that was there before us counts from the first reading, whenever it first allocates.
+        was_running = any(process.gap_start_ns is None for process in part.processes.values())
+        self._start_ns = part.start_ns if was_running else first_work_ns
+        end_ns = min(max((each.end_ns for each in working), default=OPEN), part.end_ns)
+        self._end_ns = end_ns + (_SLACK_NS if end_ns >= part.trace.end_ns else 0)
+        self._processes = list(part.processes)
+        self._rows: list[Table] = []
+
+    def add(self, batch: Batch) -> None:
+        rows = batch.chunk["gauges"]
+        in_range = (rows["read_ns"] >= self._start_ns) & (rows["read_ns"] <= self._end_ns)
+        self._rows.append(where(rows, in_range & np.isin(rows["process"], self._processes)))
+
+    def rows(self, of_devices: bool) -> Table:
+        rows = join(self._rows, GAUGE)
+        return where(rows, np.isin(rows["gauge"], DEVICE_GAUGES) == of_devices)
+
+
+class HostParts(Analysis):
+    """Gives the parts at each reading. With the tensors, they are all the anonymous, file and shared memory."""
+
+    tables = (*Analysis.tables, "older_frees")
+
+    def __init__(self, view: View, readings: Table) -> None:
+        super().__init__(view)
+        self._readings = readings
+        self.times_ns = np.unique(readings["read_ns"])
+        self.knows_heap = Gauge.HEAP_FREE in readings["gauge"]
+        self.workers = np.unique(readings["process"][readings["gauge"] == Gauge.PRIVATE]).tolist()
+        self.has_loader = any(each.role == "worker" for each in view.processes.values())
+        # Between windows nothing is known of a step's own blocks.
+        self._exact = [n for n in np.unique(readings["process"]).tolist() if not view.has_gaps_in(n)]
+        # The changes before each reading: in the tensors of other processes, in those of workers, and in shared memory.
+        self._changes = np.zeros((3, len(self.times_ns) + 1), np.int64)
+        self._census_ends: list[Integers] = []
+        self._older: list[Table] = []
+
+    def _change(self, kinds: Integers | int, times_ns: Integers, sizes: Integers) -> None:
+        np.add.at(self._changes, (kinds, np.searchsorted(self.times_ns, times_ns)), sizes)
+
+    def _on_host(self, rows: Table) -> Table:
+        return where(rows, (rows["device"] == CPU) & np.isin(rows["process"], self._exact))
+
+    def add(self, batch: Batch) -> None:
+        rows = batch.settled
+        rows = where(
+            rows, np.searchsorted(self.times_ns, rows["alloc_ns"]) != np.searchsorted(self.times_ns, rows["end_ns"])
+        )
+        rows = self._on_host(where(rows, (rows["domain"] == Domain.TENSOR) & (rows["source"] != Provider.SHARED)))
+        for times_ns, sign in ((rows["alloc_ns"], 1), (rows["end_ns"], -1)):
+            self._change(
+                np.isin(rows["process"], self.workers).astype(np.int64), times_ns, sign * estimated_bytes(rows)
+            )
+        if any((each["source"] == Provider.SHARED).any() for each in (batch.carried, batch.born, batch.ended)):
+            changed = batch.changes
+            shared = (changed["source"] == Provider.SHARED) & np.isin(changed["process"], self._exact)
+            self._change(2, changed.time_ns[shared], changed.deltas[shared])
+        self._census_ends.append(batch.ended["end_ns"][batch.ended["census"] != 0])
+        self._older.append(self._on_host(batch.rows("older_frees")))
+        if batch.is_last:
+            # These were freed before the census reached them.
+            older = join(self._older, self._older[0].dtype)
+            older = where(older, ~np.isin(older["time_ns"], np.concatenate(self._census_ends)))
+            self._change(np.isin(older["process"], self.workers).astype(np.int64), older["time_ns"], -older["bytes"])
+
+    def _total(self, *gauges: Gauge) -> Integers:
+        rows, totals = where(self._readings, np.isin(self._readings["gauge"], gauges)), np.zeros_like(self.times_ns)
+        np.add.at(totals, np.searchsorted(self.times_ns, rows["read_ns"]), rows["value"])
+        return totals
+
+    @property
+    def resident(self) -> int:
+        return int(self._total(Gauge.ANONYMOUS, Gauge.FILE, Gauge.PRIVATE)[-1])
+
+    def levels(self) -> dict[str, Integers]:
+        """Only the differences between readings have a meaning."""
+        tensors, workers_tensors, shared = self._changes[:, :-1].cumsum(axis=1)
+        return {
+            "shared": shared,
+            "heap_in_use": self._total(Gauge.ANONYMOUS, Gauge.SWAP) - self._total(Gauge.HEAP_FREE) - tensors,
+            "heap_free": self._total(Gauge.HEAP_FREE),
+            "workers_private": self._total(Gauge.PRIVATE) - workers_tensors,
+            "other": self._total(Gauge.FILE),
+        }

@@ -1,0 +1,98 @@
+"""Finds the stacks whose new blocks only replace older ones, as those of a full cache do.
+
+A free has no stack, so each is given to the stack that fits it best: in number, in size and in order.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracer.analysis.leaks.series import Floats
+from tracer.model.tables import Integers, Mask, Table
+
+_MOST_CLAIMS = 200
+# A size from malloc's header is rounded: by a few words, or to pages for a block that has a mapping of its own.
+_HEAP_ROUNDING, _MAPPED_ROUNDING, _SMALLEST_MAPPED = 128, 4096 + 128, 128 << 10
+_QUANTILES = np.linspace(0.1, 0.9, 5)
+# Two fits that are closer than this do not tell their stacks apart.
+_CLOSE = 0.25
+
+
+@dataclass
+class Claim:
+    """Describes a stack that gained blocks while older ones were freed. `match` fills in the last three fields."""
+
+    row: int
+    gain: float  # In blocks.
+    blocks: Table  # Some of the blocks that it has gained.
+    goes_first: bool = False
+    shares: Floats = field(default_factory=lambda: np.zeros(0))  # Of each free, the part that is put down to it.
+    is_replaced: bool = False
+    rival: int | None = None  # A row that was taken for the cache, and that fits hardly better.
+
+    def fits(self, sizes: Integers) -> Mask:
+        """A size of 0 is not known, and fits any stack."""
+        least, most = int(self.blocks["bytes"].min()), int(self.blocks["bytes"].max())
+        if least < most:
+            # A few blocks do not show the whole range of their sizes.
+            least, most = least // 8, most * 8
+        rounding = _MAPPED_ROUNDING if most >= _SMALLEST_MAPPED else _HEAP_ROUNDING
+        return (sizes == 0) | ((sizes >= least - rounding) & (sizes <= most + rounding))
+
+    def slack(self, largest_batch: float) -> float:
+        """Returns by how many blocks the gain of a full cache may exceed its frees."""
+        sizes, weights = self.blocks["bytes"], self.blocks["weight"].astype(np.float64)
+        # A cache with a limit in bytes holds a varying number of blocks, and a sampled gain is an estimate.
+        variance = 2 * self.gain * sizes.var() / max(1.0, sizes.mean()) ** 2 + weights @ (weights - 1)
+        return largest_batch + 3 * math.sqrt(variance)
+
+
+def _likeness(own: Integers, freed: Integers) -> float:
+    if not len(freed := freed[freed > 0]):
+        return 1.0
+    octaves = np.log2(np.quantile(np.maximum(own, 1), _QUANTILES) / np.quantile(freed, _QUANTILES))
+    return 1 - min(1.0, float(np.abs(octaves).mean()))
+
+
+def _followed_shares(claims: list[Claim], frees: Table, fitting: list[Mask]) -> list[float]:
+    """A cache makes its new value, and then drops the old one. Returns the share of each claim's blocks that did so."""
+    latest_ns, owners = np.zeros(len(frees), np.int64), np.full(len(frees), -1)
+    for number, (claim, fits) in enumerate(zip(claims, fitting, strict=True)):
+        times = np.sort(np.append(claim.blocks["alloc_ns"], 0))
+        before_ns = times[np.searchsorted(times, frees["time_ns"]) - 1]
+        is_later = fits & (before_ns > latest_ns)
+        latest_ns[is_later], owners[is_later] = before_ns[is_later], number
+    return [len(np.unique(latest_ns[owners == number])) / len(claim.blocks) for number, claim in enumerate(claims)]
+
+
+def match(claims: list[Claim], frees: Table, slices: Integers) -> Floats:
+    """Shares the frees out, the best fit first, and returns the part of each that no stack took."""
+    left, sizes = np.ones(len(frees)), frees["bytes"]
+    claims = sorted(claims, key=lambda claim: -claim.gain * claim.blocks["bytes"].mean())[:_MOST_CLAIMS]
+    claims = [claim for claim in claims if claim.fits(sizes).any()]
+    fitting = [claim.fits(sizes) for claim in claims]
+    scores = _followed_shares(claims, frees, fitting)
+    for number, claim in enumerate(claims):
+        scores[number] = scores[number] / 2 + _likeness(claim.blocks["bytes"], sizes[fitting[number]])
+
+    waiting = list(range(len(claims)))
+    while waiting:
+        offered = {number: float(left @ fitting[number]) for number in waiting}
+        fit = {
+            n: scores[n] + 2 * min(count, claims[n].gain) / max(count, claims[n].gain) for n, count in offered.items()
+        }
+        best = max(waiting, key=lambda number: (claims[number].goes_first, fit[number]))
+        waiting.remove(best)
+        claim, count = claims[best], offered[best]
+        if count < 1 / 2:
+            continue
+        claim.shares = left * fitting[best] * min(1.0, claim.gain / count)
+        slack = claim.slack(float(np.bincount(slices, claim.shares).max()))
+        claim.is_replaced = count >= max(claim.gain - slack, claim.gain / 2)
+        left = left - claim.shares
+        for other in waiting:
+            wanted_the_same = claim.shares @ fitting[other] >= claims[other].gain / 2
+            if claim.is_replaced and wanted_the_same and fit[best] - fit[other] < 1 / 2 + _CLOSE:
+                claims[other].rival = claim.row
+    return left

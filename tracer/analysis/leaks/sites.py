@@ -1,0 +1,148 @@
+"""Puts each stack of one process before the judge, and lists the sites that grow."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tracer.analysis.leaks.bursts import find_bursts
+from tracer.analysis.leaks.evidence import Evidence
+from tracer.analysis.leaks.judge import WARM_UP, Trend
+from tracer.analysis.leaks.leak import Leak, LeakKind
+from tracer.analysis.leaks.series import Floats
+from tracer.analysis.leaks.stacks import Growth, Stacks
+from tracer.analysis.leaks.windowed import WindowedStacks
+from tracer.model.census import Hold
+from tracer.model.definitions import Holding
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Integers, Table, join, where
+
+_NO_FINDING = (Trend.FLAT, Trend.WARM_UP)
+# With less of its growth left than this, a site may only be taking the place of what others give up.
+_LEAST_NET_SHARE = 1 / 4
+
+
+def stacks_of(evidence: Evidence, live: Table) -> Stacks:
+    return (WindowedStacks if evidence.ledger.closed else Stacks)(evidence, live)
+
+
+class ProcessJudge:
+    def __init__(self, stacks: Stacks, site_of_stack: Integers, pid: int, holdings: Sequence[Holding] = ()) -> None:
+        self.stacks, self._site_of_stack, self._pid, self._holdings = stacks, site_of_stack, pid, holdings
+        self.grown: list[tuple[list[int], Growth]] = []  # The groups of rows that the last call found.
+        self.warm_up_bytes = 0.0
+
+    def _leak(self, kind: LeakKind, trend: Trend, by_stack: Counter[int], device: int) -> Leak:
+        history, site = self.stacks.history, int(self._site_of_stack[next(iter(by_stack))])
+        leak = Leak(kind, trend, site, device, history.start_ns, history.end_ns, pids=[self._pid])
+        leak.bytes_by_stack, leak.holdings = by_stack, [each for each in self._holdings if each.stack in by_stack]
+        rows = [history.rows[stack, device] for stack in by_stack]
+        leak.live_bytes, leak.live_blocks = self.stacks.live_amounts(rows)
+        return leak
+
+    def _of_growth(self, rows: list[int], growth: Growth) -> Leak:
+        keys, judgement = self.stacks.keys, growth.judgement
+        kind = LeakKind.NEVER_FREED if growth.blocks_per_byte else LeakKind.GROWING_BUFFER
+        kind = LeakKind.LEVELLED_OFF if judgement.trend in (Trend.LEVELLED_OFF, Trend.PAUSED) else kind
+        shares = growth.by_row * judgement.bytes / growth.by_row.sum()
+        by_stack = Counter(
+            {keys[row][0]: max(1, round(share)) for row, share in zip(rows, shares, strict=True) if share}
+        )
+        leak = self._leak(kind, judgement.trend, by_stack, keys[rows[0]][1])
+        leak.rises, leak.bytes_per_second = judgement.rises, judgement.bytes_per_second
+        leak.blocks_per_second = leak.bytes_per_second * growth.blocks_per_byte
+        leak.variance = judgement.variance * (leak.bytes_per_second / judgement.bytes) ** 2
+        # What came before a later start is warm-up.
+        since_ns = judgement.start_ns if growth.is_kept else leak.start_ns
+        leak.grown_bytes = min(growth.total, leak.bytes_per_second * (leak.end_ns - since_ns) / 1e9)
+        claim = self.stacks.claims.get(rows[int(shares.argmax())])
+        leak.rival = keys[claim.rival][0] if claim and claim.rival is not None else None
+        held: Counter[str] = Counter()
+        for each in leak.holdings:
+            held[each.kind] += each.bytes
+        if held[Hold.CYCLE] > held[Hold.PATH] + held[Hold.NATIVE]:
+            leak.kind = LeakKind.FREED_LATE
+        return leak
+
+    def _growths(self, rows: list[int]) -> Iterator[tuple[list[int], Growth]]:
+        """Judges a site's stacks one by one, and then together those that are too irregular alone."""
+        alone = [([row], self.stacks.growth([row])) for row in rows]
+        self.warm_up_bytes += sum(growth.total for _, growth in alone if growth.judgement.trend is Trend.WARM_UP)
+        yield from (each for each in alone if each[1].judgement.trend is Trend.GROWING)
+        rest = [each for each in alone if each[1].judgement.trend not in (Trend.GROWING, Trend.WARM_UP)]
+        if len(pool := [row for (row,), _ in rest]) > 1:
+            together = self.stacks.growth(pool)
+            rest = [(pool, together)] if together.judgement.trend is Trend.GROWING else rest
+        yield from (each for each in rest if each[1].judgement.trend not in _NO_FINDING)
+
+    def _garbage(self, is_chosen: Callable[[int], bool]) -> Iterator[Leak]:
+        blocks = self.stacks.evidence.collected
+        blocks = where(blocks, np.isin(blocks["stack"], list(filter(is_chosen, np.unique(blocks["stack"]).tolist()))))
+        sites = self._site_of_stack[blocks["stack"]]
+        for site, device in sorted(set(zip(sites.tolist(), blocks["device"].tolist(), strict=True))):
+            if bursts := find_bursts(where(blocks, (sites == site) & (blocks["device"] == device))):
+                by_stack = sum((Counter({each.stack: each.bytes}) for each in bursts), Counter[int]())
+                leak = self._leak(LeakKind.FREED_LATE, Trend.GROWING, by_stack, device)
+                leak.grown_bytes = leak.burst_bytes = max(each.bytes for each in bursts)
+                leak.bytes_per_second = 1e9 * by_stack.total() / sum(each.piling_ns for each in bursts)
+                yield leak
+
+    def _conserve(self, leaks: list[Leak]) -> None:
+        """The sites cannot grow faster than their device does, of which older blocks may be leaving."""
+        for device, leaving in self.stacks.unclaimed_rates.items():
+            own = [each for each in leaks if each.device == device and each.trend is Trend.GROWING]
+            share = 1 - leaving / max(1.0, sum(each.bytes_per_second for each in own))
+            for leak in own:
+                if share < _LEAST_NET_SHARE:
+                    leak.trend = Trend.UNEVEN
+                else:
+                    leak.scale(share)
+
+    def leaks(self, is_chosen: Callable[[int], bool] | None = None) -> list[Leak]:
+        """Lists all that the chosen stacks gained, however little and however doubtful."""
+        by_site, keys, is_chosen = defaultdict(list), self.stacks.keys, is_chosen or (lambda _: True)
+        self.warm_up_bytes = 0.0
+        for row in self.stacks.candidates():
+            if is_chosen(keys[row][0]):
+                by_site[self._site_of_stack[keys[row][0]], keys[row][1]].append(row)
+        self.grown = [each for rows in by_site.values() for each in self._growths(rows)]
+        leaks = [self._of_growth(rows, growth) for rows, growth in self.grown]
+        self._conserve(leaks)
+        for garbage in self._garbage(is_chosen):
+            # After an early run of the collector, the next pile looks like any other growth.
+            same = [each for each in leaks if each.stack in garbage.bytes_by_stack and each.device == garbage.device]
+            for each in same:
+                leaks.remove(each)
+                garbage.grown_bytes = max(garbage.grown_bytes, each.grown_bytes)
+            leaks.append(garbage)
+        return leaks
+
+    def _found_on(self, device: int) -> list[tuple[list[int], Growth]]:
+        return [(rows, growth) for rows, growth in self.grown if self.stacks.keys[rows[0]][1] == device]
+
+    def _rest(self, device: int) -> Floats:
+        """Returns the level of a device's tensors, without the stacks that have findings."""
+        stacks, rows = self.stacks, [row for rows, _ in self._found_on(device) for row in rows]
+        replaced = sum(stacks.credits.get(row, 0) for row in rows)
+        return stacks.whole(device) - stacks.levels[rows].sum(axis=0) + replaced - stacks.shared_levels(device, rows)
+
+    def tensor_growth(self, device: int) -> int:
+        """Adds the change in the floor of all other tensors to what the findings have gained, without shared memory."""
+        stacks = self.stacks
+        found = sum(growth.total for rows, growth in self._found_on(device) if not stacks.is_shared(rows[0]))
+        if stacks.evidence.ledger.closed:
+            return round(found)
+        floors = stacks.clock.at(stacks.clock.times_ns, self._rest(device)).floors(2)
+        return round(found + floors.rise)
+
+    def swing(self) -> int:
+        clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys}
+        levels = (clock.at(clock.times_ns, self._rest(device)).after(WARM_UP).levels for device in devices)
+        return round(max((np.ptp(each) / 2 for each in levels), default=0))
+
+    def estimate(self, live: Table) -> Table:
+        """Returns all that is live, as far as is known. Under a budget, kept blocks stand for those not seen."""
+        if not isinstance(self.stacks, WindowedStacks):
+            return live
+        kept = self.stacks.all_kept([row for rows, growth in self.grown if growth.blocks_per_byte for row in rows])
+        return join([where(live, ~np.isin(live["id"], kept["id"])), kept], ALLOCATION)

@@ -1,0 +1,233 @@
+"""Turns the evidence on one process into series, for any group of its stacks."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.analysis.leaks.evidence import LONG_LIFE, Evidence
+from tracer.analysis.leaks.judge import LEAST_RISES, WARM_UP, Judgement, Trend, judge
+from tracer.analysis.leaks.replacement import Claim, match
+from tracer.analysis.leaks.series import Floats, Series
+from tracer.analysis.replay.nesting import is_block
+from tracer.model.codes import State
+from tracer.model.schema import ALLOCATION, OPEN
+from tracer.model.tables import Integers, Table, estimated_bytes, join, project, where
+
+# A block is overdue once it is this many times as old as any that its stack was seen to free.
+OVERDUE = 1.25
+# Less of the work than this is too little to judge by.
+_LEAST_STRETCH = 1 / 3
+_LEAST_CREDIT = 1 / 4
+_MOST_EXAMPLES = 100_000
+
+
+class Growth(NamedTuple):
+    """Describes what a group of stacks did."""
+
+    judgement: Judgement
+    by_row: Floats  # How the bytes are shared among the rows.
+    blocks_per_byte: float  # It is 0 for a buffer that is replaced by a larger one.
+    total: float  # The bytes gained by the end, with any warm-up.
+    is_kept: bool = True  # Otherwise it was judged by its floors.
+
+
+class Stacks:
+    """Serves a process whose allocations were all seen, or sampled by bytes. Rows are those of its history."""
+
+    def __init__(self, evidence: Evidence, live: Table) -> None:
+        self.evidence = evidence
+        self.live = live = join([where(live, live["census"] == 0), evidence.outlasting], ALLOCATION)
+        live["end_ns"] = np.where(live["state"] == State.LIVE, OPEN, live["end_ns"])
+        self.history = history = evidence.history.with_blocks(live)
+        self.keys, self.clock = list(history.rows), history.clock()
+        self.levels, self.counts = history.levels(), history.counts()
+        self.older_frees = evidence.older_frees()
+        self.claims: dict[int, Claim] = {}
+        self.credits: dict[int, Floats] = {}  # By row: the older bytes that it has replaced, at each moment.
+        self.doubted: set[int] = set()
+        self.unclaimed_rates: dict[int, float] = {}  # By device: the older bytes a second that go with no successor.
+        self._survivors = self._made_in_time(self._find_survivors())
+        self._rows = history.rows_of(self._survivors)
+        for device in sorted({device for _, device in self.keys}):
+            self._find_replacements(device)
+
+    def _find_survivors(self) -> Table:
+        return self.live
+
+    def _made_in_time(self, blocks: Table) -> Table:
+        return where(blocks, (blocks["alloc_ns"] > self.history.start_ns) & (blocks["alloc_ns"] <= self.history.end_ns))
+
+    @functools.cached_property
+    def _by_row(self) -> dict[int, Table]:
+        order = np.argsort(self._rows, kind="stable")
+        rows, firsts = np.unique(self._rows[order], return_index=True)
+        return dict(zip(rows.tolist(), np.split(self._survivors.take(order), firsts[1:]), strict=False))
+
+    def survivors(self, row: int) -> Table:
+        return self._by_row.get(row, self._survivors[:0])
+
+    def _frees(self, device: int) -> Table:
+        """A cache may also have been filled during the recording, by a stack that has made nothing for long."""
+        history, old = self.history, self.evidence.long_lived
+        last_birth = history.moments - 1 - (history.births()[history.rows_of(old), ::-1] > 0).argmax(axis=1)
+        is_quiet = ~history.births().any(axis=1)[history.rows_of(old)]
+        old = where(old, is_quiet | (history.columns(old["end_ns"]) - last_birth > LONG_LIFE * history.moments))
+        frees = join(
+            [self.older_frees, project(old, self.older_frees.dtype, time_ns=old["end_ns"])], self.older_frees.dtype
+        )
+        return where(frees, frees["device"] == device)
+
+    def _claiming_rows(self) -> list[int]:
+        return list(self._by_row)
+
+    def _claim(self, row: int, late: int) -> Claim | None:
+        blocks = self.survivors(row)
+        blocks = where(blocks, is_block(blocks) & (blocks["alloc_ns"] > self.clock.times_ns[late]))
+        gain = min(float(self.counts[row, -1] - self.counts[row, late]), float(blocks["weight"].sum()))
+        return Claim(row, gain, blocks[-_MOST_EXAMPLES:]) if gain >= 1 / 2 else None
+
+    def _late_moment(self) -> int:
+        """In its first round, a loop frees what its last unseen round had made. That is no cache's doing."""
+        return len(self.clock) - len(self.clock.after(WARM_UP))
+
+    def _find_replacements(self, device: int) -> None:
+        frees, late, history = self._frees(device), self._late_moment(), self.history
+        if not len(frees):
+            return
+        rows = [row for row in self._claiming_rows() if self.keys[row][1] == device]
+        claims = [claim for row in rows if (claim := self._claim(row, late))]
+        is_late = frees["time_ns"] > self.clock.times_ns[late]
+        early, frees = where(frees, ~is_late), where(frees, is_late)
+        sizes, left = frees["bytes"], match(claims, frees, history.columns(frees["time_ns"]))
+        for claim in claims:
+            self.claims[claim.row] = claim
+            if claim.is_replaced or claim.shares.sum() >= _LEAST_CREDIT * claim.gain:
+                guessed = np.where(sizes, sizes, claim.blocks["bytes"].mean())
+                self.credits[claim.row] = history.cumulative(frees["time_ns"], guessed * claim.shares)
+            elif len(claim.shares):
+                left += claim.shares
+        unclaimed = dataclasses.replace(self.clock, levels=history.cumulative(frees["time_ns"], sizes * left))[late:]
+        # The median leaves out whatever was dropped once.
+        self.unclaimed_rates[device] = 3e9 * float(np.median(unclaimed.rises_by_part(3))) / max(1, unclaimed.span_ns)
+        self._doubt_refills(device, claims, early)
+
+    def _doubt_refills(self, device: int, claims: Sequence[Claim], early: Table) -> None:
+        """What is still below the level at which a round ended, just after the start, may be the next round."""
+        whole = self.whole(device)
+        if whole[len(whole) // 2 :].max() <= whole[0]:
+            self.doubted |= {each.row for each in claims if each.fits(early["bytes"]).sum() >= each.gain}
+
+    def older_bytes(self, device: int) -> Floats:
+        frees = where(self.older_frees, self.older_frees["device"] == device)
+        return self.history.cumulative(frees["time_ns"], frees["bytes"])
+
+    def whole(self, device: int) -> Floats:
+        """Returns the live bytes of a device at each moment, less those that were there before the start."""
+        return self.levels[[each == device for _, each in self.keys]].sum(axis=0) - self.older_bytes(device)
+
+    def is_replaced(self, row: int) -> bool:
+        return row in self.claims and self.claims[row].is_replaced
+
+    def caches(self) -> list[int]:
+        """Lists the rows whose new blocks went on replacing older ones."""
+        steady = (row for row in self.claims if self.is_replaced(row))
+        return [row for row in steady if np.count_nonzero(np.diff(self.credits[row])) >= LEAST_RISES]
+
+    def is_shared(self, row: int) -> bool:
+        return row in self.history.shared_rows
+
+    def shared_levels(self, device: int, without: Sequence[int]) -> Integers:
+        rows = [row for row in self.history.shared_rows.difference(without) if self.keys[row][1] == device]
+        return self.levels[rows].sum(axis=0)
+
+    def candidates(self) -> list[int]:
+        """Lists the rows that ended with more than they began with, and that are no full cache."""
+        rows = np.flatnonzero(self.levels[:, -1] > self.levels[:, 0]).tolist()
+        return [row for row in rows if not self.is_replaced(row)]
+
+    def _settled(self, live: Series, device: int) -> int:
+        """Counts the moments before the last round began, if that has not outgrown the rounds before it."""
+        falls = live.falls
+        if not (height := falls.max()):
+            return len(live)
+        peak = int(np.flatnonzero(2 * falls >= height)[-1])
+        trough = peak + int((falls[peak:] == 0).argmax())
+        if 2 * falls[peak] >= live.levels[peak]:
+            # A round that began before the recording freed older blocks too.
+            older = self.older_bytes(device)
+            height += older[trough] - older[peak]
+        return trough + 1 if live.levels[-1] - live.levels[trough] <= 2 * height else len(live)
+
+    def _kept(self, blocks: Table) -> Series:
+        weights, levels = (
+            blocks["weight"].astype(float),
+            self.history.cumulative(blocks["alloc_ns"], estimated_bytes(blocks)),
+        )
+        variance = float((weights * (weights - 1)) @ blocks["bytes"].astype(float) ** 2)
+        return dataclasses.replace(self.clock, levels=levels, is_kept=True, variance=variance)
+
+    def _grown(self, judgement: Judgement, judged: Series, most: float) -> float:
+        """What was taken after the judged stretch is too young to tell, and is taken to go on at the same rate."""
+        goes_on = judgement.trend is Trend.GROWING and judgement.end_ns == judged.times_ns[-1]
+        more = judgement.bytes_per_second * (self.history.end_ns - judgement.end_ns) / 1e9 * goes_on
+        return min(judged.rise + more, most)
+
+    def growth(self, rows: Sequence[int]) -> Growth:
+        """Judges the blocks that are overdue and, if those are no leak, the floor of all that was live."""
+        own, history = list(rows), self.history
+        levels = self.levels[own].sum(axis=0) - sum(self.credits.get(row, 0) for row in own)
+        blocks, life_ns = join([self.survivors(row) for row in own], ALLOCATION), history.longest_life_ns[own].max()
+        live, kept = dataclasses.replace(self.clock, levels=levels.astype(float)), self._kept(blocks)
+        settled = self._settled(live, self.keys[own[0]][1])
+        moments = min(settled, int(np.searchsorted(live.times_ns, history.end_ns - OVERDUE * life_ns, "right")))
+        has_credit, found = (
+            any(row in self.credits for row in own),
+            Growth(Judgement(Trend.FLAT), np.ones(len(own)), 0, 0),
+        )
+
+        if moments and not has_credit and kept.progress[moments - 1] >= _LEAST_STRETCH:
+            judgement, overdue = judge(kept[:moments]), where(blocks, blocks["alloc_ns"] <= kept.times_ns[moments - 1])
+            if judgement.trend is Trend.GROWING and self.doubted.issuperset(own):
+                judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
+            # A cache's most used entries outlive the others too, and its level stays where it is.
+            is_borne_out = not life_ns or 2 * live.after(WARM_UP).slope_range(0.01)[1] >= judgement.bytes_per_second
+            if judgement.bytes > 0 and is_borne_out:
+                by_row = np.bincount(history.rows_of(overdue), estimated_bytes(overdue), len(self.keys))[own]
+                blocks_per_byte = float(overdue["weight"] @ is_block(overdue)) / kept[:moments].rise
+                found = Growth(judgement, by_row, blocks_per_byte, self._grown(judgement, kept[:moments], kept.rise))
+        if found.judgement.trend is Trend.GROWING or not (life_ns or has_credit):
+            return found
+        floors = self._floors(own, dataclasses.replace(live, variance=kept.variance)[:settled], has_credit)
+        return floors if floors.judgement.trend is Trend.GROWING or found.judgement.trend is Trend.FLAT else found
+
+    def _floors(self, rows: list[int], live: Series, has_credit: bool) -> Growth:
+        if has_credit:
+            live = live[min(self._late_moment(), len(live) - 1) :]
+        judgement = judge(live)
+        first, last = np.searchsorted(self.clock.times_ns, [judgement.start_ns, judgement.end_ns])
+        by_row = np.maximum(self.levels[rows, last] - self.levels[rows, first], 1).astype(float)
+        counts = (
+            dataclasses.replace(self.clock, levels=self.counts[rows].sum(axis=0))[first : last + 1].floors(3).levels
+        )
+        piles_up = len(counts) == 3 and counts[0] < counts[1] < counts[2]
+        mean = self.levels[rows, last].sum() / max(1.0, self.counts[rows, last].sum())
+        # The floors at the two ends lie within their stretches, and the growth is that of the stretches.
+        judged_ns = (
+            self.clock.span_ns if self.clock.progress[first] <= 1 / 3 else self.history.end_ns - judgement.start_ns
+        )
+        total = min(judgement.bytes_per_second * judged_ns / 1e9, float(self.levels[rows, -1].sum()))
+        return Growth(judgement, by_row, 1 / max(1.0, mean) if piles_up else 0.0, total, is_kept=False)
+
+    def live_amounts(self, rows: Sequence[int]) -> tuple[int, int]:
+        """Returns the bytes and the number of the rows' blocks that were live at the end of the work."""
+        later = where(self.live, (self.live["alloc_ns"] > self.history.end_ns) & np.isin(self._live_rows, rows))
+        later = where(later, later["end_ns"] > later["alloc_ns"].max(initial=0))
+        size, count = self.levels[list(rows), -1].sum(), self.counts[list(rows), -1].sum()
+        return int(size + estimated_bytes(later).sum()), round(float(count + later["weight"] @ is_block(later)))
+
+    @functools.cached_property
+    def _live_rows(self) -> Integers:
+        return self.history.rows_of(self.live)

@@ -1,0 +1,108 @@
+"""Puts the judge's answer in one line, with its evidence or with how long to record."""
+
+import math
+
+from tracer.analysis.attribution.sites import Sites
+from tracer.analysis.leaks.answer import LONGER, Findings, Work
+from tracer.analysis.leaks.find import Leaks
+from tracer.analysis.leaks.judge import LEAST_RISES, Answer, Trend
+from tracer.analysis.leaks.leak import Leak, LeakKind
+from tracer.reports.parts import text
+from tracer.reports.parts.shared import site_text
+
+PART_TITLES = {
+    "tensors": "tensors",
+    "shared": "shared memory",
+    "heap_in_use": "other heap in use",
+    "heap_free": "freed heap still resident",
+    "workers_private": "workers' private pages",
+    "other": "the rest",
+}
+
+
+def _rounds(work: Work) -> str:
+    count = text.counted(work.rounds, "step" if work.is_training else "round")
+    return f"about {count}" + ("" if work.is_training else " of its loop")
+
+
+def _longer(nanoseconds: float) -> str:
+    """Writes a duration as `record -d` takes it."""
+    seconds = nanoseconds / 1e9
+    return f"{5 * max(1, math.ceil(seconds / 5))}s" if seconds <= 90 else f"{math.ceil(seconds / 60)}m"
+
+
+def doubt(leak: Leak, min_growth: int) -> str:
+    """Tells what a site did, and why that does not settle the question."""
+    size, rate = text.size(leak.cost), text.size(leak.cost_per_second)
+    times = "once" if leak.rises == 1 else f"at {leak.rises} times"
+    return {
+        Trend.GROWING: f"keeps {rate}/s, which has not yet come to the {text.size(min_growth)} of --min-growth",
+        Trend.TOO_FEW: f"took {size} {times} and still has it",
+        Trend.UNEVEN: f"rose by {size}, but not so steadily or so far beyond what was freed as to be sure",
+        Trend.SLOWING: f"gains {rate}/s and is slowing, as a cache does while it fills",
+        Trend.PAUSED: f"grew by {size} until shortly before the end",
+    }[leak.trend]
+
+
+def _leak(findings: Findings) -> str:
+    leaks = findings.leaks
+    if all(each.kind is LeakKind.FREED_LATE for each in leaks):
+        return f"up to {text.size(sum(each.grown_bytes for each in leaks))} of garbage waits for the cyclic collector"
+    leaks = [each for each in leaks if each.kind is not LeakKind.FREED_LATE]
+    lines = "1 line keeps" if len(leaks) == 1 else f"{len(leaks)} lines keep"
+    return f"{lines} {text.size(sum(each.cost_per_second for each in leaks))}/s, over {_rounds(findings.work)}"
+
+
+def _no_leak(findings: Findings) -> str:
+    work = findings.work
+    if findings.sites:
+        return f"the floor of live tensors rose and then levelled off, over {_rounds(work)}"
+    if work.swing_bytes is None:
+        return f"no line kept its tensors, over {_rounds(work)}"
+    settled = " after a warm-up" if findings.warm_up_bytes >= max(1, findings.min_growth) else ""
+    caches = (
+        f"; {text.counted(work.caches, 'line')} only replaced older blocks, as a full cache does" if work.caches else ""
+    )
+    return f"the floor of live tensors is flat{settled} over {_rounds(work)}, with ±{text.size(work.swing_bytes)} in flight{caches}"
+
+
+def findings_evidence(findings: Findings, sites: Sites) -> str:
+    """Gives the reason for the answer on tensors."""
+    if findings.answer is not Answer.UNDECIDED:
+        return _leak(findings) if findings.leaks else _no_leak(findings)
+    if findings.doubts:
+        return f"{site_text(sites, findings.doubts[0].stack)} {doubt(findings.doubts[0], findings.min_growth)}"
+    if not findings.work.allocations:
+        return "no tensor was allocated"
+    return f"the job did not go round its loop {LEAST_RISES} times"
+
+
+def needed_seconds(found: Leaks) -> int | None:
+    """Tells how long to record. A job that did no work needs work, and not time."""
+    if found.answer is not Answer.UNDECIDED:
+        return None
+    if found.findings.answer is Answer.NO_LEAK and found.verdict:
+        return math.ceil(LONGER * (found.verdict.end_ns - found.verdict.start_ns) / 1e9)
+    return math.ceil(found.findings.needed_ns / 1e9) if found.findings.work.allocations else None
+
+
+def evidence(found: Leaks, sites: Sites) -> str:
+    answer, verdict, seconds = found.answer, found.verdict, needed_seconds(found)
+    parts = [part for part, own in found.host_answers.items() if own is answer]
+    if answer is found.findings.answer:
+        reason = findings_evidence(found.findings, sites)
+    elif verdict and parts:
+        part = max(parts, key=verdict.growth.__getitem__)
+        how = "steadily" if answer is Answer.LEAK else "which may be a cache or a leak"
+        reason = f"the {PART_TITLES[part].removeprefix('other ')} grew by {text.size(verdict.growth[part])}, {how}"
+    else:
+        reason = f"{text.counted(found.leaked_objects, 'tensor object')} stayed behind"
+    if answer is not Answer.UNDECIDED:
+        return reason
+    if seconds:
+        return f"{reason}; record for {_longer(1e9 * seconds)}"
+    return "nothing matches the filters" if found.is_filtered else f"{reason}; record while the job is at work"
+
+
+def headline(answer: Answer, reason: str) -> str:
+    return f"{answer.replace('_', ' ').capitalize()}: {reason}."
