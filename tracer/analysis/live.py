@@ -154,10 +154,8 @@ class Watch:
             levels[place].add(level)
         for job, findings in snapshot.findings.items():
             for leak in (each for each in findings.growing if each.kind is not LeakKind.FREED_LATE):
-                for stack, size in leak.bytes_by_stack.items():
-                    levels[StackKey(job, stack, leak.device)].growth += (
-                        leak.bytes_per_second * size / leak.bytes_by_stack.total()
-                    )
+                for stack, rate in leak.rates_by_stack().items():
+                    levels[StackKey(job, stack, leak.device)].growth += rate
         snapshot.levels = dict(levels)
         for number, evidence in self._evidence.items():
             job, ledger = jobs[number], evidence.ledger
@@ -175,6 +173,5 @@ class Watch:
             for place, level in snapshot.levels.items():
                 more = max(0, level.allocated_bytes - allocated.get(place, 0))
                 level.allocation_rate = 1e9 * more / max(1, snapshot.time_ns - then_ns)
-        self._allocated.append(
-            (snapshot.time_ns, {place: each.allocated_bytes for place, each in snapshot.levels.items()})
-        )
+        totals = {place: level.allocated_bytes for place, level in snapshot.levels.items()}
+        self._allocated.append((snapshot.time_ns, totals))

@@ -13,6 +13,7 @@ from textual.widgets import DataTable, Footer, Input, Static
 
 from tracer.reports.commands.top import ORDERS, TITLES, Row, TopReport
 from tracer.reports.parts import text
+from tracer.reports.parts.answer import headline
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_ROWS = 200
@@ -103,6 +104,7 @@ class TopScreen(App[None]):
             head.append(f"{name:<8}{text.size(values[-1]):>10}  ", style="not bold")
             head.append(_chart(values, self.size.width - _LABEL_WIDTH) + "\n", style=colour)
         note = self._notes[-1] if self._notes else report.totals() if len(report.live) > 1 else ""
+        note = note or headline(*report.verdict())
         self._head.update(head.append(text.clean(note), style="not bold"))
 
         table, chosen = self._table, self._chosen()

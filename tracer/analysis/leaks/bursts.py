@@ -20,10 +20,9 @@ class Burst(NamedTuple):
 def find_bursts(collected: Table) -> list[Burst]:
     """Takes the blocks of one site that the collector freed, and returns what each of its runs freed."""
     rows = collected.take(np.argsort(collected["end_ns"]))
-    # A block that was made after the one before it was freed belongs to a later run.
-    runs = np.split(
-        rows, np.flatnonzero(np.minimum.accumulate(rows["alloc_ns"][::-1])[::-1][1:] > rows["end_ns"][:-1]) + 1
-    )
+    # A pile ends where all that is left was made after the last free.
+    earliest_left_ns = np.minimum.accumulate(rows["alloc_ns"][::-1])[::-1]
+    runs = np.split(rows, np.flatnonzero(earliest_left_ns[1:] > rows["end_ns"][:-1]) + 1)
     bursts = []
     for run in runs:
         # Young garbage may go in many runs while older garbage waits, so the pile is measured at its highest.

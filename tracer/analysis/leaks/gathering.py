@@ -18,7 +18,8 @@ from tracer.model.tables import Chunk, Table, empty, where
 def share_out(evidence: Mapping[int, Evidence], chunk: Chunk, ended: Table) -> None:
     """Gives each process its own rows of a chunk."""
     tables = {name: chunk[name] for name in TABLES if name != "reuses"}
-    present = {number for rows in (ended, *tables.values()) for number in np.flatnonzero(np.bincount(rows["process"]))}
+    counts = (np.bincount(rows["process"]) for rows in (ended, *tables.values()))
+    present: set[int] = {number for each in counts for number in np.flatnonzero(each).tolist()}
     for number in present & evidence.keys():
         own = {name: where(rows, rows["process"] == number) for name, rows in tables.items()}
         # A program frees everything on its way out.

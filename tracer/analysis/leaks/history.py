@@ -101,13 +101,20 @@ class History:
         """Returns the sum of the amounts up to each moment."""
         return np.bincount(self.columns(times_ns), amounts, SLICES + 2)[: self.moments].cumsum(dtype=np.float64)
 
-    def clock(self) -> Series:
-        """Returns a series with no levels. The work of a slice is the number of stacks that allocated in it.
+    def work(self) -> Floats:
+        """Returns each row's work in each slice: about 1 where it allocated as much as it usually does, and 2 at most.
 
-        A count of allocations would let one tight loop, as when data is loaded, outweigh all that follows.
+        A plain count of allocations would let one tight loop, as when data is loaded, outweigh all that follows.
         """
+        births = self.births().astype(np.float64)
+        middles = births.shape[1] - 1 - np.count_nonzero(births, axis=1) // 2
+        usual = np.take_along_axis(np.sort(births, axis=1), middles[:, None], axis=1)
+        return np.minimum(births / np.maximum(usual, 1), 2)
+
+    def clock(self) -> Series:
+        """Returns a series with no levels."""
         times = np.minimum(self.start_ns + self.slice_ns * np.arange(self.moments), self.end_ns)
-        return Series(times, np.count_nonzero(self.births(), axis=0).cumsum(dtype=np.float64), np.zeros(len(times)))
+        return Series(times, self.work().sum(axis=0).cumsum(), np.zeros(len(times)))
 
     def rounds(self) -> int:
         """Estimates how often the process went round its loop, as many stacks allocate once in each round."""

@@ -70,6 +70,10 @@ class Leak:
         reach = math.hypot(margin, shift)
         return max(0.0, self.bytes_per_second + shift - reach), self.bytes_per_second + shift + reach
 
+    def rates_by_stack(self) -> dict[int, float]:
+        per_byte = self.bytes_per_second / self.bytes_by_stack.total()
+        return {stack: size * per_byte for stack, size in self.bytes_by_stack.items()}
+
     def scale(self, factor: float) -> None:
         self.grown_bytes *= factor
         self.bytes_per_second *= factor

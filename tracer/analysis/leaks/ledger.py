@@ -8,11 +8,11 @@ from tracer.analysis.replay.grouping import Key, group
 from tracer.analysis.replay.nesting import is_block
 from tracer.model.codes import State, WindowState
 from tracer.model.lifetimes import LiveRows
-from tracer.model.schema import ALLOCATION
+from tracer.model.schema import ALLOCATION, OPEN
 from tracer.model.tables import Integers, Table, empty, estimated_bytes, join, where
 
 _MOST_OUTLIVERS = 200_000
-_LEVELS_KEPT = 120
+_LEVELS_KEPT, _WINDOWS_KEPT = 120, 10_000
 
 
 class Ledger:
@@ -21,6 +21,10 @@ class Ledger:
         # By stack and device: when a window closed, and the bytes that were live then.
         self.closing_levels: dict[Key, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_LEVELS_KEPT))
         self.reused = empty(ALLOCATION)  # The latest outlivers whose memory was used again.
+        # When each window closed, and the work that it saw.
+        self.windows: deque[tuple[int, int]] = deque(maxlen=_WINDOWS_KEPT)
+        self.lead_ns = 0  # The time from the opening of windows to their first allocations.
+        self._seen_before_ns, self._opened_ns, self._first_birth_ns = 0, 0, OPEN
         self._outlivers = LiveRows()
 
     @property
@@ -30,14 +34,22 @@ class Ledger:
 
     def add(self, windows: Table, ended: Table, reused_ids: Integers) -> None:
         """`ended` has the whole rows of the blocks that ended in the same chunk as the windows."""
+        if self._opened_ns:
+            self._first_birth_ns = min(self._first_birth_ns, int(ended["alloc_ns"].min(initial=OPEN)))
         for start_ns, end_ns, cost_ns, work_ns, seen_ns, *_, state in windows.tolist():
             self.start_ns = self.start_ns or start_ns
             self.attached_ns += 0 if state == WindowState.RESTING else end_ns - start_ns
             self.cost_ns += cost_ns
             self.work_ns += work_ns
             self.seen_ns += seen_ns
+            if state == WindowState.RESTING:
+                self._opened_ns = end_ns
             if state == WindowState.CLOSING:
+                self.lead_ns += max(0, min(self._first_birth_ns, end_ns) - self._opened_ns) if self._opened_ns else 0
+                self._first_birth_ns = OPEN
                 self.closed += 1
+                self.windows.append((end_ns, self.seen_ns - self._seen_before_ns))
+                self._seen_before_ns = self.seen_ns
                 outlived = (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN) & is_block(ended)
                 self._add_outlivers(where(ended, outlived))
         if len(reused_ids):

@@ -61,33 +61,31 @@ class HostParts(Analysis):
         self._census_ends: list[Integers] = []
         self._older: list[Table] = []
 
-    def _change(self, kinds: Integers | int, times_ns: Integers, sizes: Integers) -> None:
-        np.add.at(self._changes, (kinds, np.searchsorted(self.times_ns, times_ns)), sizes)
+    def _change(self, rows: Table, times_ns: Integers, sizes: Integers) -> None:
+        of_workers, readings = np.isin(rows["process"], self.workers), np.searchsorted(self.times_ns, times_ns)
+        np.add.at(self._changes[0], readings, sizes * ~of_workers)
+        np.add.at(self._changes[1], readings, sizes * of_workers)
 
     def _on_host(self, rows: Table) -> Table:
         return where(rows, (rows["device"] == CPU) & np.isin(rows["process"], self._exact))
 
     def add(self, batch: Batch) -> None:
-        rows = batch.settled
-        rows = where(
-            rows, np.searchsorted(self.times_ns, rows["alloc_ns"]) != np.searchsorted(self.times_ns, rows["end_ns"])
-        )
+        born, ended = (np.searchsorted(self.times_ns, batch.settled[name]) for name in ("alloc_ns", "end_ns"))
+        rows = where(batch.settled, born != ended)
         rows = self._on_host(where(rows, (rows["domain"] == Domain.TENSOR) & (rows["source"] != Provider.SHARED)))
         for times_ns, sign in ((rows["alloc_ns"], 1), (rows["end_ns"], -1)):
-            self._change(
-                np.isin(rows["process"], self.workers).astype(np.int64), times_ns, sign * estimated_bytes(rows)
-            )
+            self._change(rows, times_ns, sign * estimated_bytes(rows))
         if any((each["source"] == Provider.SHARED).any() for each in (batch.carried, batch.born, batch.ended)):
             changed = batch.changes
             shared = (changed["source"] == Provider.SHARED) & np.isin(changed["process"], self._exact)
-            self._change(2, changed.time_ns[shared], changed.deltas[shared])
+            np.add.at(self._changes[2], np.searchsorted(self.times_ns, changed.time_ns[shared]), changed.deltas[shared])
         self._census_ends.append(batch.ended["end_ns"][batch.ended["census"] != 0])
         self._older.append(self._on_host(batch.rows("older_frees")))
         if batch.is_last:
             # These were freed before the census reached them.
             older = join(self._older, self._older[0].dtype)
             older = where(older, ~np.isin(older["time_ns"], np.concatenate(self._census_ends)))
-            self._change(np.isin(older["process"], self.workers).astype(np.int64), older["time_ns"], -older["bytes"])
+            self._change(older, older["time_ns"], -older["bytes"])
 
     def _total(self, *gauges: Gauge) -> Integers:
         rows, totals = where(self._readings, np.isin(self._readings["gauge"], gauges)), np.zeros_like(self.times_ns)

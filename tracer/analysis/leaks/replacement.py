@@ -15,8 +15,8 @@ _MOST_CLAIMS = 200
 # A size from malloc's header is rounded: by a few words, or to pages for a block that has a mapping of its own.
 _HEAP_ROUNDING, _MAPPED_ROUNDING, _SMALLEST_MAPPED = 128, 4096 + 128, 128 << 10
 _QUANTILES = np.linspace(0.1, 0.9, 5)
-# Two fits that are closer than this do not tell their stacks apart.
-_CLOSE = 0.25
+# Two fits that are closer than this differ in little more than order, which is only a habit of caches.
+_CLOSE = 0.75
 
 
 @dataclass
@@ -46,6 +46,10 @@ class Claim:
         # A cache with a limit in bytes holds a varying number of blocks, and a sampled gain is an estimate.
         variance = 2 * self.gain * sizes.var() / max(1.0, sizes.mean()) ** 2 + weights @ (weights - 1)
         return largest_batch + 3 * math.sqrt(variance)
+
+
+def _ratio(one: float, other: float) -> float:
+    return min(one, other) / max(one, other)
 
 
 def _likeness(own: Integers, freed: Integers) -> float:
@@ -79,9 +83,7 @@ def match(claims: list[Claim], frees: Table, slices: Integers) -> Floats:
     waiting = list(range(len(claims)))
     while waiting:
         offered = {number: float(left @ fitting[number]) for number in waiting}
-        fit = {
-            n: scores[n] + 2 * min(count, claims[n].gain) / max(count, claims[n].gain) for n, count in offered.items()
-        }
+        fit = {number: scores[number] + 2 * _ratio(count, claims[number].gain) for number, count in offered.items()}
         best = max(waiting, key=lambda number: (claims[number].goes_first, fit[number]))
         waiting.remove(best)
         claim, count = claims[best], offered[best]
@@ -93,6 +95,6 @@ def match(claims: list[Claim], frees: Table, slices: Integers) -> Floats:
         left = left - claim.shares
         for other in waiting:
             wanted_the_same = claim.shares @ fitting[other] >= claims[other].gain / 2
-            if claim.is_replaced and wanted_the_same and fit[best] - fit[other] < 1 / 2 + _CLOSE:
+            if claim.is_replaced and wanted_the_same and fit[best] - fit[other] < _CLOSE:
                 claims[other].rival = claim.row
     return left

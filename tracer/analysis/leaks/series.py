@@ -60,6 +60,10 @@ class Series:
         """Makes a series of levels that were read at other times, with this one's measure of work."""
         return Series(times_ns, np.interp(times_ns, self.times_ns, self.work), levels.astype(np.float64))
 
+    def of(self, levels: Floats | Integers) -> "Series":
+        """Makes a series of other levels at the same moments."""
+        return Series(self.times_ns, self.work, levels.astype(np.float64))
+
     def after(self, share: float) -> "Series":
         """Leaves out the first part of the work."""
         return self[max(0, int(np.searchsorted(self.progress, share, "right")) - 1) :] if share else self

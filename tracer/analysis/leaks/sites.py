@@ -1,5 +1,6 @@
 """Puts each stack of one process before the judge, and lists the sites that grow."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -45,9 +46,7 @@ class ProcessJudge:
         kind = LeakKind.NEVER_FREED if growth.blocks_per_byte else LeakKind.GROWING_BUFFER
         kind = LeakKind.LEVELLED_OFF if judgement.trend in (Trend.LEVELLED_OFF, Trend.PAUSED) else kind
         shares = growth.by_row * judgement.bytes / growth.by_row.sum()
-        by_stack = Counter(
-            {keys[row][0]: max(1, round(share)) for row, share in zip(rows, shares, strict=True) if share}
-        )
+        by_stack = +Counter({keys[row][0]: math.ceil(share) for row, share in zip(rows, shares, strict=True)})
         leak = self._leak(kind, judgement.trend, by_stack, keys[rows[0]][1])
         leak.rises, leak.bytes_per_second = judgement.rises, judgement.bytes_per_second
         leak.blocks_per_second = leak.bytes_per_second * growth.blocks_per_byte
@@ -129,20 +128,22 @@ class ProcessJudge:
     def tensor_growth(self, device: int) -> int:
         """Adds the change in the floor of all other tensors to what the findings have gained, without shared memory."""
         stacks = self.stacks
-        found = sum(growth.total for rows, growth in self._found_on(device) if not stacks.is_shared(rows[0]))
+        growths = [growth for rows, growth in self._found_on(device) if not stacks.is_shared(rows[0])]
         if stacks.evidence.ledger.closed:
-            return round(found)
-        floors = stacks.clock.at(stacks.clock.times_ns, self._rest(device)).floors(2)
-        return round(found + floors.rise)
+            return round(sum(each.total for each in growths if each.judgement.trend is not Trend.UNEVEN))
+        floors = stacks.clock.of(self._rest(device)).floors(2)
+        return round(sum(each.total for each in growths) + floors.rise)
 
     def swing(self) -> int:
         clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys}
-        levels = (clock.at(clock.times_ns, self._rest(device)).after(WARM_UP).levels for device in devices)
+        levels = (clock.of(self._rest(device)).after(WARM_UP).levels for device in devices)
         return round(max((np.ptp(each) / 2 for each in levels), default=0))
 
     def estimate(self, live: Table) -> Table:
         """Returns all that is live, as far as is known. Under a budget, kept blocks stand for those not seen."""
         if not isinstance(self.stacks, WindowedStacks):
             return live
-        kept = self.stacks.all_kept([row for rows, growth in self.grown if growth.blocks_per_byte for row in rows])
+        sure = (each for each in self.grown if each[1].is_kept and each[1].judgement.trend is not Trend.UNEVEN)
+        rows = [row for rows, growth in sure for row, size in zip(rows, growth.by_row, strict=True) if size]
+        kept = self.stacks.all_kept(rows)
         return join([where(live, ~np.isin(live["id"], kept["id"])), kept], ALLOCATION)

@@ -21,6 +21,7 @@ OVERDUE = 1.25
 # Less of the work than this is too little to judge by.
 _LEAST_STRETCH = 1 / 3
 _LEAST_CREDIT = 1 / 4
+_CHANCE = 0.01
 _MOST_EXAMPLES = 100_000
 
 
@@ -34,6 +35,9 @@ class Growth(NamedTuple):
     is_kept: bool = True  # Otherwise it was judged by its floors.
 
 
+NO_GROWTH = Growth(Judgement(Trend.FLAT), np.zeros(0), 0.0, 0.0)
+
+
 class Stacks:
     """Serves a process whose allocations were all seen, or sampled by bytes. Rows are those of its history."""
 
@@ -43,6 +47,7 @@ class Stacks:
         live["end_ns"] = np.where(live["state"] == State.LIVE, OPEN, live["end_ns"])
         self.history = history = evidence.history.with_blocks(live)
         self.keys, self.clock = list(history.rows), history.clock()
+        self._work = history.work()
         self.levels, self.counts = history.levels(), history.counts()
         self.older_frees = evidence.older_frees()
         self.claims: dict[int, Claim] = {}
@@ -71,13 +76,11 @@ class Stacks:
 
     def _frees(self, device: int) -> Table:
         """A cache may also have been filled during the recording, by a stack that has made nothing for long."""
-        history, old = self.history, self.evidence.long_lived
-        last_birth = history.moments - 1 - (history.births()[history.rows_of(old), ::-1] > 0).argmax(axis=1)
-        is_quiet = ~history.births().any(axis=1)[history.rows_of(old)]
-        old = where(old, is_quiet | (history.columns(old["end_ns"]) - last_birth > LONG_LIFE * history.moments))
-        frees = join(
-            [self.older_frees, project(old, self.older_frees.dtype, time_ns=old["end_ns"])], self.older_frees.dtype
-        )
+        history, old, layout = self.history, self.evidence.long_lived, self.older_frees.dtype
+        last_births = np.where(self._work > 0, np.arange(history.moments), -history.moments).max(axis=1)
+        quiet_for = history.columns(old["end_ns"]) - last_births[history.rows_of(old)]
+        old = where(old, quiet_for > LONG_LIFE * history.moments)
+        frees = join([self.older_frees, project(old, layout, time_ns=old["end_ns"])], layout)
         return where(frees, frees["device"] == device)
 
     def _claiming_rows(self) -> list[int]:
@@ -109,7 +112,7 @@ class Stacks:
                 self.credits[claim.row] = history.cumulative(frees["time_ns"], guessed * claim.shares)
             elif len(claim.shares):
                 left += claim.shares
-        unclaimed = dataclasses.replace(self.clock, levels=history.cumulative(frees["time_ns"], sizes * left))[late:]
+        unclaimed = self.clock.of(history.cumulative(frees["time_ns"], sizes * left))[late:]
         # The median leaves out whatever was dropped once.
         self.unclaimed_rates[device] = 3e9 * float(np.median(unclaimed.rises_by_part(3))) / max(1, unclaimed.span_ns)
         self._doubt_refills(device, claims, early)
@@ -161,65 +164,69 @@ class Stacks:
             height += older[trough] - older[peak]
         return trough + 1 if live.levels[-1] - live.levels[trough] <= 2 * height else len(live)
 
-    def _kept(self, blocks: Table) -> Series:
-        weights, levels = (
-            blocks["weight"].astype(float),
-            self.history.cumulative(blocks["alloc_ns"], estimated_bytes(blocks)),
-        )
-        variance = float((weights * (weights - 1)) @ blocks["bytes"].astype(float) ** 2)
-        return dataclasses.replace(self.clock, levels=levels, is_kept=True, variance=variance)
+    def _clock(self, rows: Sequence[int]) -> Series:
+        """A stack is not measured by its own pace, or it could never be seen to slow down."""
+        own = self._work[list(rows)]
+        return dataclasses.replace(self.clock, work=self.clock.work + ((own > 0) - own).sum(axis=0).cumsum())
 
-    def _grown(self, judgement: Judgement, judged: Series, most: float) -> float:
-        """What was taken after the judged stretch is too young to tell, and is taken to go on at the same rate."""
-        goes_on = judgement.trend is Trend.GROWING and judgement.end_ns == judged.times_ns[-1]
-        more = judgement.bytes_per_second * (self.history.end_ns - judgement.end_ns) / 1e9 * goes_on
-        return min(judged.rise + more, most)
+    def _kept(self, rows: Sequence[int], blocks: Table) -> Series:
+        weights, sizes = blocks["weight"].astype(float), blocks["bytes"].astype(float)
+        kept = self._clock(rows).of(self.history.cumulative(blocks["alloc_ns"], weights * sizes))
+        return dataclasses.replace(kept, is_kept=True, variance=float((weights * (weights - 1)) @ sizes**2))
 
-    def growth(self, rows: Sequence[int]) -> Growth:
+    def growth(self, rows: list[int]) -> Growth:
         """Judges the blocks that are overdue and, if those are no leak, the floor of all that was live."""
-        own, history = list(rows), self.history
-        levels = self.levels[own].sum(axis=0) - sum(self.credits.get(row, 0) for row in own)
-        blocks, life_ns = join([self.survivors(row) for row in own], ALLOCATION), history.longest_life_ns[own].max()
-        live, kept = dataclasses.replace(self.clock, levels=levels.astype(float)), self._kept(blocks)
-        settled = self._settled(live, self.keys[own[0]][1])
-        moments = min(settled, int(np.searchsorted(live.times_ns, history.end_ns - OVERDUE * life_ns, "right")))
-        has_credit, found = (
-            any(row in self.credits for row in own),
-            Growth(Judgement(Trend.FLAT), np.ones(len(own)), 0, 0),
-        )
-
-        if moments and not has_credit and kept.progress[moments - 1] >= _LEAST_STRETCH:
-            judgement, overdue = judge(kept[:moments]), where(blocks, blocks["alloc_ns"] <= kept.times_ns[moments - 1])
-            if judgement.trend is Trend.GROWING and self.doubted.issuperset(own):
-                judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
-            # A cache's most used entries outlive the others too, and its level stays where it is.
-            is_borne_out = not life_ns or 2 * live.after(WARM_UP).slope_range(0.01)[1] >= judgement.bytes_per_second
-            if judgement.bytes > 0 and is_borne_out:
-                by_row = np.bincount(history.rows_of(overdue), estimated_bytes(overdue), len(self.keys))[own]
-                blocks_per_byte = float(overdue["weight"] @ is_block(overdue)) / kept[:moments].rise
-                found = Growth(judgement, by_row, blocks_per_byte, self._grown(judgement, kept[:moments], kept.rise))
-        if found.judgement.trend is Trend.GROWING or not (life_ns or has_credit):
+        credits = [self.credits[row] for row in rows if row in self.credits]
+        blocks = join([self.survivors(row) for row in rows], ALLOCATION)
+        kept, life_ns = self._kept(rows, blocks), int(self.history.longest_life_ns[rows].max())
+        live = dataclasses.replace(kept, levels=self.levels[rows].sum(axis=0) - sum(credits, 0.0), is_kept=False)
+        settled = self._settled(live, self.keys[rows[0]][1])
+        if credits:
+            return self._by_floors(rows, live[min(self._late_moment(), settled - 1) : settled])
+        overdue = int(np.searchsorted(live.times_ns, self.history.end_ns - OVERDUE * life_ns, "right"))
+        found = self._by_overdue_blocks(rows, blocks, kept, min(settled, overdue))
+        if not life_ns:
             return found
-        floors = self._floors(own, dataclasses.replace(live, variance=kept.variance)[:settled], has_credit)
+        # A cache's most used entries outlive the others too, but its level stays where it is.
+        late = live.after(WARM_UP)
+        is_a_cache = 2 * late.falls.max() < late.levels.max()
+        if is_a_cache and 2 * late.slope_range(_CHANCE)[1] < found.judgement.bytes_per_second:
+            found = NO_GROWTH
+        if found.judgement.trend is Trend.GROWING:
+            return found
+        floors = self._by_floors(rows, live[:settled])
         return floors if floors.judgement.trend is Trend.GROWING or found.judgement.trend is Trend.FLAT else found
 
-    def _floors(self, rows: list[int], live: Series, has_credit: bool) -> Growth:
-        if has_credit:
-            live = live[min(self._late_moment(), len(live) - 1) :]
-        judgement = judge(live)
+    def _by_overdue_blocks(self, rows: list[int], blocks: Table, kept: Series, moments: int) -> Growth:
+        """Only the blocks that were made in the first so many moments are old enough to count."""
+        if not moments or kept.progress[moments - 1] < _LEAST_STRETCH:
+            return NO_GROWTH
+        judged, judgement = kept[:moments], judge(kept[:moments])
+        if judgement.bytes <= 0:
+            return NO_GROWTH
+        if judgement.trend is Trend.GROWING and self.doubted.issuperset(rows):
+            judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
+        blocks, total = where(blocks, blocks["alloc_ns"] <= judged.times_ns[-1]), judged.rise
+        if judgement.trend is Trend.GROWING and judgement.end_ns == judged.times_ns[-1]:
+            # Of the younger blocks, as many count as the rate would give.
+            total += judgement.bytes_per_second * (self.history.end_ns - judgement.end_ns) / 1e9
+        by_row = np.bincount(self.history.rows_of(blocks), estimated_bytes(blocks), len(self.keys))[rows]
+        blocks_per_byte = float(blocks["weight"] @ is_block(blocks)) / judged.rise
+        return Growth(judgement, by_row.astype(float), blocks_per_byte, min(total, kept.rise))
+
+    def _by_floors(self, rows: list[int], live: Series) -> Growth:
+        if (judgement := judge(live)).bytes <= 0:
+            return NO_GROWTH
         first, last = np.searchsorted(self.clock.times_ns, [judgement.start_ns, judgement.end_ns])
-        by_row = np.maximum(self.levels[rows, last] - self.levels[rows, first], 1).astype(float)
-        counts = (
-            dataclasses.replace(self.clock, levels=self.counts[rows].sum(axis=0))[first : last + 1].floors(3).levels
-        )
-        piles_up = len(counts) == 3 and counts[0] < counts[1] < counts[2]
-        mean = self.levels[rows, last].sum() / max(1.0, self.counts[rows, last].sum())
-        # The floors at the two ends lie within their stretches, and the growth is that of the stretches.
-        judged_ns = (
-            self.clock.span_ns if self.clock.progress[first] <= 1 / 3 else self.history.end_ns - judgement.start_ns
-        )
-        total = min(judgement.bytes_per_second * judged_ns / 1e9, float(self.levels[rows, -1].sum()))
-        return Growth(judgement, by_row, 1 / max(1.0, mean) if piles_up else 0.0, total, is_kept=False)
+        levels, counts = self.levels[rows], self.counts[rows].sum(axis=0)
+        fewest = self.clock.of(counts)[first : last + 1].floors(3).levels
+        piles_up = len(fewest) == 3 and fewest[0] < fewest[1] < fewest[2]
+        blocks_per_byte = max(1.0, counts[last]) / max(1.0, levels[:, last].sum()) if piles_up else 0.0
+        # A floor lies somewhere within its stretch, and a warm-up may hide growth that was there from the start.
+        since_ns = self.history.start_ns if self.clock.progress[first] <= _LEAST_STRETCH else judgement.start_ns
+        total = min(judgement.bytes_per_second * (self.history.end_ns - since_ns) / 1e9, float(levels[:, -1].sum()))
+        by_row = np.maximum(levels[:, last] - levels[:, first], 1).astype(float)
+        return Growth(judgement, by_row, blocks_per_byte, total, is_kept=False)
 
     def live_amounts(self, rows: Sequence[int]) -> tuple[int, int]:
         """Returns the bytes and the number of the rows' blocks that were live at the end of the work."""

@@ -104,8 +104,16 @@ class _Host:
         if trend is Trend.GROWING and rest >= self._notable:
             self.verdict.answers[part] = Answer.LEAK if rest >= self._serious else Answer.UNDECIDED
             self.verdict.causes.add(part)
-        elif trend is not Trend.FLAT and rest >= self._serious:
+        elif (trend is not Trend.FLAT and rest >= self._serious) or self._may_hide_tensors(part, levels):
             self.verdict.answers[part] = Answer.UNDECIDED
+
+    def _may_hide_tensors(self, part: str, levels: Integers) -> bool:
+        """Under a budget there are few readings, and a leak of rare blocks may fall between all the windows."""
+        has_gaps, third = (
+            any(each.stacks.evidence.ledger.closed for each in self._judges.values()),
+            len(levels) // 3 or 1,
+        )
+        return has_gaps and part == "heap_in_use" and levels[-third:].min() - levels[:third].max() >= self._serious
 
     def judge(self, min_growth: int) -> Verdict:
         verdict, levels = self.verdict, self._parts.levels()
@@ -130,7 +138,7 @@ class _Host:
         return verdict
 
     def _judge_fragmentation(self) -> None:
-        """Free heap also grows while a cache turns over or requests vary. It is lost only where kept blocks split it."""
+        """Free heap also grows as a cache turns over or requests vary. It is lost only where kept blocks split it."""
         verdict = self.verdict
         if verdict.answers.pop("heap_free", None) is None:
             return
@@ -139,9 +147,8 @@ class _Host:
         piles = [each for each in self._leaks if each.blocks_per_second and each.cost_per_second < rate / 4]
         if piles or verdict.answers.get("heap_in_use"):
             verdict.causes.add("heap_free")
-            verdict.answers["heap_free"] = (
-                Answer.LEAK if verdict.growth["heap_free"] >= self._serious else Answer.UNDECIDED
-            )
+            is_serious = verdict.growth["heap_free"] >= self._serious
+            verdict.answers["heap_free"] = Answer.LEAK if is_serious else Answer.UNDECIDED
 
 
 def _add_devices(verdict: Verdict, rows: Table, judges: Sequence[ProcessJudge]) -> None:

@@ -1,6 +1,7 @@
 """Makes the series of a process that was seen only in windows, from the blocks that outlived them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,15 +10,23 @@ import numpy as np
 from tracer.analysis.leaks.evidence import Evidence
 from tracer.analysis.leaks.judge import Judgement, Trend, judge
 from tracer.analysis.leaks.replacement import Claim
-from tracer.analysis.leaks.stacks import OVERDUE, Growth, Stacks
+from tracer.analysis.leaks.series import Series
+from tracer.analysis.leaks.stacks import NO_GROWTH, OVERDUE, Growth, Stacks
 from tracer.analysis.replay.nesting import is_block
 from tracer.model.schema import ALLOCATION
 from tracer.model.tables import Table, estimated_bytes, join, where
 
 # The chance that a stack's blocks were freed between windows although none was seen to be used again.
 _UNSEEN_REUSE = 1e-3
+# Of blocks that are freed unseen, at least this share has its memory seen in use again. On the accuracy corpus it is
+# over 3/4 for a step's own blocks, and about 1/3 or more for an epoch's.
+_LEAST_REUSE = 1 / 4
 _RARE_REUSE = 0.02
 _CHANCE = 0.01
+# An estimate that is this many times the most that the process can have grown is of blocks that were freed.
+_OVERSTATED = 3
+# The work in a window is its processor time less what tracing cost. The budget allows that cost to be this far off.
+_COST_ERROR = 1 / 0.7 - 1
 
 
 class WindowedStacks(Stacks):
@@ -59,7 +68,26 @@ class WindowedStacks(Stacks):
 
     def candidates(self) -> list[int]:
         rows = {*self._by_row, *(self.history.rows[key] for key in self._ledger.closing_levels)}
-        return [row for row in sorted(rows) if self._is_buffer(row) or not (self.is_replaced(row) or self._churns(row))]
+        return [row for row in sorted(rows) if not self.is_replaced(row) or self._is_buffer(row)]
+
+    @functools.cached_property
+    def _unexplained(self) -> dict[int, float]:
+        """Gives the least bytes a second by which each device grows, beyond the stacks that keep all their blocks."""
+        rates = {device: least for device, (least, _) in self._bounds.items()}
+        for row in self._by_row:
+            if not (self.is_replaced(row) or self._churns(row)):
+                kept = float(estimated_bytes(self.kept_blocks(row)).sum())
+                rates[self.keys[row][1]] -= 2e9 * kept / max(1, self.clock.span_ns)
+        return rates
+
+    @functools.cached_property
+    def _bounds(self) -> dict[int, tuple[float, float]]:
+        """Gives the least and the most bytes a second by which the process's memory grows on each device."""
+        bounds = {}
+        for device in {device for _, device in self.keys}:
+            in_use, mapped = (each.slope_range(_CHANCE) for each in self.evidence.footprint.series(device, self.clock))
+            bounds[device] = in_use[0], max(in_use[1], mapped[1])
+        return bounds
 
     def _buffer(self, row: int) -> Judgement:
         """Each block is freed, and at the end of each window the stack has more than at the one before."""
@@ -71,13 +99,17 @@ class WindowedStacks(Stacks):
         return self._churns(row) and self._buffer(row).trend is Trend.GROWING
 
     def kept_blocks(self, row: int, blocks: Table | None = None) -> Table:
-        """Returns a row's overdue outlivers, weighted to stand for those that no window saw."""
-        blocks = self._overdue(self.survivors(row) if blocks is None else blocks, row).copy()
+        """Returns a row's outlivers that count as kept, weighted to stand for those that no window saw."""
+        blocks = self.survivors(row) if blocks is None else blocks
         # Near a window's end, a block that is kept cannot be told from one that is about to be freed.
-        window_ns = self._ledger.attached_ns / self._ledger.closed + 1
-        clear = max(0.1, 1 - OVERDUE * self.history.longest_life_ns[row] / window_ns)
+        clear = 1 - OVERDUE * self.history.longest_life_ns[row] * self._ledger.closed / (self._ledger.attached_ns + 1)
+        if clear < 3 / 4 and len(self._reused_of(row)) <= _LEAST_REUSE * len(blocks):
+            # Where that is much of a window, it is better to rely on reuse to have taken out the others.
+            blocks, clear = blocks.copy(), 1.0
+        else:
+            blocks = self._overdue(blocks, row).copy()
         replaced = self.claims[row].shares.sum() / self.claims[row].gain if row in self.credits else 0.0
-        blocks["weight"] *= self._ledger.scale * (1 - replaced) / clear
+        blocks["weight"] *= self._ledger.scale * (1 - replaced) / max(0.1, clear)
         return blocks
 
     def all_kept(self, rows: Sequence[int]) -> Table:
@@ -89,28 +121,39 @@ class WindowedStacks(Stacks):
     def caches(self) -> list[int]:
         return []
 
-    def growth(self, rows: Sequence[int]) -> Growth:
+    def growth(self, rows: list[int]) -> Growth:
         if buffers := [row for row in rows if self._is_buffer(row)]:
             judgement = self._buffer(buffers[0])
-            return Growth(judgement, np.equal(rows, buffers[0]).astype(float), 0, judgement.bytes)
-        parts = [self.kept_blocks(row) for row in rows]
-        blocks = join(parts, ALLOCATION)
-        kept = self._kept(blocks)
-        judgement = judge(kept)
-        if judgement.trend is Trend.GROWING:
-            judgement = self._checked(judgement, self.keys[rows[0]][1], len(blocks))
-        by_row = np.array([estimated_bytes(each).sum() for each in parts], float)
+            return Growth(judgement, np.equal(rows, buffers[0]).astype(float), 0, judgement.bytes, is_kept=False)
+        device, churns = self.keys[rows[0]][1], len(rows) == 1 and self._churns(rows[0])
+        if churns and self._unexplained[device] <= 0:
+            return NO_GROWTH
+        parts = [self.kept_blocks(row)[: None if churns or not self._churns(row) else 0] for row in rows]
+        kept = self._kept(rows, blocks := join(parts, ALLOCATION))
+        judgement = judge(dataclasses.replace(kept, variance=self._variance(blocks, kept)))
+        (least, most), trend = self._bounds[device], judgement.trend
+        # A few blocks that outlived a window may be a step's own, whose memory has not happened to be used again.
+        overdue = sum(len(self._overdue(each, row)) for row, each in zip(rows, parts, strict=True))
+        is_sure = least > 0 or (1 - max(_LEAST_REUSE, 1 / self._ledger.scale)) ** overdue < _UNSEEN_REUSE
+        if _OVERSTATED * most < judgement.bytes_per_second or (trend is not Trend.GROWING and (churns or not is_sure)):
+            return NO_GROWTH
+        if churns or not is_sure:
+            judgement = dataclasses.replace(judgement, trend=Trend.UNEVEN)
+        by_row = np.array([each["bytes"] @ each["weight"] for each in parts], float)
         return Growth(judgement, by_row, float(blocks["weight"].sum()) / max(1.0, kept.rise), kept.rise)
 
-    def _checked(self, judgement: Judgement, device: int, count: int) -> Judgement:
-        (least, most), mapped = (
-            each.slope_range(_CHANCE) for each in self.evidence.footprint.series(device, self.clock)
-        )
-        if 3 * max(most, mapped[1]) < judgement.bytes_per_second:
-            return Judgement(Trend.FLAT)
-        unseen = count * math.log1p(-min(0.999, 1 / self._ledger.scale))
-        is_sure = unseen < math.log(_UNSEEN_REUSE) or least > 0
-        return judgement if is_sure else dataclasses.replace(judgement, trend=Trend.TOO_FEW)
+    def _variance(self, blocks: Table, kept: Series) -> float:
+        """Adds the error in the share of the work that was seen to that from which blocks were."""
+        ledger, unseen = self._ledger, 1 - 1 / self._ledger.scale
+        closes_ns, seen_ns = np.array(ledger.windows).T
+        totals = np.bincount(np.searchsorted(closes_ns, blocks["alloc_ns"]), estimated_bytes(blocks), len(seen_ns) + 1)
+        # Blocks that come in bursts differ from window to window by more than their number explains.
+        misses = totals[:-1] - totals[:-1].sum() * seen_ns / max(1, seen_ns.sum())
+        between = float(misses @ misses) * unseen * len(misses) / max(1, len(misses) - 1)
+        # A window closes on a hit but opens anywhere, so the work before its first hit may not be typical.
+        lead = ledger.lead_ns / max(1, ledger.attached_ns)
+        work_error = math.hypot(_COST_ERROR * ledger.cost_ns / max(1, ledger.seen_ns), lead)
+        return max(kept.variance, between) + (kept.rise * unseen * work_error) ** 2
 
     def live_amounts(self, rows: Sequence[int]) -> tuple[int, int]:
         buffers = [self._ledger.closing_levels[self.keys[row]][-1][1] for row in rows if self._is_buffer(row)]

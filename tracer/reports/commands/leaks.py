@@ -1,6 +1,6 @@
 """`leaks` shows the lines whose live bytes keep growing."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tracer.analysis.leaks.find import Leaks
@@ -50,11 +50,10 @@ class LeaksReport:
 
     def _paths(self, leak: Leak) -> list[tuple[int, float]]:
         """Returns a stack and the bytes a second for each call path that leads to the site, largest first."""
-        by_path: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
-        for stack, size in leak.bytes_by_stack.items():
-            by_path[tuple(map(text.place, self._sites.callers(stack)))][stack] = size
-        per_byte = leak.bytes_per_second / leak.bytes_by_stack.total()
-        paths = ((each.most_common(1)[0][0], each.total() * per_byte) for each in by_path.values())
+        by_path: dict[tuple[str, ...], dict[int, float]] = defaultdict(dict)
+        for stack, rate in leak.rates_by_stack().items():
+            by_path[tuple(map(text.place, self._sites.callers(stack)))][stack] = rate
+        paths = ((max(each, key=each.__getitem__), sum(each.values())) for each in by_path.values())
         return sorted(paths, key=lambda path: -path[1])
 
     def _callers_json(self, stack: int) -> list[Json]:
@@ -107,18 +106,16 @@ class LeaksReport:
             yield from ("", "Not yet decided:")
             for leak in findings.suspects[: self._limit]:
                 frame = self._sites.frame(leak.stack)
-                yield f"   {site_text(self._sites, leak.stack)}" + (
-                    f": {frame.source}" if frame and frame.source else ""
-                )
+                source = f": {frame.source}" if frame and frame.source else ""
+                yield f"   {site_text(self._sites, leak.stack)}{source}"
                 yield f"       {doubt(leak, findings.min_growth)}"
             yield from text.more(len(findings.suspects) - self._limit)
         if found.objects:
             yield from objects_lines(self._view, found.objects, found.within, self._limit)
         if any(leak.kind is not LeakKind.FREED_LATE for leak in findings.leaks):
-            yield from (
-                "",
-                "A cache that is still filling, or an epoch that is longer than the recording, looks the same.",
-            )
+            yield from ("", "A cache that is still filling looks the same, as does an epoch longer than the recording.")
+        elif findings.leaks:
+            yield ""
         if findings.leaks and not self._view.definitions.recording.holders:
             running = {process.pid for process in self._view.processes.values() if process.end_ns is None}
             pid = next((pid for pid in self._leaks[0].pids if pid in running), None)
@@ -135,20 +132,20 @@ class LeaksReport:
         blocks = f"about {blocks}" if leak.interval else blocks
         yield f"   {rate}, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
         if 10 * leak.object_bytes_per_second >= leak.bytes_per_second:
-            yield f"   and about +{text.size(leak.object_bytes_per_second)}/s in their objects, at {OBJECT_BYTES} B a tensor"
+            yield f"   and +{text.size(leak.object_bytes_per_second)}/s in objects, at about {OBJECT_BYTES} B a tensor"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):
             yield f"   in {ops}"
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
         for caller in callers if own is None or own in callers else [*callers[:-1], own]:
             yield f"   called from {text.place(caller)}" + (f": {caller.source}" if caller.source else "")
-        for stack, own_rate in self._paths(leak)[1:_PATHS_SHOWN]:
-            fork = next(
-                (each for each in self._sites.callers(stack) if each not in self._sites.callers(leak.stack)), None
-            )
+        main_path = self._sites.callers(leak.stack)
+        for stack, own_rate in self._paths(leak)[:_PATHS_SHOWN]:
+            fork = next((each for each in self._sites.callers(stack) if each not in main_path), None)
             if fork and 10 * own_rate >= leak.bytes_per_second:
                 yield f"   +{text.size(own_rate)}/s of it comes through {text.place(fork)}"
         if leak.rival is not None:
-            yield f"   or {site_text(self._sites, leak.rival)}, which makes like blocks: one of the two replaces older ones"
+            rival = site_text(self._sites, leak.rival)
+            yield f"   {rival} makes like blocks, and is taken for a full cache; it may be the other way round"
         if leak.burst_bytes:
             yield f"   up to {text.size(leak.burst_bytes)} waited in cycles for Python's garbage collector"
         for rank, holder in enumerate(leak.holders()[:_HOLDERS_SHOWN]):

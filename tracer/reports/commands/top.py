@@ -56,11 +56,8 @@ class TopReport:
 
     def verdict(self) -> tuple[Answer, str]:
         """Returns the answer and its evidence: for a job that leaks or may, and otherwise for the busiest."""
-        findings = self.snapshot.findings.values()
-        worst = max(
-            findings, key=lambda each: (bool(each.leaks), bool(each.doubts), each.work.allocations), default=None
-        )
-        worst = worst or Findings([], [], 0)
+        findings = self.snapshot.findings.values() or [Findings([], [], 0)]
+        worst = max(findings, key=lambda each: (bool(each.leaks), bool(each.doubts), each.work.allocations))
         return worst.answer, findings_evidence(worst, self.snapshot.sites)
 
     def totals(self) -> str:

@@ -56,14 +56,12 @@ def _leak(findings: Findings) -> str:
 def _no_leak(findings: Findings) -> str:
     work = findings.work
     if findings.sites:
-        return f"the floor of live tensors rose and then levelled off, over {_rounds(work)}"
+        return f"the floor rose and then levelled off, over {_rounds(work)}"
     if work.swing_bytes is None:
         return f"no line kept its tensors, over {_rounds(work)}"
     settled = " after a warm-up" if findings.warm_up_bytes >= max(1, findings.min_growth) else ""
-    caches = (
-        f"; {text.counted(work.caches, 'line')} only replaced older blocks, as a full cache does" if work.caches else ""
-    )
-    return f"the floor of live tensors is flat{settled} over {_rounds(work)}, with ±{text.size(work.swing_bytes)} in flight{caches}"
+    flat = f"the floor is flat{settled} over {_rounds(work)}, with ±{text.size(work.swing_bytes)} in flight"
+    return flat + (f"; {text.counted(work.caches, 'line')} only replaced older blocks" if work.caches else "")
 
 
 def findings_evidence(findings: Findings, sites: Sites) -> str:

@@ -14,6 +14,15 @@ _FAILURES_SHOWN = 3
 _SITES_SHOWN, _MAX_SITES = 3, 100
 
 
+def _unmatched_filters(view: View) -> Iterator[str]:
+    selection, pids = view.selection, {process.pid for process in view.processes.values()}
+    tids = {tid for _, tid in view.definitions.threads}
+    yield from (f"--pid {pid} matches no process of the trace" for pid in selection.pids if pid not in pids)
+    yield from (f"--tid {tid} matches no thread of the trace" for tid in selection.tids if tids and tid not in tids)
+    if (selection.since_ns or 0) > view.trace.end_ns or (selection.until_ns or view.trace.end_ns) < view.trace.start_ns:
+        yield "--since and --until leave nothing of the recording"
+
+
 def warnings(view: View) -> Iterator[str]:
     """Tells what is missing from a trace. Ask after the analysis, which may come upon damage."""
     recording = view.definitions.recording
@@ -27,6 +36,7 @@ def warnings(view: View) -> Iterator[str]:
     if lost_events(recording.losses):
         yield "record with a larger --buffer-size to lose fewer events"
     yield from recording.warnings
+    yield from _unmatched_filters(view)
 
 
 class Header:

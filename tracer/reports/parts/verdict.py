@@ -84,7 +84,8 @@ def verdict_lines(view: View, found: Leaks) -> Iterator[str]:
     if found.hidden:
         worst, more = found.hidden[0], len(found.hidden) - 1
         others = f", and {text.counted(more, 'other line')} too" if more else ""
-        yield f"Outside the filters, {site_text(view.sites, worst.stack)} leaks {text.size(worst.cost_per_second)}/s{others}."
+        site, rate = site_text(view.sites, worst.stack), text.size(worst.cost_per_second)
+        yield f"Outside the filters, {site} leaks {rate}/s{others}."
     if (verdict := found.verdict) is None:
         return
     yield from _host_lines(view, found, verdict)
