@@ -16,7 +16,7 @@ from tracer.model.losses import lost_events
 from tracer.model.tables import Chunk
 from tracer.store.output import Output
 from tracer.store.writer import Writer
-from tracer.target.process.interpreter import is_python
+from tracer.target.process.interpreter import is_python, is_shutting_down
 from tracer.target.process.live import LiveProcess
 
 _FLUSH_SECONDS = 0.5
@@ -81,6 +81,8 @@ class Recorder(Sink):
         finds_holders = self._options.holders and not session.tree.root_ended
         if not finds_holders:
             session.silence()
+        for each in session.capture.processes.values():
+            each.record.is_exiting = bool(each.image.python and is_shutting_down(each.live, each.image.python))
         session.flush(last=True)
         if finds_holders:
             self._console.say("finding what holds the tensors")

@@ -116,6 +116,7 @@ class Process:
     end_ns: Int64 | None = None
     ending: str | None = None  # "exit", "signal", "oom_kill", "exec" or "unknown".
     status: Int64 | None = None  # The exit status or the signal's number.
+    is_exiting: bool = False  # Its Python was shutting down when the recording stopped.
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,10 @@ def _change(series: Series, is_rising: bool) -> int:
     return round(change * series.span_ns / apart_ns if is_rising else change)
 
 
+def _lies_above(thirds: Sequence[Integers]) -> bool:
+    return bool(thirds[-1].min() > thirds[0].max())
+
+
 class _Host:
     """Judges the parts of one recording's host memory."""
 
@@ -86,6 +90,8 @@ class _Host:
         times = parts.times_ns
         self._work = sum((each.stacks.clock.at(times, times).work for each in judges.values()), start=0.0 * times)
         self._work = self._work if np.ptp(self._work) else (times - times[0]).astype(float)
+        # There are then few readings, and a leak of rare blocks may fall between all the windows.
+        self._has_gaps = any(each.stacks.evidence.ledger.closed for each in judges.values())
         self._notable, self._serious = (max(least, share * parts.resident) for share in (_NOTABLE, _SERIOUS))
         self.verdict = Verdict(int(times[0]), int(times[-1]), dict.fromkeys(GROWTH_PARTS, 0), parts.knows_heap)
 
@@ -98,22 +104,19 @@ class _Host:
 
     def _judge(self, part: str, levels: Integers, explained: float) -> None:
         """`explained` is the growth that is the objects of listed tensors."""
-        trend = judge(_steadied(self._series(levels))).trend
-        self.verdict.growth[part] = _change(self._series(levels), trend is not Trend.FLAT)
-        rest = self.verdict.growth[part] - 2 * explained
+        verdict, series = self.verdict, self._series(levels)
+        trend, thirds = judge(_steadied(series)).trend, np.array_split(levels, min(3, len(levels)))
+        # However unevenly it grew, growth that is large and went on into the last third is no all-clear.
+        goes_on = min(np.diff([np.median(each) for each in thirds])) >= self._serious / 4
+        verdict.growth[part] = _change(series, goes_on or trend is not Trend.FLAT)
+        rest = verdict.growth[part] - 2 * explained
         if trend is Trend.GROWING and rest >= self._notable:
-            self.verdict.answers[part] = Answer.LEAK if rest >= self._serious else Answer.UNDECIDED
-            self.verdict.causes.add(part)
-        elif (trend is not Trend.FLAT and rest >= self._serious) or self._may_hide_tensors(part, levels):
-            self.verdict.answers[part] = Answer.UNDECIDED
-
-    def _may_hide_tensors(self, part: str, levels: Integers) -> bool:
-        """Under a budget there are few readings, and a leak of rare blocks may fall between all the windows."""
-        has_gaps, third = (
-            any(each.stacks.evidence.ledger.closed for each in self._judges.values()),
-            len(levels) // 3 or 1,
-        )
-        return has_gaps and part == "heap_in_use" and levels[-third:].min() - levels[:third].max() >= self._serious
+            verdict.answers[part] = Answer.LEAK if rest >= self._serious else Answer.UNDECIDED
+            verdict.causes.add(part)
+        elif rest >= self._serious and (goes_on or (part == "heap_in_use" and self._has_gaps and _lies_above(thirds))):
+            verdict.answers[part] = Answer.UNDECIDED
+        if part in ("workers_private", "shared", "other") and rest >= self._serious and _lies_above(thirds):
+            verdict.causes.add(part)
 
     def judge(self, min_growth: int) -> Verdict:
         verdict, levels = self.verdict, self._parts.levels()
@@ -140,15 +143,13 @@ class _Host:
     def _judge_fragmentation(self) -> None:
         """Free heap also grows as a cache turns over or requests vary. It is lost only where kept blocks split it."""
         verdict = self.verdict
-        if verdict.answers.pop("heap_free", None) is None:
-            return
-        verdict.causes.discard("heap_free")
         rate = 1e9 * verdict.growth["heap_free"] / (verdict.end_ns - verdict.start_ns)
-        piles = [each for each in self._leaks if each.blocks_per_second and each.cost_per_second < rate / 4]
-        if piles or verdict.answers.get("heap_in_use"):
+        has_piles = any(each.blocks_per_second and each.cost_per_second < rate / 4 for each in self._leaks)
+        if "heap_free" in verdict.answers and (has_piles or "heap_in_use" in verdict.causes):
             verdict.causes.add("heap_free")
-            is_serious = verdict.growth["heap_free"] >= self._serious
-            verdict.answers["heap_free"] = Answer.LEAK if is_serious else Answer.UNDECIDED
+        else:
+            verdict.answers.pop("heap_free", None)
+            verdict.causes.discard("heap_free")
 
 
 def _add_devices(verdict: Verdict, rows: Table, judges: Sequence[ProcessJudge]) -> None:

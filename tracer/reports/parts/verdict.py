@@ -59,6 +59,8 @@ def _comment(view: View, found: Leaks, verdict: Verdict, part: str) -> str:
         return "The lines are below."
     if part == "tensors" and not found.is_filtered and 2 * findings.warm_up_bytes >= size:
         return "They were taken near the start, as in a warm-up."
+    if part == "heap_free":
+        return "It is free, and kept for later blocks."
     objects = sum(each.cost - each.grown_bytes for each in findings.leaks)
     return "The objects of the tensors below." if part == "heap_in_use" and 2 * objects >= size else ""
 

@@ -22,7 +22,7 @@ _KEYS = {
     Input: "argument shape dtype",
     Holding: "process stack path kind bytes count viewed_bytes",
     Process: "pid parent_pid command python attached_ns gap_start_ns ops_attached_ns forked has_census role rank host"
-    " first_allocation_ns last_allocation_ns end_ns ending status",
+    " first_allocation_ns last_allocation_ns end_ns ending status is_exiting",
     Recording: "start_ns wall_time host kernel root_pid launched memory ops native cpu_hertz holders tensors"
     " sample_bytes budget domains stopped_by losses warnings",
 }

@@ -30,6 +30,7 @@ class Interpreter:
     code_dealloc: int
     gc_state: int = 0
     gc_collecting: int = 0  # The address of an int that is set while the cyclic collector runs.
+    finalizing: int = 0  # The address of a pointer that is set once the interpreter is shutting down.
 
 
 def _find_file(
@@ -74,6 +75,12 @@ def is_python(process: LiveProcess) -> bool:
     return True
 
 
+def is_shutting_down(process: LiveProcess, python: Interpreter) -> bool:
+    with survived("read whether Python is shutting down", Unreadable):
+        return bool(word(process.read, python.finalizing))
+    return not process.has_memory
+
+
 def find_interpreter(process: LiveProcess, mappings: list[MemoryMapping]) -> Interpreter | None:
     """Returns none for a program that has no Python."""
     found = _find_file(process, mappings)
@@ -105,13 +112,14 @@ def _validated(process: LiveProcess, python: Interpreter) -> Interpreter:
         head = word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.threads_head"])
         gc_state = word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.gc"])
         collecting = gc_state + word(read, runtime + layout["_Py_DebugOffsets.gc.collecting"])
+        finalizing = word(read, runtime + layout["_Py_DebugOffsets.runtime_state.finalizing"])
     else:
-        collecting = layout["PyInterpreterState.gc.collecting"]
+        collecting, finalizing = layout["PyInterpreterState.gc.collecting"], layout["_PyRuntimeState._finalizing"]
     python.address = word(read, runtime + main)
     if not python.address:
         raise Unreadable("its interpreter is not running")
     python.threads_head, python.gc_state = python.address + head, python.address + gc_state
-    python.gc_collecting = python.address + collecting
+    python.gc_collecting, python.finalizing = python.address + collecting, runtime + finalizing
 
     def owner_of_first_thread() -> int:
         return word(read, word(read, python.threads_head) + layout["PyThreadState.interp"])
