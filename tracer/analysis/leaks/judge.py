@@ -107,8 +107,7 @@ def _judge_kept(series: Series) -> Judgement:
         return Judgement(Trend.FLAT)
     count, pause = _count_apart(places), 1 - places[-1]
     has_stopped = pause >= _LEAST_PAUSE and _is_unlike(pause, np.diff(places))
-    stopped_early = pause >= 1 / 2 or 2 * series[: rises[-1]].span_ns <= series.span_ns
-    if places[-1] <= WARM_UP or (has_stopped and stopped_early and count >= LEAST_RISES):
+    if places[-1] <= WARM_UP or (has_stopped and pause >= 1 / 2 and count >= LEAST_RISES):
         return _over(Trend.WARM_UP, series[: rises[-1] + 1], series, count)
     if count < LEAST_RISES or np.ptp(places) < _LEAST_SPREAD or pause > 1 / 2:
         return _over(Trend.TOO_FEW, series, series, count)

@@ -21,7 +21,7 @@ _CLOSE = 0.75
 
 @dataclass
 class Claim:
-    """Describes a stack that gained blocks while older ones were freed. `match` fills in the last three fields."""
+    """Describes a stack that gained blocks while older ones were freed. `match` fills in the last four fields."""
 
     row: int
     gain: float  # In blocks.
@@ -29,6 +29,7 @@ class Claim:
     goes_first: bool = False
     shares: Floats = field(default_factory=lambda: np.zeros(0))  # Of each free, the part that is put down to it.
     is_replaced: bool = False
+    is_contested: bool = False  # Its frees are a small part of those of its size, and may be others'.
     rival: int | None = None  # A row that was taken for the cache, and that fits hardly better.
 
     def fits(self, sizes: Integers) -> Mask:
@@ -92,6 +93,7 @@ def match(claims: list[Claim], frees: Table, slices: Integers) -> Floats:
         claim.shares = left * fitting[best] * min(1.0, claim.gain / count)
         slack = claim.slack(float(np.bincount(slices, claim.shares).max()))
         claim.is_replaced = count >= max(claim.gain - slack, claim.gain / 2)
+        claim.is_contested = np.count_nonzero(fitting[best]) > 4 * claim.gain
         left = left - claim.shares
         for other in waiting:
             wanted_the_same = claim.shares @ fitting[other] >= claims[other].gain / 2

@@ -206,6 +206,8 @@ class Stacks:
             return NO_GROWTH
         if judgement.trend is Trend.GROWING and self.doubted.issuperset(rows):
             judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
+        if judgement.trend is Trend.LEVELLED_OFF and judgement.end_ns <= kept.times_ns[len(kept) // 2]:
+            judgement = dataclasses.replace(judgement, trend=Trend.WARM_UP)
         blocks, total = where(blocks, blocks["alloc_ns"] <= judged.times_ns[-1]), judged.rise
         if judgement.trend is Trend.GROWING and judgement.end_ns == judged.times_ns[-1]:
             # Of the younger blocks, as many count as the rate would give.

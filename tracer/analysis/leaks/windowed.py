@@ -66,9 +66,17 @@ class WindowedStacks(Stacks):
         reused, kept = (len(self._overdue(each, row)) for each in (self._reused_of(row), self.survivors(row)))
         return not kept or reused > _RARE_REUSE * kept
 
+    def _is_unsure(self, row: int) -> bool:
+        """Tells whether only the process's own growth could show that the row keeps blocks."""
+        if self.is_replaced(row):
+            return self.claims[row].is_contested and not self._churns(row)
+        return self._churns(row)
+
     def candidates(self) -> list[int]:
         rows = {*self._by_row, *(self.history.rows[key] for key in self._ledger.closing_levels)}
-        return [row for row in sorted(rows) if not self.is_replaced(row) or self._is_buffer(row)]
+        return [
+            row for row in sorted(rows) if not self.is_replaced(row) or self._is_unsure(row) or self._is_buffer(row)
+        ]
 
     @functools.cached_property
     def _unexplained(self) -> dict[int, float]:
@@ -109,6 +117,7 @@ class WindowedStacks(Stacks):
         else:
             blocks = self._overdue(blocks, row).copy()
         replaced = self.claims[row].shares.sum() / self.claims[row].gain if row in self.credits else 0.0
+        replaced *= not self.is_replaced(row)
         blocks["weight"] *= self._ledger.scale * (1 - replaced) / max(0.1, clear)
         return blocks
 
@@ -125,19 +134,21 @@ class WindowedStacks(Stacks):
         if buffers := [row for row in rows if self._is_buffer(row)]:
             judgement = self._buffer(buffers[0])
             return Growth(judgement, np.equal(rows, buffers[0]).astype(float), 0, judgement.bytes, is_kept=False)
-        device, churns = self.keys[rows[0]][1], len(rows) == 1 and self._churns(rows[0])
-        if churns and self._unexplained[device] <= 0:
+        device, is_unsure = self.keys[rows[0]][1], len(rows) == 1 and self._is_unsure(rows[0])
+        if is_unsure and self._unexplained[device] <= 0:
             return NO_GROWTH
-        parts = [self.kept_blocks(row)[: None if churns or not self._churns(row) else 0] for row in rows]
+        parts = [self.kept_blocks(row)[: None if is_unsure or not self._is_unsure(row) else 0] for row in rows]
         kept = self._kept(rows, blocks := join(parts, ALLOCATION))
         judgement = judge(dataclasses.replace(kept, variance=self._variance(blocks, kept)))
         (least, most), trend = self._bounds[device], judgement.trend
         # A few blocks that outlived a window may be a step's own, whose memory has not happened to be used again.
         overdue = sum(len(self._overdue(each, row)) for row, each in zip(rows, parts, strict=True))
         is_sure = least > 0 or (1 - max(_LEAST_REUSE, 1 / self._ledger.scale)) ** overdue < _UNSEEN_REUSE
-        if _OVERSTATED * most < judgement.bytes_per_second or (trend is not Trend.GROWING and (churns or not is_sure)):
+        if _OVERSTATED * most < judgement.bytes_per_second or (
+            trend is not Trend.GROWING and (is_unsure or not is_sure)
+        ):
             return NO_GROWTH
-        if churns or not is_sure:
+        if is_unsure or not is_sure:
             judgement = dataclasses.replace(judgement, trend=Trend.UNEVEN)
         by_row = np.array([each["bytes"] @ each["weight"] for each in parts], float)
         return Growth(judgement, by_row, float(blocks["weight"].sum()) / max(1.0, kept.rise), kept.rise)

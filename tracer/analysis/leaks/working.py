@@ -26,8 +26,9 @@ def working_times(view: View) -> dict[int, WorkingTime]:
     for number, process in view.processes.items():
         if process.first_allocation_ns is not None:
             start, end = max(view.start_ns, process.first_allocation_ns), view.end_ns
-            may_be_exiting = process.is_exiting or view.definitions.recording.launched
-            if has_ended(view, process) or (may_be_exiting and end == view.trace.end_ns):
+            end = min(end, process.end_ns or end)
+            may_be_exiting = process.ending or process.is_exiting or view.definitions.recording.launched
+            if may_be_exiting and end == (process.end_ns or view.trace.end_ns):
                 end = min(end, process.last_allocation_ns or end)
                 end -= int((end - start) * _TEARDOWN_SHARE)
             if end > start:
