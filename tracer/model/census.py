@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from tracer.model.codes import Category, Provider
 from tracer.model.definitions import Process
+from tracer.model.names import Part
 
 Result = TypeVar("Result")
 Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
@@ -24,6 +25,7 @@ class Storage:
     name: str | None = None
     category: Category = Category.UNKNOWN
     owner: int = 0  # The address of one of its StorageImpls.
+    parts: list[Part] = field(default_factory=list)  # If several named tensors share it.
 
     @property
     def block_address(self) -> int:

@@ -41,7 +41,8 @@ class Frame:
     address: Int64 | None = None  # As the library numbers it, and within the calling instruction.
     build_id: str | None = None
     inlined: tuple[Place, ...] = ()  # The calls that were inlined into it, innermost first.
-    is_inlined: bool = False  # Only in the frames that reports make of those.
+    is_inlined: bool = False  # In the frames that reports make of those, and in those that torch.compile inlined.
+    passes_through: bool = False  # It only hands a call on, as a decorator's wrapper does.
 
 
 def with_places(frame: Frame, places: Sequence[Place]) -> Frame:

@@ -46,6 +46,7 @@ _START = Column("start_ns", "i8", Role.START)
 _ADDRESS, _DEVICE = Column("address", "u8"), Column("device", "u2")
 _BYTES = Column("bytes", "i8", bounds=(0, OPEN))
 _STACK = Column("stack", "u4", Role.STACK)
+_NAME = Column("name", "u4", Role.NAME)
 _SIGNATURE = Column("signature", "u4", Role.SIGNATURE)  # Of the op, or of a block's outermost op.
 _PROCESS, _TID = Column("process", "u4", Role.PROCESS), Column("tid", "u4")
 _STATE = Column("state", "u1", codes=len(State), unknown_code=State.UNKNOWN)
@@ -81,8 +82,10 @@ SCHEMA: dict[str, tuple[Column, ...]] = {
     "spans": (_ENDED, _START, _STACK, Column("kind", "u4", Role.NAME), _PROCESS, _TID),
     "tensors": _LIFETIME,
     "tensor_endings": (_ID, _ENDED, _STATE),
-    # A gradient's `owner` is its parameter.
-    "marks": (_ID, Column("owner", "i8", Role.BLOCK), Column("name", "u4", Role.NAME), Column("evidence", "u1")),
+    "tensor_devices": (_ID, _DEVICE),
+    # A gradient's `owner` is the block of its parameter, and `owner_tensor` is the address of that TensorImpl.
+    "marks": (_ID, Column("owner", "i8", Role.BLOCK), _NAME, Column("evidence", "u1"), Column("owner_tensor", "u8")),
+    "parts": (Column("block", "i8", Role.BLOCK), Column("tensor", "u8"), _ADDRESS, _BYTES, _NAME),
     "links": (Column("block", "i8", Role.BLOCK), Column("successor", "i8", Role.BLOCK)),
     "windows": _WINDOW,
     "reuses": (_ID,),
@@ -97,4 +100,4 @@ LIFETIME_TABLES = frozenset({*BLOCKS, *OBJECTS})
 LAYOUTS = {name: np.dtype([(c.name, f"<{c.type}") for c in columns], align=True) for name, columns in SCHEMA.items()}
 TIME_COLUMNS = {name: c.name for name in SCHEMA for c in SCHEMA[name] if c.role in (Role.MOMENT, Role.READING)}
 ALLOCATION, ENDING, GAUGE, WINDOW = (LAYOUTS[name] for name in ("allocations", "endings", "gauges", "windows"))
-MARK, LINK = LAYOUTS["marks"], LAYOUTS["links"]
+MARK, LINK, PART, TENSOR_DEVICE = (LAYOUTS[name] for name in ("marks", "links", "parts", "tensor_devices"))

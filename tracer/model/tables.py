@@ -33,6 +33,12 @@ def sorted_by(table: Table, column: str) -> Table:
     return table.take(np.argsort(table[column], kind="stable"))
 
 
+def last_of_each(table: Table, column: str) -> Table:
+    """Returns the last row that has each value of a column of IDs, in the order of those."""
+    table = sorted_by(table, column)
+    return where(table, np.diff(table[column], append=-1) != 0)
+
+
 def weighted_bytes(sizes: Integers, weights: NDArray[np.floating]) -> Integers:
     if (weights == 1).all():
         return sizes

@@ -65,7 +65,7 @@ def assigned_ids(model, lost, batch):
     views["address"], views["kind"], views["generation"] = tensors, kinds, np.cumsum(is_lost)
     views["block"] = BlockIndex(blocks).ids(data.astype(np.uint64), times)
     views, viewing = views[~is_lost], ViewTracker()
-    links = join([viewing.follow(views[at : at + batch]) for at in range(0, len(views), batch)], LINK)
+    links = join([viewing.follow(views[at : at + batch]).links for at in range(0, len(views), batch)], LINK)
     return dict(zip(blocks["id"].tolist(), TensorIds(links).of(blocks["id"]).tolist(), strict=True))
 
 

@@ -1,13 +1,16 @@
 """Finds the tensor ID, category, name and module of each block, from what was seen of it."""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracer.analysis.attribution.parts import Parts
 from tracer.analysis.attribution.sites import Phase, Sites
 from tracer.model.codes import Category, Evidence, Provider, State
 from tracer.model.definitions import Definitions
-from tracer.model.schema import LINK, MARK
+from tracer.model.names import is_common_name, layer_of, module_of
+from tracer.model.schema import LINK, MARK, PART
 from tracer.model.tables import Integers, Table, join, where
 from tracer.store.reader import Trace
 
@@ -55,32 +58,62 @@ class _Lookup:
         return np.where(self._ids[at] == ids, self._values[at], 0).astype(np.int64)
 
 
+class _Names:
+    """A block that was given no name has that of its tensor, unless tensors of several names have that ID."""
+
+    def __init__(self, ids: TensorIds, blocks: Integers, names: Integers, texts: Sequence[str | None]) -> None:
+        blocks, names = blocks[names != 0], names[names != 0].astype(np.int64)
+        self._ids, self._own = ids, _Lookup(blocks, names, np.maximum)
+        # The weights of a mapped checkpoint all have its ID, even after `to` has given each a block of its own.
+        common = [number for number in np.unique(names).tolist() if is_common_name(texts[number] or "")]
+        self._lowest = _Lookup(ids.of(blocks), np.where(np.isin(names, common), 0, names), np.minimum)
+        self._highest = _Lookup(ids.of(blocks), names, np.maximum)
+
+    def of(self, blocks: Integers) -> Integers:
+        own, tensors = self._own[blocks], self._ids.of(blocks)
+        highest = self._highest[tensors]
+        return np.where(own, own, np.where(self._lowest[tensors] == highest, highest, 0))
+
+
 class Labels:
     """Each method takes allocation rows. Without `record --tensors`, all is unknown, which is 0."""
 
     def __init__(self, trace: Trace, sites: Sites) -> None:
         self._definitions: Definitions = trace.definitions
         self._sites = sites
-        ids, evidence, special, links = [np.zeros(0, np.int64)], [np.zeros(0, np.uint8)], [], []
+        ids, evidence, special, links, parts = [np.zeros(0, np.int64)], [np.zeros(0, np.uint8)], [], [], []
         # What is learned of a block at any time holds for all of its life.
         if trace.definitions.recording.tensors:
-            for chunk in trace.chunks(0, frozenset({"marks", "links"})):
+            for chunk in trace.chunks(0, frozenset({"marks", "links", "parts"})):
                 marks = chunk["marks"]
                 ids.append(marks["id"].copy())
                 evidence.append(marks["evidence"].copy())
                 special.append(where(marks, marks["evidence"] & _ROLES != 0))
                 links.append(chunk["links"])
+                parts.append(chunk["parts"])
         self._evidence = _Lookup(np.concatenate(ids), np.concatenate(evidence), np.bitwise_or)
         self._ids, roles = TensorIds(join(links, LINK)), join(special, MARK)
         tensors = self._ids.of(roles["id"])
         self._roles = _Lookup(tensors, roles["evidence"] & _ROLES, np.bitwise_or)
-        self._names = _Lookup(tensors, roles["name"], np.maximum)
-        self._owners = _Lookup(tensors, self._ids.of(roles["owner"]), np.maximum)
         self._texts = list(self._definitions.names)
         self._numbers = {text: number for number, text in reversed(list(enumerate(self._texts)))}
+        self.parts = Parts(join(parts, PART), self._texts)
+        self._names = _Names(self._ids, roles["id"], roles["name"], self._texts)
+        self._gradient_names = _Names(self._ids, roles["id"], self._names_by_owner(roles), self._texts)
+
+    def _names_by_owner(self, marks: Table) -> Integers:
+        """Names the gradients among the marks after their parameters."""
+        owners, is_part = self._names.of(marks["owner"]), np.isin(marks["owner"], self.parts.blocks)
+        own = self.parts.names(marks["owner"][is_part], marks["owner_tensor"][is_part].astype(np.int64))
+        owners[is_part] = np.where(own, own, owners[is_part])
+        return self._converted(owners, lambda owner: owner and f"{owner}.grad")
+
+    def _converted(self, numbers: Integers, convert: Callable[[str | None], str | None]) -> Integers:
+        distinct, places = np.unique(numbers, return_inverse=True)
+        return np.array([self._number(convert(self._texts[each])) for each in distinct.tolist()], np.int64)[places]
 
     def text(self, number: int) -> str | None:
-        """Returns the text of a number that `names` or `modules` gave."""
+        """Returns the text of a number that `names`, `modules` or `layers` gave."""
         return self._texts[number]
 
     def _number(self, text: str | None) -> int:
@@ -106,6 +139,7 @@ class Labels:
             return np.zeros(len(rows), np.int64)
         seen = self._evidence[rows["id"]] | self._roles[self._ids.of(rows["id"])]
         phases, in_module = self._sites.phases[rows["stack"]], self._module_of_stack[rows["stack"]] != 0
+        in_model = in_module | self._sites.in_graph[rows["stack"]]
         is_temporary = seen & Evidence.TEMPORARY != 0
         before_backward = ~is_temporary & (phases != Phase.BACKWARD) & (phases != Phase.OPTIMIZER)
         rules = {
@@ -115,28 +149,22 @@ class Labels:
             Category.OPTIMIZER_STATE: (seen & Evidence.OPTIMIZER_STATE != 0) | (phases == Phase.OPTIMIZER_SETUP),
             Category.TEMPORARY: is_temporary & (seen & Evidence.TAKEN != 0),
             Category.AUTOGRAD_DETAIL: ~is_temporary & (phases == Phase.BACKWARD),
-            Category.ACTIVATION: before_backward & (in_module | (seen & Evidence.DERIVED != 0)),
+            Category.ACTIVATION: before_backward & (in_model | (seen & Evidence.DERIVED != 0)),
             Category.INPUT: before_backward & ((seen & Evidence.CONSUMED != 0) | (phases == Phase.DATA)),
         }
         return np.select(list(rules.values()), list(rules), Category.UNKNOWN)
 
     def names(self, rows: Table) -> Integers:
         """`fc.weight` for a parameter, `fc.weight.grad` for its gradient and `fc.weight:exp_avg` for its state."""
-        tensors = self._ids.of(rows["id"])
-        names, owners = self._names[tensors], self._names[self._owners[tensors]]
-        for owner in np.unique(owners[(names == 0) & (owners != 0)]).tolist():
-            names[(names == 0) & (owners == owner)] = self._number(f"{self._texts[owner]}.grad")
-        return names
+        names = self._names.of(rows["id"])
+        return np.where(names, names, self._gradient_names.of(rows["id"]))
 
-    def modules(self, rows: Table) -> Integers:
+    def modules(self, rows: Table, names: Integers | None = None) -> Integers:
         """Returns the module that a named block belongs to; for any other, the one that was being called."""
-        names = self.names(rows)
-        numbers, places = np.unique(np.where(names, -names, self._module_of_stack[rows["stack"]]), return_inverse=True)
-        texts = [
-            self._texts[number] if number >= 0 else _module_of(self._texts[-number]) for number in numbers.tolist()
-        ]
-        return np.array([self._number(text) for text in texts], np.int64)[places]
+        names = self.names(rows) if names is None else names
+        called = self._converted(self._module_of_stack[rows["stack"]], lambda module: module)
+        return np.where(names, self._converted(names, module_of), called)
 
-
-def _module_of(name: str | None) -> str | None:
-    return (name or "").partition(":")[0].removesuffix(".grad").rpartition(".")[0] or "[root]"
+    def layers(self, rows: Table, names: Integers | None = None) -> Integers:
+        """Returns `encoder.layer.3` for a block of `encoder.layer.3.attention.query`."""
+        return self._converted(self.modules(rows, names), layer_of)

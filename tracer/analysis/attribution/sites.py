@@ -9,7 +9,7 @@ import re
 import numpy as np
 
 from tracer.model.definitions import NATIVE_ORIGINS, Definitions, Frame, Origin
-from tracer.model.tables import Integers
+from tracer.model.tables import Integers, Mask
 
 _SITE_ORIGINS = (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
 _FALLBACK_ORIGINS = (Origin.TORCH, Origin.STDLIB, Origin.CENSUS)
@@ -95,12 +95,14 @@ class Sites:
         """Returns a stack's frames, innermost first, with each inlined call as a frame."""
         return [frame for number in self._definitions.stacks[stack].frames for frame in self._shown(number)]
 
-    def _innermost(self, stack: int, origins: tuple[Origin, ...]) -> Frame | None:
-        frames = self._definitions.frames
-        return next((frames[n] for n in self._definitions.stacks[stack].frames if frames[n].origin in origins), None)
+    def _innermost(self, stack: int, origins: tuple[Origin, ...], wrappers: bool = False) -> Frame | None:
+        frames = (self._definitions.frames[number] for number in self._definitions.stacks[stack].frames)
+        return next((frame for frame in frames if frame.origin in origins and frame.passes_through == wrappers), None)
 
     def _site(self, stack: int) -> Frame | None:
-        if python := self._innermost(stack, _SITE_ORIGINS) or self._innermost(stack, _FALLBACK_ORIGINS):
+        # A wrapper is the site only if it is all that there is of the program, as when a thread begins in one.
+        program = self._innermost(stack, _SITE_ORIGINS) or self._innermost(stack, _SITE_ORIGINS, wrappers=True)
+        if python := program or self._innermost(stack, _FALLBACK_ORIGINS):
             return python
         frames = (self._definitions.frames[number] for number in self._definitions.stacks[stack].frames)
         native = [frame for frame in frames if frame.origin in NATIVE_ORIGINS and not _is_plumbing(frame)]
@@ -132,6 +134,12 @@ class Sites:
         """Gives the phase of each stack."""
         return np.array([self._phase(stack) for stack in range(len(self._definitions.stacks))], np.int64)
 
+    @functools.cached_property
+    def in_graph(self) -> Mask:
+        """Tells of each stack whether it runs through code that torch.compile or torch.fx generated."""
+        generated = {n for n, frame in enumerate(self._definitions.frames) if frame.origin == Origin.GENERATED}
+        return np.array([not generated.isdisjoint(stack.frames) for stack in self._definitions.stacks], bool)
+
     def is_within(self, stack: int, function: str) -> bool:
         frames = self._definitions.frames
         return any(frames[number].name == function for number in self._definitions.stacks[stack].frames)
@@ -142,7 +150,8 @@ class Sites:
         return None if site is None or site.origin == Origin.USER else self._innermost(stack, (Origin.USER,))
 
     def callers(self, stack: int) -> list[Frame]:
-        """Returns the frames outside the site, innermost first, without PyTorch's and the system's."""
+        """Returns the frames outside the site, innermost first, without PyTorch's, the system's and decorators'."""
         frames, site = self.frames(stack), self._site(stack)
         outside = frames[frames.index(site) + 1 :] if site in frames else []
-        return [frame for frame in outside if frame.origin in _SITE_ORIGINS or _is_own_native(frame)]
+        own = (frame for frame in outside if frame.origin in _SITE_ORIGINS or _is_own_native(frame))
+        return [frame for frame in own if not frame.passes_through]

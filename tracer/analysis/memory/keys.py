@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.analysis.attribution.sites import Phase
+from tracer.analysis.replay.batch import Amounts
 from tracer.analysis.replay.view import View
 from tracer.model.codes import Category
 from tracer.model.devices import device_name
-from tracer.model.tables import Table
+from tracer.model.tables import Integers, Table
 
-NEEDS_TENSORS = ("category", "module", "name", "shape")
+_BY_NAME = ("layer", "module", "name")
+NEEDS_TENSORS = ("category", *_BY_NAME, "shape")
 SORT_KEYS = ("site", "op", "node", "phase", "thread", "pid", "role", "rank", "host", "device", *NEEDS_TENSORS)
 
 
@@ -23,16 +25,26 @@ class Keys:
         self.names = names
         self._labelled = [name for name in names if name in NEEDS_TENSORS]
 
-    def columns(self, rows: Table) -> list[NDArray[np.integer]]:
-        """The stack is first."""
-        labels = [self._label(name, rows) for name in self._labelled]
-        return [rows["stack"], rows["process"], rows["tid"], rows["device"], *labels]
+    def pieces(self, blocks: Amounts) -> tuple[Amounts, list[NDArray[np.integer]]]:
+        """Returns the blocks and their columns, of which the stack is first.
 
-    def _label(self, name: str, rows: Table) -> NDArray[np.integer]:
+        If the keys tell named tensors apart, a block that several share becomes one row for each.
+        """
+        rows, names = blocks.rows, None
+        if set(_BY_NAME) & set(self.names):
+            at, sizes, own = self._view.labels.parts.split(rows)
+            blocks = Amounts(rows := rows.take(at), blocks.weights[at])
+            rows["bytes"], names = sizes, np.where(own, own, self._view.labels.names(rows))
+        labels = [self._label(key, rows, names) for key in self._labelled]
+        return blocks, [rows["stack"], rows["process"], rows["tid"], rows["device"], *labels]
+
+    def _label(self, key: str, rows: Table, names: Integers | None) -> NDArray[np.integer]:
         labels = self._view.labels
-        if name == "shape":
+        if key == "shape":
             return rows["signature"]
-        return {"category": labels.categories, "module": labels.modules, "name": labels.names}[name](rows)
+        if key == "category" or names is None:
+            return labels.categories(rows)
+        return names if key == "name" else {"module": labels.modules, "layer": labels.layers}[key](rows, names)
 
     def values(self, numbers: Sequence[int]) -> dict[str, Hashable]:
         view, (stack, process, tid, device, *labels) = self._view, numbers

@@ -13,7 +13,7 @@ from tracer.analysis.replay.scan import Analysis, LiveAt, scan
 from tracer.analysis.replay.sharing import distinct_blocks
 from tracer.analysis.replay.view import View
 from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Table, empty, estimated_bytes
+from tracer.model.tables import Table, empty
 
 
 class Levels(Analysis):
@@ -54,7 +54,8 @@ class Peak:
 def shares(view: View, live: Table, names: Sequence[str] = ("site",)) -> list[Share]:
     """Groups live blocks by the sort keys, largest first."""
     tally, keys = Tally("bytes", "count"), Keys(view, names)
-    tally.add(keys.columns(live), bytes=estimated_bytes(live), count=np.round(Amounts.live(live).counts))
+    blocks, columns = keys.pieces(Amounts.live(live))
+    tally.add(columns, bytes=blocks.bytes, count=np.round(blocks.counts))
     found: dict[tuple[Hashable, ...], Share] = {}
     for numbers, sums in sorted(tally.items(), key=lambda item: -item[1]["bytes"]):
         key = keys.values(numbers)

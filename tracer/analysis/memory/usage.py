@@ -12,7 +12,7 @@ from tracer.analysis.replay.nesting import is_block
 from tracer.analysis.replay.scan import Analysis
 from tracer.analysis.replay.view import View
 from tracer.model.codes import State
-from tracer.model.tables import estimated_bytes, where
+from tracer.model.tables import estimated_bytes
 
 
 @dataclass
@@ -42,15 +42,17 @@ class UsageByKey(Analysis):
         self._tally = Tally("bytes", "parts", "live_bytes", "freed", "lifetime_ns")
         self._shared_once = not {"pid", "thread", "role", "rank", "site"} & set(names)
         # What was there before has no line, but it has a category and a name.
-        self._has_older = bool({"category", "module", "name"} & set(names))
+        self._has_older = bool({"category", "layer", "module", "name"} & set(names))
 
     def add(self, batch: Batch) -> None:
         if self._has_older:
-            older = where(rows := batch.final(shared_once=False).rows, rows["census"] != 0)
-            self._tally.add(self._keys.columns(older), live_bytes=older["bytes"] * (older["state"] == State.LIVE))
+            final = batch.final(shared_once=False)
+            (older, _), columns = self._keys.pieces(final.where(final.rows["census"] != 0))
+            self._tally.add(columns, live_bytes=older["bytes"] * (older["state"] == State.LIVE))
         flow = batch.final(self._shared_once)
-        rows = (flow := flow.where(self.view.is_made_in_range(flow.rows))).rows
-        freed, columns = (rows["state"] == State.FREED) & is_block(rows), self._keys.columns(rows)
+        flow, columns = self._keys.pieces(flow.where(self.view.is_made_in_range(flow.rows)))
+        rows = flow.rows
+        freed = (rows["state"] == State.FREED) & is_block(rows)
         live_bytes = estimated_bytes(rows) * (rows["state"] == State.LIVE)
         lives = {"freed": freed, "lifetime_ns": (rows["end_ns"] - rows["alloc_ns"]) * freed}
         self._tally.add(columns, bytes=flow.bytes, parts=flow.parts, live_bytes=live_bytes, **lives)

@@ -11,7 +11,7 @@ from tracer.analysis.replay.sharing import SharedOnce, distinct_blocks
 from tracer.analysis.replay.view import View
 from tracer.model.codes import State
 from tracer.model.lifetimes import LiveRows, reopen
-from tracer.model.schema import ALLOCATION, ENDING, OPEN
+from tracer.model.schema import ALLOCATION, ENDING, OBJECTS, OPEN
 from tracer.model.tables import (
     Chunk,
     Integers,
@@ -111,7 +111,7 @@ class Batch:
 
     def rows(self, name: str) -> Table:
         """Returns the chunk's rows of any other table, with every filter applied."""
-        return self._view.select(self._view.within(self.chunk, name))
+        return self._view.select(self._view.within(self.chunk, name), are_objects=name == OBJECTS[0])
 
     @functools.cached_property
     def changes(self) -> Changes:
@@ -169,7 +169,7 @@ class Replay:
             return None
         if self.has_holes:
             born, endings = self._nesting.with_holes(born, endings)
-        born = view.select(born)
+        born = view.select(born, are_objects=self._names == OBJECTS)
         if not self._has_started:
             _, _, born, endings = self._advance(born, endings, view.start_ns - 1)
             if chunk.end_ns < view.start_ns:

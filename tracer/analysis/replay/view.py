@@ -13,8 +13,8 @@ from tracer.analysis.attribution.labels import Labels
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.replay.coverage import Coverage, coverage_of
 from tracer.model.devices import device_name
-from tracer.model.schema import OPEN, TIME_COLUMNS, WINDOW
-from tracer.model.tables import Chunk, Mask, Table, join, where
+from tracer.model.schema import OBJECTS, OPEN, TENSOR_DEVICE, TIME_COLUMNS, WINDOW
+from tracer.model.tables import Chunk, Integers, Mask, Table, join, last_of_each, where
 from tracer.store.reader import Trace
 
 
@@ -96,18 +96,33 @@ class View:
         """Returns a view of each recording in the trace."""
         return [self] if len(self.trace.parts) == 1 else [self.derive(part) for part in self.trace.parts]
 
-    def select(self, table: Table) -> Table:
-        """Applies every filter but time."""
+    def select(self, table: Table, are_objects: bool = False) -> Table:
+        """Applies every filter but time. A tensor object whose device is unknown may be on any, and so it stays."""
         selection = self.selection
         if selection.pids:
             table = where(table, np.isin(table["process"], list(self.processes)))
         if selection.tids:
             table = where(table, np.isin(table["tid"], selection.tids))
-        if selection.devices and "device" in (table.dtype.names or ()):
-            names = {device: device_name(device) for device in np.unique(table["device"]).tolist()}
-            chosen = [key for key, name in names.items() if {name, name.partition(":")[0]} & {*selection.devices}]
-            table = where(table, np.isin(table["device"], chosen))
+        if selection.devices and are_objects:
+            table = where(table, ~self._is_elsewhere(table["id"]))
+        elif selection.devices and "device" in (table.dtype.names or ()):
+            table = where(table, self._is_chosen_device(table["device"]))
         return table
+
+    def _is_elsewhere(self, objects: Integers) -> Mask:
+        return np.searchsorted(self._objects_elsewhere, objects) < np.searchsorted(self._objects_elsewhere, objects + 1)
+
+    def _is_chosen_device(self, devices: NDArray[np.integer]) -> Mask:
+        names = {device: device_name(device) for device in np.unique(devices).tolist()}
+        chosen = [key for key, name in names.items() if {name, name.partition(":")[0]} & {*self.selection.devices}]
+        return np.isin(devices, chosen)
+
+    @functools.cached_property
+    def _objects_elsewhere(self) -> Integers:
+        """Lists in order the IDs of the tensor objects whose last block was on a device that is filtered out."""
+        chunks = self.trace.chunks(0, frozenset({"tensor_devices"}))
+        last = last_of_each(join([chunk["tensor_devices"] for chunk in chunks], TENSOR_DEVICE), "id")
+        return last["id"][~self._is_chosen_device(last["device"])]
 
     def chunks(self, wanted: Collection[str]) -> Iterator[Chunk]:
         """Reads from the checkpoint before the range to the range's end."""
@@ -124,7 +139,7 @@ class View:
     def rows(self, name: str) -> Iterator[Table]:
         """Reads one table with every filter applied, for a caller that needs nothing else."""
         for chunk in self.chunks({name}):
-            if len(table := self.select(self.within(chunk, name))):
+            if len(table := self.select(self.within(chunk, name), are_objects=name == OBJECTS[0])):
                 yield table
 
     def is_made_in_range(self, rows: Table) -> Mask:

@@ -1,5 +1,7 @@
 """Tells the kernel how to walk one process's Python stacks, and reads its raw frames."""
 
+import dataclasses
+import itertools
 import os
 from typing import NamedTuple
 
@@ -9,13 +11,21 @@ from probes import layouts
 from symbolizer.cpython.code import Code, Markers, read_code
 from symbolizer.memory import Unreadable, with_copies
 from tracer.capture.stacks.catalog import Catalog
+from tracer.capture.stacks.compiled import CompiledLines
 from tracer.failures import survived
 from tracer.model.definitions import Frame, Origin
 from tracer.target.process.interpreter import Interpreter
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.source_files import SourceFiles, origin_of
+from tracer.target.pytorch.inductor import function_name
 
 _UNKNOWN = Frame(None, None, None, Origin.UNKNOWN)
+
+
+class _Position(NamedTuple):
+    frame: Frame
+    number: int
+    inlined: list[Frame]  # The program's frames that a line of compiled code stands for, innermost first.
 
 
 class Run(NamedTuple):
@@ -66,9 +76,10 @@ class PythonStacks:
         self._sources = SourceFiles(process)
         package = os.path.dirname(os.path.dirname(c10_path))
         self._torch_folder = package if os.path.basename(package) == "torch" else None
+        self._compiled = CompiledLines(process, python, self._sources, self._torch_folder)
         self.is_data_worker = False
-        # By address: the code that is there now, and the frame of each position seen in it.
-        self.codes: dict[int, tuple[Code | None, dict[int, int]]] = {}
+        # By address: the code that is there now, and the frames of each position seen in it.
+        self.codes: dict[int, tuple[Code | None, dict[int, _Position]]] = {}
 
     def learn_code(self, data: bytes) -> None:
         record = np.frombuffer(data, layouts.CODE_RECORD, 1)[0]
@@ -86,26 +97,60 @@ class PythonStacks:
         """Up to 3.11 the kernel puts the anchor of run N in frame N. Later, a run's shim is its anchor."""
         runs: list[Run] = []
         frames: list[int] = []
-        for address, marked, own_anchor in raw:
-            marker, position = divmod(marked, 1 << layouts.POSITION_BITS)
-            if not self._markers.is_shim(marker):
-                frames += self._frames(address, marker, position)
+        positions = [self._position(address, marked) for address, marked, _ in raw]
+        for (_, marked, own_anchor), numbers in zip(raw, self._numbers(positions), strict=True):
+            marker = marked >> layouts.POSITION_BITS
+            frames += numbers
             if self._markers.ends_run(marker):
                 runs.append(Run(own_anchor if self._markers.is_shim(marker) else raw[len(runs)][2], frames))
                 frames = []
         return [*runs, Run(0, frames)]
 
-    def _frames(self, address: int, marker: int, position: int) -> list[int]:
+    def _position(self, address: int, marked: int) -> _Position | None:
+        marker, position = divmod(marked, 1 << layouts.POSITION_BITS)
+        if self._markers.is_shim(marker):
+            return None
         code, seen = self.codes.get(address, (None, {}))
         if code is None:
-            return [self._catalog.frame(_UNKNOWN)]
+            return _Position(_UNKNOWN, self._catalog.frame(_UNKNOWN), [])
         if self._markers.is_incomplete(marker, code, position):
-            return []
+            return None
         if position not in seen:
-            seen[position] = self._catalog.frame(self._frame(code, code.line(position)))
-        return [seen[position]]
+            frame = self._frame(code, code.line(position))
+            inlined = self._compiled.frames(code, frame) if frame.origin == Origin.GENERATED else []
+            seen[position] = _Position(frame, self._catalog.frame(frame), inlined)
+        return seen[position]
 
     def _frame(self, code: Code, line: int | None) -> Frame:
         origin = origin_of(code.file, self._torch_folder)
-        quoted = line and origin in (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
-        return Frame(code.name, code.file, line, origin, self._sources.line(code.file, line or 0) if quoted else None)
+        if not line or origin not in (Origin.USER, Origin.PACKAGE, Origin.GENERATED):
+            return Frame(code.name, code.file, line, origin)
+        is_wrapper = origin != Origin.GENERATED and self._sources.is_wrapper(code.file, line)
+        return Frame(code.name, code.file, line, origin, self._sources.line(code.file, line), passes_through=is_wrapper)
+
+    def _numbers(self, positions: list[_Position | None]) -> list[list[int]]:
+        """Returns the frames of each position. Where the program's own lines are known, they go inside a graph's."""
+        numbers = [[each.number] if each else [] for each in positions]
+        present = [(at, each) for at, each in enumerate(positions) if each]
+        for index, (at, graph) in enumerate(present):
+            if not graph.inlined:
+                continue
+            stand_ins = [(at, graph)]
+            if rewritten := _rewritten_function(present[index:]):
+                function, outermost = rewritten[1].frame, graph.inlined[-1]
+                # Two functions with like graphs share the generated code, which has the lines of the first.
+                if (function.file, function_name(function.name or "")) != (outermost.file, outermost.name):
+                    continue
+                stand_ins.append(rewritten)
+            for place, each in stand_ins:
+                numbers[place] = [self._catalog.frame(dataclasses.replace(each.frame, passes_through=True))]
+            numbers[at][:0] = map(self._catalog.frame, graph.inlined)
+        return numbers
+
+
+def _rewritten_function(outwards: list[tuple[int, _Position]]) -> tuple[int, _Position] | None:
+    """Finds the program's function that Dynamo made call a graph, which it does through a wrapper of its own."""
+    for (_, inner), outer in itertools.pairwise(outwards):
+        if (inner.frame.file or "").endswith("/_dynamo/eval_frame.py"):
+            return outer if outer[1].frame.origin in (Origin.USER, Origin.PACKAGE) else None
+    return None

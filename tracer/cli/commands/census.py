@@ -2,7 +2,7 @@ import click
 
 from tracer.cli.options import follow_option, json_option, limit_option, pid_option
 from tracer.cli.output import print_report
-from tracer.reports.commands.census import CensusReport
+from tracer.reports.commands.census import SORT_KEYS, CensusReport
 from tracer.target.family import read_family
 from tracer.target.process.live import LiveProcess
 from tracer.target.pytorch.census import own_census
@@ -11,13 +11,15 @@ from tracer.target.pytorch.census import own_census
 @click.command()
 @pid_option
 @follow_option
+@click.option("-s", "--sort", "key", type=click.Choice(SORT_KEYS), default="shape", help="What to total by.")
 @limit_option
 @json_option
-def census(pid: int, follow: bool, limit: int, as_json: bool) -> None:
+def census(pid: int, follow: bool, key: str, limit: int, as_json: bool) -> None:
     """List the storages that a running process and its children have now.
 
     \b
       tensorsnoop census -p 4242
+      tensorsnoop census -p 4242 --sort layer
     """
     family = read_family(LiveProcess.named_by_user(pid), follow, own_census)
-    print_report(CensusReport(pid, family, limit), as_json)
+    print_report(CensusReport(pid, family, limit, key), as_json)

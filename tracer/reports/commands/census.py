@@ -1,15 +1,17 @@
-"""`census` lists every live storage, grouped by the tensors that view it."""
+"""`census` lists every live storage, grouped by the tensors that view it or by their names."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from tracer.model.census import Census, Family, Shape, Storage
 from tracer.model.devices import device_name
+from tracer.model.names import layer_of, module_of
 from tracer.reports.parts import text
 from tracer.reports.parts.family import FamilySummary
 from tracer.reports.parts.shared import Json
 
 _SHAPES_SHOWN = 3
+SORT_KEYS = ("shape", "category", "layer", "module", "name")
 
 
 def shapes_text(tensors: Sequence[Shape]) -> str:
@@ -24,12 +26,25 @@ def shapes_text(tensors: Sequence[Shape]) -> str:
 
 
 def names_text(storages: Sequence[Storage]) -> str:
-    names = sorted({each.name for each in storages if each.name})
+    whole = {each.name for each in storages if each.name and not each.parts}
+    names = sorted(whole | {part.name for each in storages for part in each.parts})
     return "".join(names[:1]) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
+def _owners(name: str | None) -> dict[str, str | None]:
+    return {"name": name, "module": module_of(name), "layer": layer_of(module_of(name))}
+
+
+def _pieces(storage: Storage) -> Iterator[tuple[str | None, int]]:
+    """Yields the name and the bytes of each tensor that shares a storage, and of the rest of it."""
+    yield from ((part.name, part.bytes) for part in storage.parts)
+    if rest := storage.bytes - sum(part.bytes for part in storage.parts):
+        yield storage.name, rest
+
+
 class CensusReport:
-    def __init__(self, pid: int, family: Family[Census], limit: int) -> None:
+    def __init__(self, pid: int, family: Family[Census], limit: int, key: str = "shape") -> None:
+        self._key = key
         self._censuses = [census for _, census in family.members]
         self._limit = limit
         self._summary = FamilySummary(pid, family, [sum(s.bytes for s in each.storages) for each in self._censuses])
@@ -39,6 +54,24 @@ class CensusReport:
         for _, storage in self._storages:
             self._by_device[device_name(storage.device)] += storage.bytes
 
+    def _totals(self) -> list[tuple[str | None, int, int]]:
+        """Returns each value of the sort key with its bytes and its count, largest first."""
+        sizes, counts = Counter[str | None](), Counter[str | None]()
+        for _, storage in self._storages:
+            if self._key == "category":
+                pieces = [(storage.category.label, storage.bytes)]
+            else:
+                pieces = [(_owners(name)[self._key], size) for name, size in _pieces(storage)]
+            for value, size in pieces:
+                sizes[value] += size
+                counts[value] += 1
+        return [(value, size, counts[value]) for value, size in sizes.most_common()]
+
+    def _rows_json(self) -> list[Json] | None:
+        if self._key == "shape":
+            return None
+        return [{self._key: value, "bytes": size, "count": count} for value, size, count in self._totals()]
+
     def json(self) -> Json:
         storages = [
             {
@@ -47,9 +80,12 @@ class CensusReport:
                 "bytes": storage.bytes,
                 "device": device_name(storage.device),
                 "source": storage.source.name.lower(),
-                "name": storage.name,
+                **_owners(storage.name),
                 "category": storage.category.label,
                 "tensors": [{"shape": shape, "dtype": dtype} for shape, dtype in storage.tensors],
+                "parts": [
+                    _owners(part.name) | {"address": part.address, "bytes": part.bytes} for part in storage.parts
+                ],
             }
             for pid, storage in self._storages
         ]
@@ -57,6 +93,8 @@ class CensusReport:
             **self._summary.json(),
             "devices": self._by_device,
             "storages": storages,
+            "sort": self._key,
+            "rows": self._rows_json(),
             "scanned_bytes": sum(census.scanned_bytes for census in self._censuses),
             "scan_seconds": sum(census.seconds for census in self._censuses),
         }
@@ -64,14 +102,27 @@ class CensusReport:
     def lines(self) -> Iterator[str]:
         devices = ", ".join(f"{text.size(size)} on {name}" for name, size in self._by_device.most_common())
         yield from self._summary.lines(text.counted(len(self._storages), "storage") + (devices and f", {devices}"))
-        groups: dict[tuple[int, str, str, str, str], list[Storage]] = defaultdict(list)
         by_category: Counter[str] = Counter()
         for _, each in self._storages:
-            kind = device_name(each.device), each.source.name.lower(), shapes_text(each.tensors)
-            groups[each.bytes, *kind, each.category.label or ""].append(each)
             by_category[each.category.label or "other"] += each.bytes
         if by_category.keys() - {"other"}:
             yield "# " + ", ".join(f"{text.size(size)} {name}" for name, size in by_category.most_common())
+        yield from self._lines_by_shape() if self._key == "shape" else self._lines_by_key()
+
+    def _lines_by_key(self) -> Iterator[str]:
+        totals, whole = self._totals(), self._by_device.total()
+        rows = [
+            [text.share(size, whole), text.size(size), f"{count:,}", value or f"[no {self._key}]"]
+            for value, size, count in totals[: self._limit]
+        ]
+        yield from ("", *text.table(["Share", "Bytes", "Count", self._key.title()], rows, 3))
+        yield from text.more(len(totals) - self._limit)
+
+    def _lines_by_shape(self) -> Iterator[str]:
+        groups: dict[tuple[int, str, str, str, str], list[Storage]] = defaultdict(list)
+        for _, each in self._storages:
+            kind = device_name(each.device), each.source.name.lower(), shapes_text(each.tensors)
+            groups[each.bytes, *kind, each.category.label or ""].append(each)
         ordered = sorted(groups.items(), key=lambda item: -item[0][0] * len(item[1]))
         whole = self._by_device.total()
         rows = []

@@ -52,5 +52,7 @@ def objects_lines(view: View, found: Objects, within: str | None, limit: int) ->
             for each in listed[:limit]:
                 yield from _describe(view, each)
             yield from text.more(len(listed) - limit)
+    if found.survivors and view.selection.devices:
+        yield "Objects whose device is unknown, such as meta and fake ones, are listed under every --device."
     if found.survivors and found.too_young:
         yield f"{found.too_young:,} more were alive at the end, and are too young to tell."

@@ -17,7 +17,7 @@ Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding, Input)
 # The keys of each record on the wire. A field is written only if it is listed, and a key is never renamed:
 # where a field takes another name, its entry becomes "key=field".
 _KEYS = {
-    Frame: "name file line origin source library address build_id inlined is_inlined",
+    Frame: "name file line origin source library address build_id inlined is_inlined passes_through",
     Stack: "frames ops cut node scanned module",
     Input: "argument shape dtype",
     Holding: "process stack path kind bytes count viewed_bytes",

@@ -12,7 +12,7 @@ from tracer.model.tables import Chunk, Table, join, project, where
 from tracer.store.reader import Trace
 
 # What a checkpoint says about its blocks, and what may be said twice.
-_REPEATABLE = ("marks", "links", "reuses")
+_REPEATABLE = ("marks", "links", "parts", "tensor_devices", "reuses")
 
 
 class Rotation(Trace):

@@ -9,9 +9,13 @@ import time
 from tracer.failures import survived
 from tracer.model.definitions import Origin
 from tracer.target.process.live import LiveProcess
+from tracer.target.process.wrappers import wrapper_lines
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_LINE = 200
+# Parsing a file is slow, so it is done only for a line that could be a wrapper's: one that begins with a bare call.
+_BARE_CALL = re.compile(r"(\w+ = |return )?\(?(await |yield (from )?)?(\w+|self\.\w+|super\(\)\.\w+)\(")
+_WRAPS = re.compile(rb"wraps\(|def \w+\([^()*]{0,400}\*\*?\w")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/]*)", re.DOTALL)
 # Inductor names each file that it writes by a hash of its content.
 _GENERATED = re.compile(r"<eval_with_key>|.*/[a-z0-9]{2}/c[a-z0-9]{51}\.py$", re.DOTALL)
@@ -36,10 +40,29 @@ class SourceFiles:
         self._user = process.uid
         self._started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_seconds
         self._lines = functools.lru_cache(16)(self._read)
+        self._wrapper_lines = functools.lru_cache(4096)(self._find_wrappers)
 
     def line(self, file: str, number: int) -> str | None:
         lines = self._lines(file)
         return lines[number - 1].decode(errors="replace").strip()[:_MAX_LINE] if 0 < number <= len(lines) else None
+
+    def locate(self, file: str, number: int, text: str) -> int | None:
+        """Returns the number of the line that has the text: the given one, or else the only such line."""
+        lines, wanted = self._lines(file), text.encode(errors="replace")
+        if not wanted:
+            return None
+        if 0 < number <= len(lines) and lines[number - 1].strip() == wanted:
+            return number
+        found = [at for at, line in enumerate(lines, 1) if line.strip() == wanted]
+        return found[0] if len(found) == 1 else None
+
+    def is_wrapper(self, file: str, number: int) -> bool:
+        """Tells whether a line only passes a decorator's arguments on to the function that it wraps."""
+        return bool(_BARE_CALL.match(self.line(file, number) or "")) and number in self._wrapper_lines(file)
+
+    def _find_wrappers(self, file: str) -> frozenset[int]:
+        source = b"\n".join(self._lines(file))
+        return wrapper_lines(source) if _WRAPS.search(source) else frozenset()
 
     def _read(self, file: str) -> list[bytes]:
         with survived("quote a source file", OSError, ValueError), self._process.find(file) as path:

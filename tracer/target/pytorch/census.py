@@ -15,9 +15,11 @@ from tracer.failures import Failure, survived
 from tracer.model.census import Census, Storage
 from tracer.model.codes import Provider
 from tracer.model.devices import CPU
+from tracer.model.names import common_name, divide
 from tracer.target.process.glibc import chunk_size
 from tracer.target.process.live import FIND_THE_PID, LiveProcess
 from tracer.target.process.pages import Pages, Words
+from tracer.target.pytorch.extents import part_of
 from tracer.target.pytorch.layout import (
     STORAGE_WORDS,
     TENSOR_WORDS,
@@ -28,7 +30,7 @@ from tracer.target.pytorch.layout import (
     find_vtables,
     is_referenced,
 )
-from tracer.target.pytorch.naming import Names, common_name, find_names
+from tracer.target.pytorch.naming import Names, find_names
 
 MAX_OBJECTS = 20_000_000
 _EXITED = "the process exited before it was read"
@@ -53,15 +55,18 @@ class Inventory:
 
     def apply(self, names: Names) -> None:
         """Names a tensor only if it still views what it did, as its address may have passed to another since."""
-        named: dict[int, tuple[Storage, list[str]]] = {}
+        named: dict[int, tuple[Storage, dict[int, str]]] = {}
         for address, (name, category) in names.tensors.items():
             found = self.objects.get(self.tensors[address].storage) if address in self.tensors else None
             storage = self.storage_of(found) if found and found.data == data_of(self.read, address) else None
             if storage:
-                named.setdefault(id(storage), (storage, []))[1].append(name)
+                named.setdefault(id(storage), (storage, {}))[1][address] = name
                 storage.category = storage.category or category
         for storage, own in named.values():
-            storage.name = common_name(own)
+            storage.name = common_name(list(own.values()))
+            if len(own) > 1:
+                parts = (part_of(self.read, address, self.layout.sizes, name) for address, name in own.items())
+                storage.parts = divide(storage.bytes, parts)
 
 
 def _occurrences(

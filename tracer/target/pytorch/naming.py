@@ -1,8 +1,7 @@
 """Finds which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
 import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from symbolizer.memory import Unreadable
 from tracer.failures import survived
 from tracer.model.codes import Category
+from tracer.model.names import UNNAMED_PARAMETER
 from tracer.model.tables import Integers
 from tracer.target.objects.attributes import attributes_of, by_name, items_of
 from tracer.target.objects.graph import tracked_objects
@@ -20,6 +20,7 @@ from tracer.target.process.pages import Pages
 from tracer.target.pytorch.layout import gradient_of, wrapped_pointer
 
 _MAX_MODULES = 200_000
+_MAX_COUNTED = 10 * _MAX_MODULES
 _MAX_NAME = 400
 
 
@@ -27,15 +28,6 @@ _MAX_NAME = 400
 class Names:
     tensors: dict[int, tuple[str, Category]] = field(default_factory=dict)  # By the address of the TensorImpl.
     modules: dict[int, str] = field(default_factory=dict)  # By the address of the Python object.
-
-
-def common_name(names: Sequence[str]) -> str:
-    """Names a block that several tensors share, as those of a mapped checkpoint or a flat buffer do."""
-    if len(set(names)) == 1:
-        return names[0]
-    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    shared = [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
-    return ".".join([*shared, "*"]) if shared else f"[{len(set(names))} tensors]"
 
 
 def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
@@ -47,6 +39,17 @@ def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
     }
     chosen = {name: [kind for kind, names in lineages.items() if name in names] for name in ("Module", "Optimizer")}
     return {name: objects[np.isin(kinds, own)][:_MAX_MODULES].tolist() for name, own in chosen.items()}
+
+
+def _walk(children: dict[int, dict[str, int]], root: int, seen: set[int]) -> Iterator[tuple[int, str]]:
+    """Goes depth first, so that a tied weight has the name that named_parameters() gives it."""
+    work = [(root, "")]
+    while work:
+        module, path = work.pop()
+        if module in children and module not in seen:
+            seen.add(module)
+            yield module, path
+            work += [(child, f"{path[-_MAX_NAME:]}{name}.") for name, child in reversed(children[module].items())]
 
 
 class _Reader:
@@ -63,17 +66,14 @@ class _Reader:
             self.names.tensors.setdefault(tensor, (name[-_MAX_NAME:], category))
 
     def _paths(self, children: dict[int, dict[str, int]]) -> Iterator[tuple[int, str]]:
-        """Yields each module with its path from a root. The largest model names what several share."""
-        inner = {child for own in children.values() for child in own.values()}
-        seen = set()
-        for root in sorted(children.keys() - inner, key=lambda module: -len(children[module])):
-            work = deque([(root, "")])
-            while work:
-                module, path = work.popleft()
-                if module in children and module not in seen:
-                    seen.add(module)
-                    yield module, path
-                    work += [(child, f"{path[-_MAX_NAME:]}{name}.") for name, child in children[module].items()]
+        """Yields each module with its path, in the order of named_modules(). The largest model names what is shared."""
+        roots = children.keys() - {child for own in children.values() for child in own.values()}
+        # Many roots may share one large model, so the counting is bounded.
+        most = _MAX_COUNTED // max(1, len(roots))
+        sizes = {root: sum(1 for _ in itertools.islice(_walk(children, root, set()), most)) for root in roots}
+        seen: set[int] = set()
+        for root in sorted(sizes, key=lambda module: -sizes[module]):
+            yield from _walk(children, root, seen)
 
     def read_modules(self, modules: list[int]) -> None:
         types = self._types
@@ -96,7 +96,7 @@ class _Reader:
         types = self._types
         (states,) = items_of(types, [attributes_of(types, optimizer).get("state", 0)])
         for (parameter, _), items in zip(states, items_of(types, [state for _, state in states]), strict=True):
-            owner, _ = self.names.tensors.get(self._tensor(parameter), ("[parameter]", None))
+            owner, _ = self.names.tensors.get(self._tensor(parameter), (UNNAMED_PARAMETER, None))
             for name, value in by_name(types, items).items():
                 self._name(self._tensor(value), f"{owner}:{name}", Category.OPTIMIZER_STATE)
 

@@ -26,6 +26,13 @@ class BlockIndex:
         there = (address == starts) & (addresses - starts < size.astype(np.uint64))
         return np.where(there & (begin <= times) & (times < end), ids, 0)
 
+    def devices(self, ids: Integers) -> Integers:
+        """Returns the device of each of these blocks. It means nothing for the ID 0."""
+        if not len(self._blocks):
+            return np.zeros(len(ids), np.int64)
+        order = np.argsort(self._blocks["id"])
+        return self._blocks["device"][order[np.searchsorted(self._blocks["id"][order], ids)]].astype(np.int64)
+
     def ids(self, addresses: NDArray[np.uint64], times: Integers) -> Integers:
         """Returns the ID of the block at each address and time, or 0 where there was none."""
         if not len(self._blocks):

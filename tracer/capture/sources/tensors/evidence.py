@@ -1,6 +1,7 @@
 """Turns what a batch of events shows of each block into marks."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tracer.capture.sources.tensors.events import Seen, TensorEvent
 from tracer.model.codes import Evidence, Provider, State
@@ -11,9 +12,9 @@ from tracer.model.tables import Integers, Table, join, sorted_by, where
 _SCOPED = np.dtype([("id", "i8"), ("scope", "u8")])
 
 
-def marks(ids: Integers, evidence: Evidence, owners: Integers | int = 0) -> Table:
+def marks(ids: Integers, evidence: Evidence, owners: Integers | int = 0, owner_tensors: ArrayLike = 0) -> Table:
     rows = np.zeros(len(ids), MARK)
-    rows["id"], rows["evidence"], rows["owner"] = ids, evidence, owners
+    rows["id"], rows["evidence"], rows["owner"], rows["owner_tensor"] = ids, evidence, owners, owner_tensors
     return where(rows, ids != 0)
 
 
@@ -22,8 +23,9 @@ def merged(rows: Table) -> Table:
     rows = sorted_by(rows, "id")
     starts = np.flatnonzero(np.diff(rows["id"], prepend=0))
     result = rows.take(starts)
-    for column, merge in (("evidence", np.bitwise_or), ("owner", np.maximum), ("name", np.maximum)):
-        result[column] = merge.reduceat(rows[column], starts)
+    result["evidence"] = np.bitwise_or.reduceat(rows["evidence"], starts)
+    for column in ("owner", "owner_tensor", "name"):
+        result[column] = np.maximum.reduceat(rows[column], starts)
     return result
 
 

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from symbolizer.memory import Unreadable
 from tracer.failures import survived
+from tracer.model.names import Part
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
+from tracer.target.pytorch.extents import part_of
 from tracer.target.pytorch.layout import data_of
 from tracer.target.pytorch.naming import Names, find_names
 
@@ -25,16 +27,19 @@ class Reading:
     began_ns: int
     names: Names = field(default_factory=Names)
     data: dict[int, int] = field(default_factory=dict)  # By the address of the TensorImpl.
+    parts: dict[int, Part] = field(default_factory=dict)  # Likewise, for those that have names.
     seconds: float = 0.0
 
 
-def _read(live: LiveProcess, began_ns: int, others: Sequence[int], with_names: bool) -> Reading:
+def _read(live: LiveProcess, began_ns: int, others: Sequence[int], with_names: bool, sizes_word: int) -> Reading:
     reading, began = Reading(began_ns), time.thread_time()
     with survived("read the names of tensors", OSError, Unreadable), contextlib.closing(live.copy()) as process:
         with contextlib.closing(Pages(process)) as pages:
             reading.names = find_names(pages) if with_names else Names()
         tensors = [*reading.names.tensors, *others[:_MAX_TENSORS]]
         reading.data = {tensor: data for tensor in tensors if (data := data_of(process.read, tensor))}
+        named = reading.names.tensors.items()
+        reading.parts = {tensor: part_of(process.read, tensor, sizes_word, name) for tensor, (name, _) in named}
     reading.seconds = time.thread_time() - began
     return reading
 
@@ -63,8 +68,8 @@ class NameReader:
         """Ask before reading the ring: then every event from during the reading is among what is read."""
         return self._pending is not None and self._pending.done()
 
-    def begin(self, others: Sequence[int], with_names: bool) -> None:
-        self._pending = self._thread.submit(_read, self._live, time.monotonic_ns(), others, with_names)
+    def begin(self, others: Sequence[int], with_names: bool, sizes_word: int) -> None:
+        self._pending = self._thread.submit(_read, self._live, time.monotonic_ns(), others, with_names, sizes_word)
 
     def watch(self, addresses: NDArray[np.uint64]) -> None:
         """Notes the addresses of tensors that were made or destroyed during a reading."""

@@ -22,11 +22,11 @@ from tracer.capture.sources.tensors.events import TENSOR_EVENT, Seen, TensorEven
 from tracer.capture.sources.tensors.names import NameReader
 from tracer.capture.sources.tensors.views import VIEW, ViewTracker
 from tracer.model.codes import Domain, Evidence, State
-from tracer.model.schema import MARK, OBJECTS
-from tracer.model.tables import Chunk, Integers, Mask, Table, join, project, where
+from tracer.model.names import Part, common_name
+from tracer.model.schema import MARK, OBJECTS, PART
+from tracer.model.tables import Chunk, Integers, Mask, Table, join, last_of_each, project, where
 from tracer.target.image import C10, LIBTORCH
 from tracer.target.probing.tensors import autograd_vtables, tensor_sites
-from tracer.target.pytorch.naming import common_name
 
 _PROGRAMS = ("on_tensor", "uprobe_inputs")
 
@@ -46,6 +46,13 @@ class _Followed:
 
 def _begins_or_ends(events: Table) -> Mask:
     return (events["kind"] == TensorEvent.CREATE) | (events["kind"] == TensorEvent.DESTROY)
+
+
+def _add_moves(followed: _Followed, views: Table, index: BlockIndex, chunk: Chunk) -> None:
+    views["device"] = index.devices(views["block"])
+    moves = followed.viewing.follow(views)
+    chunk.add("links", moves.links)
+    chunk.add("tensor_devices", moves.devices)
 
 
 class Tensors(Source):
@@ -109,7 +116,8 @@ class Tensors(Source):
             has_news = each.replaces_tensors or each.stacks_at_reading < len(self._definitions.stacks)
             is_due = has_model and has_news and each.readings.is_due and not self._is_ending
             if is_due or (each.others is not None and not each.readings.is_busy):
-                each.readings.begin(each.others or (), with_names=has_news)
+                sizes_word = int(self.capture.processes[number].settings["sizes_word"])
+                each.readings.begin(each.others or (), has_news, sizes_word)
                 each.stacks_at_reading = len(self._definitions.stacks)
                 each.others, each.losses_at_reading = None, self._losses
 
@@ -117,39 +125,59 @@ class Tensors(Source):
         chunk, events, blocks = batch.chunk, batch.events[TENSOR_EVENT], self.capture.blocks.of_batch()
         blocks = where(blocks, blocks["domain"] == Domain.TENSOR)
         marks = [self._scopes.marks(batch.events[BLOCK_EVENT], chunk["allocations"], chunk["endings"])]
+        objects = self._pair_objects(events, chunk)
         for number, each in self._followed.items():
-            own = where(events, events["process"] == number)
+            is_own = events["process"] == number
             has_reading = batch.is_caught_up and number in self._finished_readings
             each.replaces_tensors |= bool(np.isin(chunk["endings"]["id"], each.named_blocks).any())
-            if len(own) or has_reading:
+            if is_own.any() or has_reading:
                 index = BlockIndex(where(blocks, blocks["process"] == number))
-                marks.append(self._follow(each, own, index, chunk))
+                marks.append(self._follow(each, where(events, is_own), objects[is_own], index, chunk))
                 if has_reading:
                     marks.append(self._take_reading(number, index, chunk))
         chunk.add("marks", evidence.merged(join(marks, MARK)))
+        chunk.tables["tensor_devices"] = last_of_each(chunk["tensor_devices"], "id")
+
+    def _pair_objects(self, events: Table, chunk: Chunk) -> Integers:
+        """Adds the lives of tensor objects to the chunk, and returns the ID of the one that each event made, or 0."""
         lives = where(events, _begins_or_ends(events))
         kinds = np.where(lives["kind"] == TensorEvent.CREATE, BlockEvent.ALLOCATE, BlockEvent.FREE)
         paired = self._objects.pair(project(lives, BLOCK_EVENT.layout, kind=kinds, scope=0))
         chunk.add("tensors", paired.born)
         chunk.add("tensor_endings", paired.ended)
         self.capture.note_activity(paired.born)
+        objects = np.zeros(len(events), np.int64)
+        objects[events["kind"] == TensorEvent.CREATE] = paired.born["id"]
+        return objects
 
-    def _follow(self, followed: _Followed, events: Table, index: BlockIndex, chunk: Chunk) -> Table:
-        """Adds the links that a process's events show to the chunk, and returns the marks."""
+    def _follow(self, followed: _Followed, events: Table, objects: Integers, index: BlockIndex, chunk: Chunk) -> Table:
+        """Adds the moves that a process's events show to the chunk, and returns the marks."""
         times, is_gradient = events["time"].astype(np.int64), events["kind"] == TensorEvent.GRADIENT
         blocks = index.ids(events["data"], times)
         owners = index.ids(events["owner_data"][is_gradient], times[is_gradient])
         marks = [
             evidence.from_sightings(events, blocks),
-            evidence.marks(blocks[is_gradient], Evidence.GRADIENT, owners),
+            evidence.marks(blocks[is_gradient], Evidence.GRADIENT, owners, events["address"][is_gradient]),
             evidence.marks(owners, Evidence.PARAMETER),
         ]
         followed.readings.watch(events["address"][_begins_or_ends(events)])
-        chunk.add("links", followed.viewing.follow(where(project(events, VIEW, block=blocks), ~is_gradient)))
+        _add_moves(followed, where(project(events, VIEW, block=blocks, object=objects), ~is_gradient), index, chunk)
         return join(marks, MARK)
 
+    def _name_blocks(self, parts: dict[int, dict[int, Part]], chunk: Chunk) -> dict[int, int]:
+        """Returns the name of each block, given its named tensors. Those that share one are added to the chunk."""
+        number = self.capture.stacks.catalog.name
+        shared = [
+            (block, tensor, part.address, part.bytes, number(part.name))
+            for block, own in parts.items()
+            if len(own) > 1
+            for tensor, part in own.items()
+        ]
+        chunk.add("parts", np.array(shared, PART))
+        return {block: number(common_name([part.name for part in own.values()])) for block, own in parts.items()}
+
     def _take_reading(self, number: int, index: BlockIndex, chunk: Chunk) -> Table:
-        """Adds the links that a reading shows to the chunk, and returns the marks."""
+        """Adds the moves and parts that a reading shows to the chunk, and returns the marks."""
         followed, now_ns = self._followed[number], chunk.end_ns
         reading = followed.readings.take()
         if reading.names.modules and self._modules.learn(number, reading.names.modules):
@@ -162,19 +190,20 @@ class Tensors(Source):
         views["address"], views["generation"] = np.fromiter(data, np.uint64), self._losses
         views["block"] = marks["id"] = np.where(first == last, first, 0)
         views["kind"], marks["evidence"] = TensorEvent.SEEN, Evidence.VIEWED
-        names = defaultdict(list)
+        parts: dict[int, dict[int, Part]] = defaultdict(dict)
         for at, (tensor, block) in enumerate(zip(data, marks["id"].tolist(), strict=True)):
-            if tensor in reading.names.tensors:
-                name, category = reading.names.tensors[tensor]
+            if tensor in reading.parts:
+                _, category = reading.names.tensors[tensor]
                 marks["evidence"][at] = Evidence.VIEWED | Evidence[category.name]
-                names[block].append(name)
-        numbers = {block: self.capture.stacks.catalog.name(common_name(own)) for block, own in names.items() if block}
+                parts[block][tensor] = reading.parts[tensor]
+        parts.pop(0, None)
+        numbers = self._name_blocks(parts, chunk)
         marks["name"] = [numbers.get(block, 0) for block in marks["id"].tolist()]
         lasting = marks["evidence"] & (Evidence.PARAMETER | Evidence.OPTIMIZER_STATE) != 0
         followed.named_blocks = marks["id"][lasting]
         # What changed while it was read has no name yet.
         followed.replaces_tensors |= not followed.named_blocks.all() or len(data) < len(reading.data)
-        chunk.add("links", followed.viewing.follow(views))
+        _add_moves(followed, views, index, chunk)
         return where(marks, marks["id"] != 0)
 
     def settle(self, batch: EventBatch) -> None:
