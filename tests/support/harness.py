@@ -46,6 +46,14 @@ class Lines:
                 return line[len(prefix) :].strip()
         raise AssertionError(f"no line starts with {prefix!r}:\n" + "\n".join(self.seen))
 
+    def so_far(self):
+        """Gives the lines that have come, without waiting for more."""
+        while not self._queue.empty():
+            line = self._queue.get()
+            assert line is not None, "\n".join(self.seen)
+            self.seen.append(line)
+        return "\n".join(self.seen)
+
     def rest(self):
         self.seen += iter(lambda: self._queue.get(timeout=TIMEOUT), None)
         self._queue.put(None)

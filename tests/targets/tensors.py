@@ -85,4 +85,10 @@ def leak_objects(count):
         kept.append(torch._C._WeakTensorRef(observed))
 
 
+def keep_objects():
+    kept.append(batch[1:])  # VIEW
+    kept.append(batch.detach())  # DETACHED
+    kept.append(torch.empty(3, device="meta"))  # NOWHERE
+
+
 serve(globals())

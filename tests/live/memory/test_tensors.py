@@ -70,7 +70,14 @@ def target(module_live):
 @pytest.fixture(scope="module")
 def recorded(module_live, target):
     recording = module_live.record(target, "--tensors")
-    requests = ("swap_storages", "call_with_shapes", "train 3", "leak_objects 7", "take_the_places_of_the_dead")
+    requests = (
+        "swap_storages",
+        "call_with_shapes",
+        "train 3",
+        "leak_objects 7",
+        "keep_objects",
+        "take_the_places_of_the_dead",
+    )
     answers = {request: target.ask(request) for request in requests}
     return recording.stop(), answers
 
@@ -154,6 +161,15 @@ def test_meta_tensors_leak_as_objects_with_no_bytes_and_weak_references_keep_non
     assert run("leaks", "-i", trace.path, "--within", "leak_objects", "--fail-over", "0").returncode == 3
     assert run("leaks", "-i", trace.path, "--within", "call_with_shapes", "--fail-over", "0").returncode == 0
     assert_refused(run("leaks", "-i", trace.path, "--within", "exprot"), "exprot")
+
+
+def test_objects_have_the_device_of_their_block_and_stay_if_they_have_none(recorded):
+    def lines(device):
+        objects = recorded[0].json("leaks", "--within", "keep_objects", "--device", device)["objects"]
+        return {each["line"] for each in objects}
+
+    assert lines("cpu") == {marked_line(PROGRAM, mark) for mark in ("# VIEW", "# DETACHED", "# NOWHERE")}
+    assert lines("cuda") == {marked_line(PROGRAM, "# NOWHERE")}
 
 
 def test_the_fakes_that_export_leaves_behind_are_told_from_torchs_own(live):

@@ -8,8 +8,8 @@ from tracer.analysis.attribution.labels import TensorIds
 from tracer.capture.sources.tensors.block_index import BlockIndex
 from tracer.capture.sources.tensors.events import TensorEvent
 from tracer.capture.sources.tensors.views import VIEW, ViewTracker
-from tracer.model.schema import ALLOCATION, LINK, OPEN
-from tracer.model.tables import join
+from tracer.model.schema import ALLOCATION, LINK, OPEN, TENSOR_DEVICE
+from tracer.model.tables import join, last_of_each
 
 
 class Model:
@@ -95,3 +95,22 @@ def test_ids_are_the_models_families(actions, batch):
 def test_lost_events_may_split_a_family_and_never_join_two(actions, lost, batch):
     model = played(actions)
     assert all(first in model.family[block] for block, first in assigned_ids(model, lost, batch).items())
+
+
+@settings(max_examples=200)
+@given(ACTIONS, st.integers(1, 30))
+def test_a_tensor_has_the_device_of_the_last_block_that_it_was_seen_on(actions, batch):
+    model = played(actions)
+    _, kinds, tensors, data = np.array(model.events).T
+    views, objects, expected = np.zeros(len(kinds), VIEW), {}, {}
+    views["address"], views["kind"], views["device"] = tensors, kinds, data // 64 % 3
+    views["object"] = np.cumsum(kinds == TensorEvent.CREATE) * (kinds == TensorEvent.CREATE)
+    # Some are made with no storage, as `detach` makes them.
+    views["block"] = data * ((kinds != TensorEvent.CREATE) | (tensors != 1))
+    for view in views:
+        objects[view["address"]] = view["object"] or objects[view["address"]]
+        if view["block"]:
+            expected[objects[view["address"]]] = view["device"]
+    viewing = ViewTracker()
+    rows = join([viewing.follow(views[at : at + batch]).devices for at in range(0, len(views), batch)], TENSOR_DEVICE)
+    assert dict(last_of_each(rows, "id").tolist()) == expected

@@ -14,6 +14,12 @@ def _parameters(function: _Function) -> set[str]:
     return {each.arg for each in (*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs)}
 
 
+def _variables(function: _Function) -> set[str]:
+    assignments = (each for each in function.body if isinstance(each, ast.Assign))
+    assigned = {target.id for each in assignments for target in each.targets if isinstance(target, ast.Name)}
+    return _parameters(function) | assigned
+
+
 def _bare_call(statement: ast.AST) -> ast.Call | None:
     """Returns the call of a statement that does nothing else: it computes no argument, and stores in no container."""
     is_local = isinstance(statement, ast.Assign) and all(isinstance(each, ast.Name) for each in statement.targets)
@@ -41,7 +47,7 @@ def _uses_wraps(function: _Function) -> bool:
 
 
 def _passes_through(function: _Function, enclosing: frozenset[str], call: ast.Call) -> bool:
-    if isinstance(call.func, ast.Name) and call.func.id in enclosing - _parameters(function):
+    if isinstance(call.func, ast.Name) and call.func.id in enclosing - _variables(function):
         return _hands_on_all(function, call) or _uses_wraps(function)
     # A decorator that is a class calls `self.function`, and one that is a subclass calls `super().__call__`.
     owner = getattr(call.func, "value", None)
@@ -50,10 +56,10 @@ def _passes_through(function: _Function, enclosing: frozenset[str], call: ast.Ca
 
 
 def _lines(node: ast.AST, function: _Function | None, enclosing: frozenset[str]) -> Iterator[int]:
-    """`enclosing` has the parameters of the functions around `function`."""
+    """`enclosing` has the variables of the functions around `function`."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _Function):
-            yield from _lines(child, child, enclosing | _parameters(function) if function else enclosing)
+            yield from _lines(child, child, enclosing | _variables(function) if function else enclosing)
         elif function and (call := _bare_call(child)):
             if _passes_through(function, enclosing, call):
                 yield from range(call.lineno, (call.end_lineno or call.lineno) + 1)

@@ -26,11 +26,10 @@ from tracer.target.pytorch.layout import (
     StorageObject,
     TensorLayout,
     TensorObject,
-    data_of,
     find_vtables,
     is_referenced,
 )
-from tracer.target.pytorch.naming import Names, find_names
+from tracer.target.pytorch.naming import Gradients, Names, find_names, gradients_of
 
 MAX_OBJECTS = 20_000_000
 _EXITED = "the process exited before it was read"
@@ -45,6 +44,7 @@ class Inventory:
     read: Read
     objects: dict[int, StorageObject] = field(default_factory=dict)
     tensors: dict[int, TensorObject] = field(default_factory=dict)
+    gradients: Gradients = field(default_factory=dict)
 
     def storage_of(self, found: StorageObject) -> Storage | None:
         storages = self.census.storages
@@ -56,9 +56,9 @@ class Inventory:
     def apply(self, names: Names) -> None:
         """Names a tensor only if it still views what it did, as its address may have passed to another since."""
         named: dict[int, tuple[Storage, dict[int, str]]] = {}
-        for address, (name, category) in names.tensors.items():
+        for (address, data), name, category in names.sightings(self.read, self.gradients):
             found = self.objects.get(self.tensors[address].storage) if address in self.tensors else None
-            storage = self.storage_of(found) if found and found.data == data_of(self.read, address) else None
+            storage = self.storage_of(found) if found and found.data == data else None
             if storage:
                 named.setdefault(id(storage), (storage, {}))[1][address] = name
                 storage.category = storage.category or category
@@ -177,6 +177,7 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     objects = {address: each for (address, each), ok in zip(objects.items(), genuine, strict=True) if ok}
     read_tensors = (layout.read_tensor(process.read, address) for address in addresses[~is_storage].tolist())
     tensors = {each.address: each for each in read_tensors if each}
+    inventory.gradients = gradients_of(process.read, [address for address, each in tensors.items() if each.autograd])
     viewed = {tensor.storage for tensor in tensors.values()}
     data = _Spans(each for address, each in objects.items() if address in viewed)
     inventory.tensors = {address: tensors[address] for address in data.exclude(tensors)}

@@ -21,7 +21,7 @@ _MAX_TRACEBACK = 32 << 10
 _MAX_OPS = 100_000
 _MAX_TEXT = 32 << 20
 _ENTRY = re.compile(r'^ *File "([^"\n]+)", line (\d{1,9}), in ([^\n]+)(?:\n {4}([^\n]*))?', re.MULTILINE)
-_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 
 
 class Recorded(NamedTuple):

@@ -1,12 +1,12 @@
 """Finds which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from symbolizer.memory import Unreadable
+from symbolizer.memory import Read, Unreadable
 from tracer.failures import survived
 from tracer.model.codes import Category
 from tracer.model.names import UNNAMED_PARAMETER
@@ -17,17 +17,37 @@ from tracer.target.objects.types import Form, Types
 from tracer.target.process.interpreter import UnknownPython, find_interpreter
 from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.process.pages import Pages
-from tracer.target.pytorch.layout import gradient_of, wrapped_pointer
+from tracer.target.pytorch.layout import data_of, gradient_of, wrapped_pointer
 
 _MAX_MODULES = 200_000
 _MAX_COUNTED = 10 * _MAX_MODULES
 _MAX_NAME = 400
+_MAX_GRADIENTS = 200_000
+
+Sighting = tuple[int, int]  # The addresses of a TensorImpl, and of the data that it viewed.
+Gradients = dict[Sighting, Sighting]  # By their parameters.
 
 
 @dataclass
 class Names:
     tensors: dict[int, tuple[str, Category]] = field(default_factory=dict)  # By the address of the TensorImpl.
     modules: dict[int, str] = field(default_factory=dict)  # By the address of the Python object.
+
+    def sightings(self, read: Read, gradients: Gradients) -> Iterator[tuple[Sighting, str, Category]]:
+        """Yields each tensor as it is now, with the gradient that it had when `gradients` were read.
+
+        A training job replaces its gradients in less time than it takes to read the names.
+        """
+        for address, (name, category) in self.tensors.items():
+            if category is not Category.GRADIENT:
+                yield (seen := (address, data_of(read, address))), name, category
+                if category is Category.PARAMETER and seen in gradients:
+                    yield gradients[seen], f"{name}.grad", Category.GRADIENT
+
+
+def gradients_of(read: Read, tensors: Iterable[int]) -> Gradients:
+    found = ((tensor, gradient_of(read, tensor)) for tensor in itertools.islice(tensors, _MAX_GRADIENTS))
+    return {(tensor, data_of(read, tensor)): (grad, data_of(read, grad)) for tensor, grad in found if grad}
 
 
 def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:

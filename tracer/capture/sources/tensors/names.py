@@ -53,6 +53,7 @@ class NameReader:
         self._pending: Future[Reading] | None = None
         self._changed: list[NDArray[np.uint64]] = []
         self._due = 0.0
+        self._is_hurried = False
         self.count = 0
 
     @property
@@ -61,14 +62,19 @@ class NameReader:
 
     @property
     def is_due(self) -> bool:
-        return not self.is_busy and time.monotonic() >= self._due
+        return not self.is_busy and (self._is_hurried or time.monotonic() >= self._due)
 
     @property
     def is_finished(self) -> bool:
         """Ask before reading the ring: then every event from during the reading is among what is read."""
         return self._pending is not None and self._pending.done()
 
+    def hurry(self) -> None:
+        """Makes the next reading due with no pause."""
+        self._is_hurried = True
+
     def begin(self, others: Sequence[int], with_names: bool, sizes_word: int) -> None:
+        self._is_hurried = False
         self._pending = self._thread.submit(_read, self._live, time.monotonic_ns(), others, with_names, sizes_word)
 
     def watch(self, addresses: NDArray[np.uint64]) -> None:

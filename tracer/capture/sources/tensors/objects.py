@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from probes.assembly import Bpf
 from probes.events import BLOCK_EVENT, BlockEvent
@@ -18,6 +19,7 @@ from tracer.capture.processes.traced import ProbeSet, Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.capture.sources.tensors import evidence
 from tracer.capture.sources.tensors.block_index import BlockIndex
+from tracer.capture.sources.tensors.early_gradients import EarlyGradients
 from tracer.capture.sources.tensors.events import TENSOR_EVENT, Seen, TensorEvent, learn_signature
 from tracer.capture.sources.tensors.names import NameReader
 from tracer.capture.sources.tensors.views import VIEW, ViewTracker
@@ -42,6 +44,9 @@ class _Followed:
     stacks_at_reading: int = 0
     named_blocks: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
     replaces_tensors: bool = False
+    early_gradients: EarlyGradients = field(default_factory=EarlyGradients)
+    known_stacks: set[int] = field(default_factory=set)
+    optimizer_frames: set[int] = field(default_factory=set)
 
 
 def _begins_or_ends(events: Table) -> Mask:
@@ -130,6 +135,7 @@ class Tensors(Source):
             is_own = events["process"] == number
             has_reading = batch.is_caught_up and number in self._finished_readings
             each.replaces_tensors |= bool(np.isin(chunk["endings"]["id"], each.named_blocks).any())
+            self._notice_optimizer(number, chunk["tensors"]["stack"][chunk["tensors"]["process"] == number])
             if is_own.any() or has_reading:
                 index = BlockIndex(where(blocks, blocks["process"] == number))
                 marks.append(self._follow(each, where(events, is_own), objects[is_own], index, chunk))
@@ -137,6 +143,19 @@ class Tensors(Source):
                     marks.append(self._take_reading(number, index, chunk))
         chunk.add("marks", evidence.merged(join(marks, MARK)))
         chunk.tables["tensor_devices"] = last_of_each(chunk["tensor_devices"], "id")
+
+    def _notice_optimizer(self, process: int, stacks: NDArray[np.uint32]) -> None:
+        """An optimizer makes its state in its first step, and a short job would end before the next reading."""
+        definitions, followed = self._definitions, self._followed[process]
+        new = set(np.unique(stacks).tolist()) - followed.known_stacks
+        followed.known_stacks |= new
+        frames = {number for stack in new for number in definitions.stacks[stack].frames} - followed.optimizer_frames
+        if own := {number for number in frames if "/torch/optim/" in (definitions.frames[number].file or "")}:
+            followed.optimizer_frames |= own
+            # One that was stepping already when the recording began has its state in the first reading.
+            if followed.readings.count or definitions.processes[process].gap_start_ns is not None:
+                followed.stacks_at_reading = 0
+                followed.readings.hurry()
 
     def _pair_objects(self, events: Table, chunk: Chunk) -> Integers:
         """Adds the lives of tensor objects to the chunk, and returns the ID of the one that each event made, or 0."""
@@ -160,7 +179,10 @@ class Tensors(Source):
             evidence.marks(blocks[is_gradient], Evidence.GRADIENT, owners, events["address"][is_gradient]),
             evidence.marks(owners, Evidence.PARAMETER),
         ]
-        followed.readings.watch(events["address"][_begins_or_ends(events)])
+        changed = events["address"][_begins_or_ends(events)]
+        followed.readings.watch(changed)
+        followed.early_gradients.add(events[is_gradient][owners == 0], blocks[is_gradient][owners == 0])
+        followed.early_gradients.forget(changed)
         _add_moves(followed, where(project(events, VIEW, block=blocks, object=objects), ~is_gradient), index, chunk)
         return join(marks, MARK)
 
@@ -204,7 +226,8 @@ class Tensors(Source):
         # What changed while it was read has no name yet.
         followed.replaces_tensors |= not followed.named_blocks.all() or len(data) < len(reading.data)
         _add_moves(followed, views, index, chunk)
-        return where(marks, marks["id"] != 0)
+        found = dict(zip(data, zip(data.values(), marks["id"].tolist(), strict=True), strict=True))
+        return join([where(marks, marks["id"] != 0), followed.early_gradients.take(found, self._losses)], MARK)
 
     def settle(self, batch: EventBatch) -> None:
         chunk, endings = batch.chunk, []
