@@ -38,7 +38,7 @@ def test_a_compiled_training_step(live):
     trace = live.record(live.start(HERE / "compiled.py"), "--tensors", "--holders", "-d", 4).finish()
     shown(trace, "leaks")
     (site,) = trace.json("leaks")["sites"]
-    assert site["caller"]["file"] == str(HERE / "compiled.py")
+    assert (site["file"], site["source"]) == (str(HERE / "compiled.py"), "output = model(x)")
     assert site["holders"][0]["path"] == "__main__.kept[*]"
     shown(trace, "report", "--sort", "category,phase")
     rows = trace.json("report", "--sort", "category")["rows"]

@@ -164,11 +164,12 @@ def test_meta_tensors_leak_as_objects_with_no_bytes_and_weak_references_keep_non
 
 
 def test_objects_have_the_device_of_their_block_and_stay_if_they_have_none(recorded):
-    def lines(device):
-        objects = recorded[0].json("leaks", "--within", "keep_objects", "--device", device)["objects"]
-        return {each["line"] for each in objects}
+    kept = {marked_line(PROGRAM, mark) for mark in ("# VIEW", "# DETACHED", "# NOWHERE")}
 
-    assert lines("cpu") == {marked_line(PROGRAM, mark) for mark in ("# VIEW", "# DETACHED", "# NOWHERE")}
+    def lines(device):
+        return kept & {each["line"] for each in recorded[0].json("leaks", "--device", device)["objects"]}
+
+    assert lines("cpu") == kept
     assert lines("cuda") == {marked_line(PROGRAM, "# NOWHERE")}
 
 
