@@ -170,10 +170,10 @@ def test_openmp_threads_unwind_to_their_start(live, callbacks):
     assert len(whole) > 0.9 * len(rows) > 10
 
 
-def test_compiled_code_is_named_with_the_line_that_called_it(live, callbacks):
+def test_compiled_code_is_named_with_the_line_of_its_op_and_the_line_that_called_it(live, callbacks):
     callbacks.ask("compiled")
     trace, _ = live.trace(callbacks, "compiled")
-    (site,) = [row for row in trace.json("report")["rows"] if row["caller"]]
-    assert (site["name"], site["bytes"]) == ("call", 4 * 12_345)
-    assert "empty_strided_cpu" in site["source"]
-    assert site["caller"]["file"] == str(TARGETS / "callbacks.py")
+    (site,) = [row for row in trace.json("report", "-g")["rows"] if row["name"] == "fused"]
+    assert (site["file"], site["bytes"]) == (str(TARGETS / "callbacks.py"), 4 * 12_345)
+    assert site["source"].startswith("return ")
+    assert [caller["name"] for caller in site["callers"]] == ["compiled"]

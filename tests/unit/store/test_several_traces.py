@@ -252,7 +252,7 @@ def test_every_column_is_renumbered_or_known_to_need_nothing():
     renumbered = {column.name for columns in SCHEMA.values() for column in columns if column.role is not Role.NUMBER}
     amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "work_ns", "seen_ns", "hits", "net_blocks"}
     codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "stretch"}
-    codes.add("domain")
+    codes |= {"domain", "tensor", "owner_tensor"}
     assert {column for layout in LAYOUTS.values() for column in layout.names} <= renumbered | amounts | codes
 
 
