@@ -55,7 +55,8 @@ def select(page, start, end):
 
 def test_the_page_opens_with_the_verdict_and_the_leaks_of_leaks(show, job):
     page, (leak,) = show(job), report("leaks", job)["sites"]
-    assert page.inner_text("h1").startswith("Host memory grew by")
+    assert page.inner_text("h1").startswith("Leak: 1 line keeps")
+    assert page.inner_text("#parts").startswith("Host memory grew by")
     assert page.inner_text("h1") in command("leaks", "-i", job)
     assert f"job.py:2 in step gains {size(leak['bytes_per_second'])}/s" in page.inner_text("#worst")
     assert all(words in page.inner_text("#leaks") for words in (size(leak["live_bytes"]), "step(2)", "step[*]"))

@@ -95,7 +95,7 @@ class Watch:
         for number, process in self._definitions.processes.items():
             if number not in self._evidence and process.attached_ns:
                 history = History(process.attached_ns - 1, chunk.end_ns, self._history_ns)
-                self._evidence[number] = Evidence(history)
+                self._evidence[number] = Evidence(history, process.gap_start_ns is not None)
         for evidence in self._evidence.values():
             evidence.history.advance(chunk.end_ns)
         share_out(self._evidence, chunk, self._live.advance(born, endings))
@@ -136,7 +136,7 @@ class Watch:
         for number, job in jobs.items():
             own = where(live, live["process"] == number)
             if evidence := self._evidence.get(number):
-                judge = ProcessJudge(stacks_of(evidence, own), snapshot.sites.of_stack, job.pid)
+                judge = ProcessJudge(stacks_of(evidence, own), snapshot.sites, job.pid)
                 leaks[job] += judge.leaks()
                 work[job].append(work_of(judge, snapshot.sites))
                 own = judge.estimate(own)

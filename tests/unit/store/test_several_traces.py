@@ -222,8 +222,16 @@ def test_a_leak_keeps_its_rate_beside_a_later_recording(tmp_path):
     second = Job(LEAKING, length=1000, chunk=100, start_ns=10**12 + 5000 * MS, late=5000).write(tmp_path / "b")
     (alone,), (both,) = answer("leaks", [first])["sites"], answer("leaks", [first, second])["sites"]
     assert both["kind"] == "never_freed"
-    assert both["bytes_per_second"] == pytest.approx(2 * alone["bytes_per_second"], rel=0.05)
+    assert both["bytes_per_second"] == pytest.approx(alone["bytes_per_second"], rel=0.01)
+    assert (both["live_bytes"], both["growth_bytes"], both["pids"]) == (250 << 20, alone["growth_bytes"], [100])
     assert answer("peak", [first, second])["bytes"] == answer("peak", [first])["bytes"]
+
+
+def test_the_rates_of_recordings_that_ran_side_by_side_add_up(tmp_path):
+    paths = [Job(LEAKING, length=1000, chunk=100, host=host, late=3).write(tmp_path / host) for host in "ab"]
+    (alone,), (both,) = answer("leaks", paths[:1])["sites"], answer("leaks", paths)["sites"]
+    assert both["bytes_per_second"] == pytest.approx(2 * alone["bytes_per_second"], rel=0.01)
+    assert both["live_bytes"] == 2 * alone["live_bytes"]
 
 
 def test_a_short_recording_keeps_its_leak_and_its_growth_beside_a_long_one(tmp_path):

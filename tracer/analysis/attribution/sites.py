@@ -5,6 +5,7 @@ import enum
 import functools
 import os
 import re
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -139,6 +140,11 @@ class Sites:
         """Tells of each stack whether it runs through code that torch.compile or torch.fx generated."""
         generated = {n for n, frame in enumerate(self._definitions.frames) if frame.origin == Origin.GENERATED}
         return np.array([not generated.isdisjoint(stack.frames) for stack in self._definitions.stacks], bool)
+
+    def path(self, stack: int) -> Hashable:
+        """Identifies a call path. Stacks that differ only in the interpreter's or the dispatcher's frames share one."""
+        frames = self._definitions.frames
+        return tuple(number for number in self._definitions.stacks[stack].frames if not _is_plumbing(frames[number]))
 
     def is_within(self, stack: int, function: str) -> bool:
         frames = self._definitions.frames

@@ -12,8 +12,8 @@ from tracer.model.tables import Chunk, Table, empty, join, project, sorted_by, w
 TABLES = ("windows", "reuses", "gauges", "older_frees", "collected_frees")
 _FREE = LAYOUTS["older_frees"]
 _MOST_ROWS = 1_000_000
-# A block that lived for this share of the history is a cache's, and not a step's.
-LONG_LIFE = 1 / 8
+# A block that lived for this share of the history is remembered after its free.
+LONG_LIFE = 1 / 32
 
 
 class _Recent:
@@ -34,7 +34,8 @@ class _Recent:
 
 
 class Evidence:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, saw_start: bool) -> None:
+        self.saw_start = saw_start  # The process began during the recording.
         self.history, self.ledger, self.footprint = history, Ledger(), Footprint()
         self._older = _Recent(_FREE, "time_ns")
         self._census, self._long_lived, self._collected, self._outlasting = (

@@ -32,7 +32,10 @@ class Gathering(Analysis):
 
     def __init__(self, view: View, working: Mapping[int, WorkingTime]) -> None:
         super().__init__(view)
-        self.evidence = {number: Evidence(History(time.start_ns - 1, time.end_ns)) for number, time in working.items()}
+        self.evidence = {
+            number: Evidence(History(time.start_ns - 1, time.end_ns), view.processes[number].gap_start_ns is not None)
+            for number, time in working.items()
+        }
 
     def add(self, batch: Batch) -> None:
         view, chunk = self.view, batch.chunk
@@ -45,7 +48,7 @@ class Gathering(Analysis):
         return {
             number: ProcessJudge(
                 stacks_of(evidence, empty(ALLOCATION)),
-                view.sites.of_stack,
+                view.sites,
                 view.processes[number].pid,
                 [each for each in holdings if each.process == number],
             )

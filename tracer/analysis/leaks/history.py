@@ -31,7 +31,7 @@ class History:
         self.shared_rows: set[int] = set()  # Those of shared memory, or of mapped files.
         self.longest_life_ns = np.zeros(0, np.int64)
         self._bytes = np.zeros((0, SLICES + 2), np.int64)
-        self._blocks, self._births = np.zeros((2, 0, SLICES + 2), np.float32)
+        self._blocks, self._births, self._areas = np.zeros((3, 0, SLICES + 2), np.float32)
 
     def columns(self, times_ns: Integers) -> Integers:
         columns = np.clip((np.minimum(times_ns, self.end_ns) - self.start_ns - 1) // self.slice_ns + 1, 0, SLICES)
@@ -43,7 +43,8 @@ class History:
         if (missing := len(self.rows) - len(self._bytes)) > 0:
             more = ((0, missing + len(self._bytes) // 2), (0, 0))
             self._bytes, self._blocks = np.pad(self._bytes, more), np.pad(self._blocks, more)
-            self._births, self.longest_life_ns = np.pad(self._births, more), np.pad(self.longest_life_ns, more[0])
+            self._births, self._areas = np.pad(self._births, more), np.pad(self._areas, more)
+            self.longest_life_ns = np.pad(self.longest_life_ns, more[0])
         return rows[codes]
 
     def advance(self, now_ns: int) -> None:
@@ -57,7 +58,7 @@ class History:
                 shift = -(-beyond // self.slice_ns)
                 targets, self.start_ns = np.maximum(0, targets - shift), self.start_ns + shift * self.slice_ns
             firsts = np.flatnonzero(np.diff(targets, prepend=-1))
-            for table in (self._bytes, self._blocks, self._births):
+            for table in (self._bytes, self._blocks, self._births, self._areas):
                 table[:, : len(firsts)], table[:, len(firsts) :] = np.add.reduceat(table, firsts, axis=1), 0
 
     def add(self, blocks: Table) -> None:
@@ -66,7 +67,10 @@ class History:
         np.add.at(self._births.reshape(-1), rows * (SLICES + 2) + born, np.float32(1))
         self.shared_rows.update(rows[blocks["source"] == Provider.SHARED].tolist())
         freed = (blocks["state"] == State.FREED) & (ended <= SLICES) & is_block(blocks)
-        np.maximum.at(self.longest_life_ns, rows, (blocks["end_ns"] - blocks["alloc_ns"]) * freed)
+        lives_ns = (blocks["end_ns"] - blocks["alloc_ns"]) * freed
+        np.maximum.at(self.longest_life_ns, rows, lives_ns)
+        areas = lives_ns.astype(np.float32) * blocks["bytes"].astype(np.float32) * blocks["weight"]
+        np.add.at(self._areas.reshape(-1), rows * (SLICES + 2) + ended, areas)
         # Most blocks begin and end within one slice, and change no level.
         lasts = born != ended
         blocks = where(blocks, lasts)
@@ -96,6 +100,10 @@ class History:
         births = self._births[: len(self.rows), : self.moments].copy()
         births[:, 0] = 0
         return births
+
+    def mean_levels(self, rows: list[int]) -> Floats:
+        """Returns the mean live bytes in the slice before each moment, for rows whose blocks are all brief."""
+        return self._areas[rows, : self.moments].sum(axis=0, dtype=np.float64) / self.slice_ns
 
     def cumulative(self, times_ns: Integers, amounts: Floats | Integers) -> Floats:
         """Returns the sum of the amounts up to each moment."""

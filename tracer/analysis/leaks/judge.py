@@ -12,12 +12,12 @@ from tracer.analysis.leaks.series import Floats, Series, student
 
 # The chance that a level which only wanders passes one test for growth. A recording has many levels to test.
 _FALSE_ALARM = 1e-4
-# The chance that a leak which goes on is taken to have stopped.
-_FALSE_STOP = 0.01
+# A pause that is less likely than the first of these puts a leak in doubt, and one below the second has ended it.
+_DOUBTFUL_PAUSE, _FINAL_PAUSE = 0.02, 1e-4
 LEAST_RISES = 3
 # These are shares of the work.
 WARM_UP = 1 / 4
-_APART = 1 / 16  # Rises that are closer are one event.
+APART = 1 / 16  # Rises that are closer are one event.
 _LEAST_SPREAD = 1 / 4
 _LEAST_PAUSE = 1 / 8
 _IN_FLIGHT = 1 / 24  # What was taken this close to the end has had no time to come back.
@@ -70,18 +70,19 @@ def _over(trend: Trend, stretch: Series, whole: Series, rises: int = 0) -> Judge
     return Judgement(trend, stretch.rise, int(stretch.times_ns[0]), int(stretch.times_ns[-1]), rises, variance)
 
 
-def _is_unlike(pause: float, gaps: Floats) -> bool:
-    """Tells whether a pause is too long to be one more of the gaps between events that come at random."""
+def _chance_of(pause: float, gaps: Floats) -> float:
+    """Returns the chance of so long a pause between events that come at random, given the longest of their gaps."""
+    # Events that come in bunches have a few gaps that are far longer than the rest.
     if not len(gaps) or pause < 3 * gaps.max():
-        return False
+        return 1.0
     ranks = np.arange(1, len(gaps) + 1)
-    return bool(np.prod(ranks / (ranks + pause / max(gaps.max(), 1e-9))) < _FALSE_STOP)
+    return float(np.prod(ranks / (ranks + pause / max(gaps.max(), 1e-9))))
 
 
 def _count_apart(places: Floats) -> int:
     count, last = 0, -math.inf
     for place in places.tolist():
-        if place >= last + _APART:
+        if place >= last + APART:
             count, last = count + 1, place
     return count
 
@@ -106,17 +107,19 @@ def _judge_kept(series: Series) -> Judgement:
     if not len(rises) or places[0] > 1 - _IN_FLIGHT:
         return Judgement(Trend.FLAT)
     count, pause = _count_apart(places), 1 - places[-1]
-    has_stopped = pause >= _LEAST_PAUSE and _is_unlike(pause, np.diff(places))
+    chance = _chance_of(pause, np.diff(places)) if pause >= _LEAST_PAUSE else 1.0
+    has_stopped = chance < _FINAL_PAUSE
     if places[-1] <= WARM_UP or (has_stopped and pause >= 1 / 2 and count >= LEAST_RISES):
         return _over(Trend.WARM_UP, series[: rises[-1] + 1], series, count)
-    if count < LEAST_RISES or np.ptp(places) < _LEAST_SPREAD or pause > 1 / 2:
+    is_in_doubt = pause > 1 / 2 or _FINAL_PAUSE <= chance < _DOUBTFUL_PAUSE
+    if count < LEAST_RISES or np.ptp(places) < _LEAST_SPREAD or is_in_doubt:
         return _over(Trend.TOO_FEW, series, series, count)
 
     # The rate is that of the time in which it leaked: after a late start, and before the job went idle.
     times, gap = series.times_ns.astype(float), round(float(np.median(np.diff(rises))))
     gaps = np.diff(times[rises])
-    first = max(0, rises[0] - gap) if _is_unlike(times[rises[0]] - times[0], gaps) else 0
-    last = rises[-1] if _is_unlike(times[-1] - times[rises[-1]], gaps) else len(series)
+    first = max(0, rises[0] - gap) if _chance_of(times[rises[0]] - times[0], gaps) < _FINAL_PAUSE else 0
+    last = rises[-1] if _chance_of(times[-1] - times[rises[-1]], gaps) < _FINAL_PAUSE else len(series)
     active = series[first : last + 1]
     if has_stopped:
         return _over(Trend.LEVELLED_OFF if pause >= WARM_UP else Trend.PAUSED, active, series, count)
@@ -147,7 +150,8 @@ def _steady_floors(series: Series) -> Series | None:
     """Tries ever longer stretches, as only those that hold a whole round of the job have its lowest moment."""
     tries = (series.floors(count) for count in _FLOOR_COUNTS)
     # A buffer that is replaced once in an epoch has its like moments just after each time.
-    steps = [] if series.falls.any() else [series[np.flatnonzero(np.diff(series.levels)) + 1]]
+    lowest = series.of(series.levels - series.falls)
+    steps = [lowest[np.flatnonzero(np.diff(lowest.levels)) + 1]] if (series.falls > 0).mean() < APART else []
     for floors in itertools.chain(tries, steps):
         if len(floors) and 2 * np.ptp(floors.work) >= np.ptp(series.work) and _rises_steadily(floors):
             return floors

@@ -68,7 +68,9 @@ class ObjectLives(Analysis):
     tables = follows = OBJECTS
 
     def __init__(self, view: View, working: dict[int, WorkingTime], within: str | None) -> None:
-        super().__init__(view)
+        # Objects on any device show where a call of the function began.
+        super().__init__(view.derive(devices=()))
+        self._select = view.select
         stacks = range(len(view.definitions.stacks))
         self.working, self.within = working, within
         self._chosen = np.array([within is None or view.sites.is_within(stack, within) for stack in stacks])
@@ -92,7 +94,7 @@ class ObjectLives(Analysis):
         self.last_outside |= dict(zip(outside["tid"].tolist(), outside["alloc_ns"].tolist(), strict=True))
         self.recent = join([self.recent, where(born, chosen[born["stack"]])], ALLOCATION)[-100_000:]
         if batch.is_last:
-            rows = self.view.made_in_range(join(self._left, ALLOCATION))
+            rows = self._select(self.view.made_in_range(join(self._left, ALLOCATION)), are_objects=True)
             self.rows = where(rows, chosen[rows["stack"]] & np.isin(rows["process"], list(self.working)))
 
 

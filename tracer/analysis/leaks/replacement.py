@@ -93,7 +93,7 @@ def match(claims: list[Claim], frees: Table, slices: Integers) -> Floats:
         claim.shares = left * fitting[best] * min(1.0, claim.gain / count)
         slack = claim.slack(float(np.bincount(slices, claim.shares).max()))
         claim.is_replaced = count >= max(claim.gain - slack, claim.gain / 2)
-        claim.is_contested = np.count_nonzero(fitting[best]) > 4 * claim.gain
+        claim.is_contested = int(fitting[best].sum()) > 4 * claim.gain
         left = left - claim.shares
         for other in waiting:
             wanted_the_same = claim.shares @ fitting[other] >= claims[other].gain / 2

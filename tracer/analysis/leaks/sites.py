@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.leaks.bursts import find_bursts
 from tracer.analysis.leaks.evidence import Evidence
 from tracer.analysis.leaks.judge import WARM_UP, Trend
@@ -16,7 +17,7 @@ from tracer.analysis.leaks.windowed import WindowedStacks
 from tracer.model.census import Hold
 from tracer.model.definitions import Holding
 from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Integers, Table, join, where
+from tracer.model.tables import Table, join, where
 
 _NO_FINDING = (Trend.FLAT, Trend.WARM_UP)
 # With less of its growth left than this, a site may only be taking the place of what others give up.
@@ -28,13 +29,13 @@ def stacks_of(evidence: Evidence, live: Table) -> Stacks:
 
 
 class ProcessJudge:
-    def __init__(self, stacks: Stacks, site_of_stack: Integers, pid: int, holdings: Sequence[Holding] = ()) -> None:
-        self.stacks, self._site_of_stack, self._pid, self._holdings = stacks, site_of_stack, pid, holdings
+    def __init__(self, stacks: Stacks, sites: Sites, pid: int, holdings: Sequence[Holding] = ()) -> None:
+        self.stacks, self._sites, self._pid, self._holdings = stacks, sites, pid, holdings
         self.grown: list[tuple[list[int], Growth]] = []  # The groups of rows that the last call found.
         self.warm_up_bytes = 0.0
 
     def _leak(self, kind: LeakKind, trend: Trend, by_stack: Counter[int], device: int) -> Leak:
-        history, site = self.stacks.history, int(self._site_of_stack[next(iter(by_stack))])
+        history, site = self.stacks.history, int(self._sites.of_stack[next(iter(by_stack))])
         leak = Leak(kind, trend, site, device, history.start_ns, history.end_ns, pids=[self._pid])
         leak.bytes_by_stack, leak.holdings = by_stack, [each for each in self._holdings if each.stack in by_stack]
         rows = [history.rows[stack, device] for stack in by_stack]
@@ -64,20 +65,23 @@ class ProcessJudge:
         return leak
 
     def _growths(self, rows: list[int]) -> Iterator[tuple[list[int], Growth]]:
-        """Judges a site's stacks one by one, and then together those that are too irregular alone."""
-        alone = [([row], self.stacks.growth([row])) for row in rows]
+        """Judges a site's call paths one by one, and then together those that are too irregular alone."""
+        by_path = defaultdict(list)
+        for row in rows:
+            by_path[self._sites.path(self.stacks.keys[row][0])].append(row)
+        alone = [(own, self.stacks.growth(own)) for own in by_path.values()]
         self.warm_up_bytes += sum(growth.total for _, growth in alone if growth.judgement.trend is Trend.WARM_UP)
         yield from (each for each in alone if each[1].judgement.trend is Trend.GROWING)
         rest = [each for each in alone if each[1].judgement.trend not in (Trend.GROWING, Trend.WARM_UP)]
-        if len(pool := [row for (row,), _ in rest]) > 1:
-            together = self.stacks.growth(pool)
+        if len(rest) > 1:
+            together = self.stacks.growth(pool := [row for own, _ in rest for row in own])
             rest = [(pool, together)] if together.judgement.trend is Trend.GROWING else rest
         yield from (each for each in rest if each[1].judgement.trend not in _NO_FINDING)
 
     def _garbage(self, is_chosen: Callable[[int], bool]) -> Iterator[Leak]:
         blocks = self.stacks.evidence.collected
         blocks = where(blocks, np.isin(blocks["stack"], list(filter(is_chosen, np.unique(blocks["stack"]).tolist()))))
-        sites = self._site_of_stack[blocks["stack"]]
+        sites = self._sites.of_stack[blocks["stack"]]
         for site, device in sorted(set(zip(sites.tolist(), blocks["device"].tolist(), strict=True))):
             if bursts := find_bursts(where(blocks, (sites == site) & (blocks["device"] == device))):
                 by_stack = sum((Counter({each.stack: each.bytes}) for each in bursts), Counter[int]())
@@ -103,7 +107,7 @@ class ProcessJudge:
         self.warm_up_bytes = 0.0
         for row in self.stacks.candidates():
             if is_chosen(keys[row][0]):
-                by_site[self._site_of_stack[keys[row][0]], keys[row][1]].append(row)
+                by_site[self._sites.of_stack[keys[row][0]], keys[row][1]].append(row)
         self.grown = [each for rows in by_site.values() for each in self._growths(rows)]
         leaks = [self._of_growth(rows, growth) for rows, growth in self.grown]
         self._conserve(leaks)

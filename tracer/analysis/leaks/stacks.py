@@ -8,18 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis.leaks.evidence import LONG_LIFE, Evidence
-from tracer.analysis.leaks.judge import LEAST_RISES, WARM_UP, Judgement, Trend, judge
+from tracer.analysis.leaks.judge import APART, LEAST_RISES, WARM_UP, Judgement, Trend, judge
 from tracer.analysis.leaks.replacement import Claim, match
 from tracer.analysis.leaks.series import Floats, Series
 from tracer.analysis.replay.nesting import is_block
 from tracer.model.codes import State
 from tracer.model.schema import ALLOCATION, OPEN
-from tracer.model.tables import Integers, Table, estimated_bytes, join, project, where
+from tracer.model.tables import Integers, Mask, Table, estimated_bytes, join, project, where
 
-# A block is overdue once it is this many times as old as any that its stack was seen to free.
-OVERDUE = 1.25
+# A block is overdue once it is this many times as old as any that its stack was seen to free. The second figure is
+# for a stack whose longest lives are far apart, as it may well have a longer one yet.
+OVERDUE, _SURELY_OVERDUE = 1.25, 4.0
 # Less of the work than this is too little to judge by.
 _LEAST_STRETCH = 1 / 3
+_QUIET = 1 / 8
 _LEAST_CREDIT = 1 / 4
 _CHANCE = 0.01
 _MOST_EXAMPLES = 100_000
@@ -54,6 +56,8 @@ class Stacks:
         self.credits: dict[int, Floats] = {}  # By row: the older bytes that it has replaced, at each moment.
         self.doubted: set[int] = set()
         self.unclaimed_rates: dict[int, float] = {}  # By device: the older bytes a second that go with no successor.
+        self._long_lived = evidence.long_lived
+        self._long_lived_rows = history.rows_of(self._long_lived)
         self._survivors = self._made_in_time(self._find_survivors())
         self._rows = history.rows_of(self._survivors)
         for device in sorted({device for _, device in self.keys}):
@@ -76,12 +80,25 @@ class Stacks:
 
     def _frees(self, device: int) -> Table:
         """A cache may also have been filled during the recording, by a stack that has made nothing for long."""
-        history, old, layout = self.history, self.evidence.long_lived, self.older_frees.dtype
+        history, old, layout = self.history, self._long_lived, self.older_frees.dtype
         last_births = np.where(self._work > 0, np.arange(history.moments), -history.moments).max(axis=1)
-        quiet_for = history.columns(old["end_ns"]) - last_births[history.rows_of(old)]
-        old = where(old, quiet_for > LONG_LIFE * history.moments)
+        quiet_for = history.columns(old["end_ns"]) - last_births[self._long_lived_rows]
+        old = where(old, quiet_for > _QUIET * history.moments)
         frees = join([self.older_frees, project(old, layout, time_ns=old["end_ns"])], layout)
-        return where(frees, frees["device"] == device)
+        frees = where(frees, frees["device"] == device)
+        return where(frees, ~self._ends_a_round(frees))
+
+    def _ends_a_round(self, frees: Table) -> Mask:
+        """Marks the frees that went together with most of some stack's blocks, and had the same size as those."""
+        old, rows, columns = self._long_lived, self._long_lived_rows, self.history.columns(self._long_lived["end_ns"])
+        old = where(
+            old, 2 * self.levels[rows, np.minimum(columns + 1, len(self.clock) - 1)] < self.levels[rows, columns - 1]
+        )
+        marks = np.zeros(len(frees), bool)
+        for column in np.unique(own_columns := self.history.columns(old["end_ns"])).tolist():
+            is_near = np.abs(self.history.columns(frees["time_ns"]) - column) <= 1
+            marks[is_near] |= Claim(0, 0, old[own_columns == column]).fits(frees["bytes"][is_near])
+        return marks
 
     def _claiming_rows(self) -> list[int]:
         return list(self._by_row)
@@ -107,6 +124,13 @@ class Stacks:
         sizes, left = frees["bytes"], match(claims, frees, history.columns(frees["time_ns"]))
         for claim in claims:
             self.claims[claim.row] = claim
+            if len(claim.shares) and np.ptp(history.columns(frees["time_ns"][claim.shares > 0])) <= 1:
+                # One batch of frees may be a cache's eviction, or something else that was dropped.
+                if claim.is_replaced and claim.shares.sum() < claim.gain * (1 - _LEAST_CREDIT / 2):
+                    self.doubted.add(claim.row)
+                    claim.is_replaced = False
+                if not claim.is_replaced:
+                    continue
             if claim.is_replaced or claim.shares.sum() >= _LEAST_CREDIT * claim.gain:
                 guessed = np.where(sizes, sizes, claim.blocks["bytes"].mean())
                 self.credits[claim.row] = history.cumulative(frees["time_ns"], guessed * claim.shares)
@@ -183,7 +207,7 @@ class Stacks:
         settled = self._settled(live, self.keys[rows[0]][1])
         if credits:
             return self._by_floors(rows, live[min(self._late_moment(), settled - 1) : settled])
-        overdue = int(np.searchsorted(live.times_ns, self.history.end_ns - OVERDUE * life_ns, "right"))
+        overdue = int(np.searchsorted(live.times_ns, self.history.end_ns - self._overdue_ns(rows, life_ns), "right"))
         found = self._by_overdue_blocks(rows, blocks, kept, min(settled, overdue))
         if not life_ns:
             return found
@@ -195,7 +219,23 @@ class Stacks:
         if found.judgement.trend is Trend.GROWING:
             return found
         floors = self._by_floors(rows, live[:settled])
+        if life_ns < _QUIET * live.span_ns and not self._mean_rises(rows, floors.judgement):
+            return found
         return floors if floors.judgement.trend is Trend.GROWING or found.judgement.trend is Trend.FLAT else found
+
+    def _overdue_ns(self, rows: list[int], longest_ns: int) -> float:
+        old = where(self._long_lived, np.isin(self._long_lived_rows, rows))
+        lives_ns = np.sort(old["end_ns"] - old["alloc_ns"])[-4:]
+        shorter_ns = lives_ns[0] if len(lives_ns) > 1 else min(longest_ns / 2, LONG_LIFE * self.clock.span_ns)
+        return longest_ns * float(np.clip((longest_ns / max(1, shorter_ns)) ** 2, OVERDUE, _SURELY_OVERDUE))
+
+    def _mean_rises(self, rows: list[int], judgement: Judgement) -> bool:
+        """Moments that come almost a whole number of steps apart can climb one step's slope, however flat the job."""
+        first, last = np.searchsorted(self.clock.times_ns, [judgement.start_ns, judgement.end_ns])
+        if last - first < LEAST_RISES:
+            return False
+        early, _, late = np.array_split(self.history.mean_levels(rows)[first + 1 : last + 1], 3)
+        return bool(late.mean() - early.mean() >= judgement.bytes / 4)
 
     def _by_overdue_blocks(self, rows: list[int], blocks: Table, kept: Series, moments: int) -> Growth:
         """Only the blocks that were made in the first so many moments are old enough to count."""
@@ -208,6 +248,8 @@ class Stacks:
             judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
         if judgement.trend is Trend.LEVELLED_OFF and judgement.end_ns <= kept.times_ns[len(kept) // 2]:
             judgement = dataclasses.replace(judgement, trend=Trend.WARM_UP)
+        if judgement.trend is Trend.WARM_UP and not self._may_be_warming_up(kept):
+            judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
         blocks, total = where(blocks, blocks["alloc_ns"] <= judged.times_ns[-1]), judged.rise
         if judgement.trend is Trend.GROWING and judgement.end_ns == judged.times_ns[-1]:
             # Of the younger blocks, as many count as the rate would give.
@@ -215,6 +257,11 @@ class Stacks:
         by_row = np.bincount(self.history.rows_of(blocks), estimated_bytes(blocks), len(self.keys))[rows]
         blocks_per_byte = float(blocks["weight"] @ is_block(blocks)) / judged.rise
         return Growth(judgement, by_row.astype(float), blocks_per_byte, min(total, kept.rise))
+
+    def _may_be_warming_up(self, kept: Series) -> bool:
+        """For a job that was already running, our start is no special time. A few rises near it may be a rare leak."""
+        rises = np.flatnonzero(np.diff(kept.levels) > 0)
+        return self.evidence.saw_start or kept.progress[rises[0]] < APART / 2 or len(rises) > len(kept) * APART
 
     def _by_floors(self, rows: list[int], live: Series) -> Growth:
         if (judgement := judge(live)).bytes <= 0:

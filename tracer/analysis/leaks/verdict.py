@@ -71,11 +71,11 @@ def _steadied(series: Series) -> Series:
     return series[np.array([group[np.argsort(series.levels[group])[len(group) // 2]] for group in groups])]
 
 
-def _change(series: Series, is_rising: bool) -> int:
-    """Compares the medians of the first and last thirds. Steady growth goes on to the two ends."""
+def _change(series: Series, rising_ns: int | None) -> int:
+    """Compares the medians of the first and last thirds. Growth that goes on is extended to the whole time."""
     third = max(1, len(series) // 3)
     change, apart_ns = (np.median(each[-third:]) - np.median(each[:third]) for each in (series.levels, series.times_ns))
-    return round(change * series.span_ns / apart_ns if is_rising else change)
+    return round(change * rising_ns / apart_ns if rising_ns else change)
 
 
 def _lies_above(thirds: Sequence[Integers]) -> bool:
@@ -93,14 +93,16 @@ class _Host:
         # There are then few readings, and a leak of rare blocks may fall between all the windows.
         self._has_gaps = any(each.stacks.evidence.ledger.closed for each in judges.values())
         self._notable, self._serious = (max(least, share * parts.resident) for share in (_NOTABLE, _SERIOUS))
-        self.verdict = Verdict(int(times[0]), int(times[-1]), dict.fromkeys(GROWTH_PARTS, 0), parts.knows_heap)
+        ends = [*times[[0, -1]], *(time for each in judges.values() for time in each.stacks.clock.times_ns[[0, -1]])]
+        self._span_ns = int(np.ptp(ends))
+        self.verdict = Verdict(int(min(ends)), int(max(ends)), dict.fromkeys(GROWTH_PARTS, 0), parts.knows_heap)
 
     def _series(self, levels: Integers) -> Series:
         return Series(self._parts.times_ns, self._work, levels.astype(float))
 
     def _steady(self, size: float) -> Integers:
         times = self._parts.times_ns
-        return (size * ((times - times[0]) / np.ptp(times))).astype(np.int64)
+        return (size * ((times - times[0]) / self._span_ns)).astype(np.int64)
 
     def _judge(self, part: str, levels: Integers, explained: float) -> None:
         """`explained` is the growth that is the objects of listed tensors."""
@@ -108,7 +110,7 @@ class _Host:
         trend, thirds = judge(_steadied(series)).trend, np.array_split(levels, min(3, len(levels)))
         # However unevenly it grew, growth that is large and went on into the last third is no all-clear.
         goes_on = min(np.diff([np.median(each) for each in thirds])) >= self._serious / 4
-        verdict.growth[part] = _change(series, goes_on or trend is not Trend.FLAT)
+        verdict.growth[part] = _change(series, self._span_ns if goes_on or trend is not Trend.FLAT else None)
         rest = verdict.growth[part] - 2 * explained
         if trend is Trend.GROWING and rest >= self._notable:
             verdict.answers[part] = Answer.LEAK if rest >= self._serious else Answer.UNDECIDED
@@ -143,7 +145,7 @@ class _Host:
     def _judge_fragmentation(self) -> None:
         """Free heap also grows as a cache turns over or requests vary. It is lost only where kept blocks split it."""
         verdict = self.verdict
-        rate = 1e9 * verdict.growth["heap_free"] / (verdict.end_ns - verdict.start_ns)
+        rate = 1e9 * verdict.growth["heap_free"] / self._span_ns
         has_piles = any(each.blocks_per_second and each.cost_per_second < rate / 4 for each in self._leaks)
         if "heap_free" in verdict.answers and (has_piles or "heap_in_use" in verdict.causes):
             verdict.causes.add("heap_free")

@@ -18,6 +18,7 @@ from tracer.model.tables import Table, estimated_bytes, join, where
 
 # The chance that a stack's blocks were freed between windows although none was seen to be used again.
 _UNSEEN_REUSE = 1e-3
+_UNSEEN_REUSE_WITH_GROWTH = 0.05  # Where the process's last reading is also that much above its first.
 # Of blocks that are freed unseen, at least this share has its memory seen in use again. On the accuracy corpus it is
 # over 3/4 for a step's own blocks, and about 1/3 or more for an epoch's.
 _LEAST_REUSE = 1 / 4
@@ -134,16 +135,14 @@ class WindowedStacks(Stacks):
         if buffers := [row for row in rows if self._is_buffer(row)]:
             judgement = self._buffer(buffers[0])
             return Growth(judgement, np.equal(rows, buffers[0]).astype(float), 0, judgement.bytes, is_kept=False)
-        device, is_unsure = self.keys[rows[0]][1], len(rows) == 1 and self._is_unsure(rows[0])
+        device, is_unsure = self.keys[rows[0]][1], all(map(self._is_unsure, rows))
         if is_unsure and self._unexplained[device] <= 0:
             return NO_GROWTH
         parts = [self.kept_blocks(row)[: None if is_unsure or not self._is_unsure(row) else 0] for row in rows]
         kept = self._kept(rows, blocks := join(parts, ALLOCATION))
         judgement = judge(dataclasses.replace(kept, variance=self._variance(blocks, kept)))
         (least, most), trend = self._bounds[device], judgement.trend
-        # A few blocks that outlived a window may be a step's own, whose memory has not happened to be used again.
-        overdue = sum(len(self._overdue(each, row)) for row, each in zip(rows, parts, strict=True))
-        is_sure = least > 0 or (1 - max(_LEAST_REUSE, 1 / self._ledger.scale)) ** overdue < _UNSEEN_REUSE
+        is_sure = least > 0 or self._would_show_reuse(rows, parts, judgement.bytes_per_second)
         if _OVERSTATED * most < judgement.bytes_per_second or (
             trend is not Trend.GROWING and (is_unsure or not is_sure)
         ):
@@ -152,6 +151,14 @@ class WindowedStacks(Stacks):
             judgement = dataclasses.replace(judgement, trend=Trend.UNEVEN)
         by_row = np.array([each["bytes"] @ each["weight"] for each in parts], float)
         return Growth(judgement, by_row, float(blocks["weight"].sum()) / max(1.0, kept.rise), kept.rise)
+
+    def _would_show_reuse(self, rows: list[int], kept: list[Table], bytes_per_second: float) -> bool:
+        """A few outlivers may be a step's own, whose memory has not happened to be used again."""
+        count = sum(len(self._overdue(each, row)) for row, each in zip(rows, kept, strict=True))
+        chance = (1 - max(_LEAST_REUSE, 1 / self._ledger.scale)) ** count
+        in_use, _ = self.evidence.footprint.series(self.keys[rows[0]][1], self.clock)
+        has_grown_so = len(in_use) > 1 and 2e9 * in_use.rise >= bytes_per_second * in_use.span_ns
+        return chance < (_UNSEEN_REUSE_WITH_GROWTH if has_grown_so else _UNSEEN_REUSE)
 
     def _variance(self, blocks: Table, kept: Series) -> float:
         """Adds the error in the share of the work that was seen to that from which blocks were."""

@@ -56,5 +56,3 @@ def objects_lines(view: View, found: Objects, within: str | None, limit: int) ->
         yield "Objects whose device is unknown, such as meta and fake ones, are listed under every --device."
     if found.survivors and found.too_young:
         yield f"{found.too_young:,} more were alive at the end, and are too young to tell."
-    elif found.too_young and view.selection.devices:
-        yield f"{found.too_young:,} alive at the end are too young to tell; without --device there is more evidence."
