@@ -76,9 +76,15 @@ class Subject:
         search.module_scopes()
         search.add_roots([self.addresses["all"]], [search.root(Hold.PATH, "things")])
         reached = [search.run()]
-        for widen in (search.allow_keys, search.add_outside_roots, search.add_cycle_roots):
-            widen()
-            reached.append(search.run())
+        graph = search.graph
+        referrer = np.full(len(graph.addresses), -1)
+        referrer[graph.targets] = graph.sources
+        search.allow_keys()
+        reached.append(search.run())
+        search.add_outside_roots(graph.held_from_outside(graph.counts))
+        reached.append(search.run())
+        search.add_cycle_roots(referrer)
+        reached.append(search.run())
         return [str(search.path_to(number)) for number in np.concatenate(reached).tolist()]
 
 

@@ -2,10 +2,11 @@
 
 import ctypes
 import gc
+import mmap
 import os
-import sys
 import tempfile
 import threading
+from array import array as typed_array
 
 import numpy as np
 import torch
@@ -19,15 +20,30 @@ views = [base[0], base.T]
 array = np.ones(1000)
 wrappers = [torch.from_numpy(array), torch.from_numpy(array)]
 bare_storage = torch.UntypedStorage(333)
-if "decoys" in sys.argv:
+
+
+def storage_pointer(tensor):
+    """Finds the C++ storage without giving it a Python object. It follows one word of counts, or two."""
+    first, second = (ctypes.c_uint64 * 2).from_address(tensor._cdata + 16)
+    return first if first >> 16 else second
+
+
+def make_decoys():
+    """Makes byte-for-byte copies of C++ objects, with malloc's headers, and a pointer to every word of those."""
     freed = [torch.ones(4321) for _ in range(500)]
-    # Byte-for-byte copies of storage objects that are then freed, in a tensor's data and outside any.
-    copies = b"".join(ctypes.string_at(each.untyped_storage()._cdata - 16, 128) for each in freed)
-    decoy, loose_decoy = (
-        torch.frombuffer(bytearray(copies), dtype=torch.uint8).clone(),
+    storages = [each.untyped_storage()._cdata for each in freed[:250]] + list(map(storage_pointer, freed[250:]))
+    copies = b"".join(ctypes.string_at(each - 16, 112) for each in storages)
+    copies += ctypes.string_at(base._cdata - 16, 256)
+    loose, mapped = (
         np.frombuffer(copies, "u1").copy(),
+        np.frombuffer(mmap.mmap(-1, len(copies), mmap.MAP_PRIVATE), "u1"),
     )
-    del freed
+    mapped[:] = loose
+    stale = [np.arange(each.ctypes.data, each.ctypes.data + len(each), 8) for each in (loose, mapped)]
+    return torch.from_numpy(loose).clone(), loose, mapped, stale
+
+
+decoys = make_decoys()
 
 
 def own_list():
@@ -62,6 +78,23 @@ def hold_through_autograd():
     hooked, captured = torch.ones(1, requires_grad=True), torch.ones(1006)
     hooked.register_hook(lambda gradient: gradient + captured.sum())
     model = torch.nn.Sequential(torch.nn.Linear(1007, 1, bias=False))
+
+
+def orphan_storages():
+    """Leaves storages that only a C++ pointer holds, in the main heap and in a thread's."""
+
+    def make():
+        tensor = torch.ones(4321)
+        orphans.append(storage_pointer(tensor))
+        ctypes.c_uint32.from_address(orphans[-1] + 8).value += 1
+        addresses.append(tensor.data_ptr())
+
+    global orphans
+    orphans, addresses = typed_array("Q"), []
+    make()
+    (thread := threading.Thread(target=make)).start()
+    thread.join()
+    return addresses
 
 
 def churn():

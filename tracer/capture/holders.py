@@ -1,21 +1,29 @@
 """`record --holders` finds what holds the blocks of each stack when the recording ends."""
 
+import bisect
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from probes.events import BLOCK_EVENT
 from tracer.capture.collector import Collector
 from tracer.failures import Failure, log
-from tracer.model.census import Holders
+from tracer.model.census import Holder, Holders, Storage
 from tracer.model.codes import Domain
 from tracer.model.definitions import Holding
-from tracer.model.tables import Table
+from tracer.model.schema import ALLOCATION
+from tracer.model.tables import Table, join, project, where
 from tracer.target.holders import find_holders
 from tracer.target.process.live import LiveProcess
 
 _KEPT = 2000
+_MOST_RECENT = 2_000_000
+_PLACE = ["process", "device", "address"]
+_BIRTH = np.dtype([(name, ALLOCATION[name]) for name in (*_PLACE, "alloc_ns", "stack", "census")])
 
 
 def _find(live: LiveProcess) -> Holders:
@@ -27,40 +35,73 @@ def _find(live: LiveProcess) -> Holders:
         return Holders(live.pid, warnings=[error.cause if isinstance(error, Failure) else "the process had exited"])
 
 
+class _Births:
+    """Tells which stack had an address at a moment. A block that is freed soon passes its address to another's."""
+
+    def __init__(self) -> None:
+        self._tables: list[Table] = []
+        self._room = _MOST_RECENT
+
+    def add(self, blocks: Table) -> None:
+        self._tables.append(project(where(blocks, blocks["domain"] == Domain.TENSOR), _BIRTH))
+        self._room -= len(self._tables[-1])
+        if self._room < 0:
+            # Only the last at each address is kept. Those before it then have no stack, and never a wrong one.
+            rows = self._sorted()
+            is_last = np.append(rows[_PLACE][1:] != rows[_PLACE][:-1], True)
+            self._tables, self._room = [rows[is_last]], _MOST_RECENT
+
+    def _sorted(self) -> Table:
+        rows = join(self._tables, _BIRTH)
+        return rows.take(np.lexsort([rows[name] for name in ("alloc_ns", *reversed(_PLACE))]))
+
+    def stacks_of(self, process: int, storages: list[Storage]) -> list[int | None]:
+        """Gives none for a block from before the recording."""
+        rows = self._sorted()
+        rows = where(rows, rows["process"] == process)
+        stacks = list[int | None]()
+        devices, addresses, times = rows["device"], rows["address"], rows["alloc_ns"]
+
+        def birth(at: int) -> tuple[int, int, int]:
+            return devices.item(at), addresses.item(at), times.item(at)
+
+        for storage in storages:
+            place = storage.device, storage.block_address
+            at = bisect.bisect_right(range(len(rows)), (*place, storage.seen_ns), key=birth) - 1
+            is_traced = at >= 0 and birth(at)[:2] == place and not rows["census"][at]
+            stacks.append(int(rows["stack"][at]) if is_traced else None)
+        return stacks
+
+
+def _holdings(process: int, holders: list[Holder], births: _Births) -> Iterator[Holding]:
+    stacks = iter(births.stacks_of(process, [storage for holder in holders for storage in holder.storages]))
+    for holder in holders:
+        sizes = defaultdict(list)
+        for storage in holder.storages:
+            sizes[next(stacks)].append(storage.bytes)
+        viewed = holder.viewed_bytes / holder.bytes
+        for stack, own in sizes.items():
+            if stack is not None:
+                yield Holding(process, stack, holder.path, holder.kind, sum(own), len(own), round(viewed * sum(own)))
+
+
 def find_holdings(collector: Collector) -> list[Holding]:
     """Is called after the last chunk. It goes on pairing blocks, as a buffer may be replaced in every step."""
-    capture = collector.capture
-    stacks: dict[tuple[int, int, int], int] = {}
-
-    def note(blocks: Table) -> None:
-        blocks = blocks[(blocks["census"] == 0) & (blocks["domain"] == Domain.TENSOR)]
-        keys = zip(*(blocks[name].tolist() for name in ("process", "device", "address")), strict=True)
-        stacks.update(zip(keys, blocks["stack"].tolist(), strict=True))
-
-    note(capture.blocks.live())
-    processes = {number for number, _, _ in stacks}
+    capture, births, holdings = collector.capture, _Births(), list[Holding]()
+    births.add(live := capture.blocks.live())
+    processes = set(live["process"][(live["census"] == 0) & (live["domain"] == Domain.TENSOR)].tolist())
     subjects = {number: each.live for number, each in capture.processes.items() if number in processes}
     with ThreadPoolExecutor(1) as thread:
         searches = {number: thread.submit(_find, live) for number, live in subjects.items()}
-        done = False
-        while not done:
-            done = all(search.done() for search in searches.values())
+        while searches:
+            time.sleep(0.05)
+            done = [number for number, search in searches.items() if search.done()]
             for batch in collector.batches(time.monotonic_ns(), capture.programs.events.pending):
                 capture.blocks.pair(batch.events[BLOCK_EVENT], batch.chunk)
-                note(batch.chunk["allocations"])
-            time.sleep(0.05)
-
-    holdings = []
-    for number, search in searches.items():
-        for warning in search.result().warnings:
-            capture.warn(f"the holders in process {subjects[number].pid} are partial: {warning}")
-        for holder in search.result().holders:
-            sizes = defaultdict(list)
-            for storage in holder.storages:
-                sizes[stacks.get((number, storage.device, storage.block_address))].append(storage.bytes)
-            viewed = holder.viewed_bytes / holder.bytes
-            for stack, own in sizes.items():
-                if stack is not None:
-                    amounts = sum(own), len(own), round(viewed * sum(own))
-                    holdings.append(Holding(number, stack, holder.path, holder.kind, *amounts))
+                births.add(batch.chunk["allocations"])
+            for number in done:
+                found = searches.pop(number).result()
+                for warning in found.warnings:
+                    capture.warn(f"the holders in process {subjects[number].pid} are partial: {warning}")
+                holdings += _holdings(number, found.holders, births)
     return sorted(holdings, key=lambda holding: -holding.bytes)[:_KEPT]

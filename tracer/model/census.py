@@ -24,6 +24,7 @@ class Storage:
     name: str | None = None
     category: Category = Category.UNKNOWN
     owner: int = 0  # The address of one of its StorageImpls.
+    seen_ns: int = 0  # For one that has a holder: a moment, by the monotonic clock, at which that held it.
 
     @property
     def block_address(self) -> int:

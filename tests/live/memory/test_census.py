@@ -27,16 +27,17 @@ def target(live):
     return live.start("storages.py")
 
 
-def test_an_idle_census_equals_the_processs_own_list_despite_decoys(live):
-    target = live.start("storages.py", "decoys")
+def test_an_idle_census_equals_the_processs_own_list_despite_decoys(target):
     expected, found = own_list(target), census(target.pid)
-    # A stale word may happen to point at one of the 500 copies, which nothing then tells from a storage.
-    storages = [each for each in found["storages"] if each["bytes"] != 4 * 4321]
-    assert len(found["storages"]) - len(storages) <= 2
-    assert as_own_list(storages) == expected
+    assert as_own_list(found["storages"]) == expected
     assert not found["partial"]
     assert {each["source"] for each in found["storages"]} == {"allocator", "shared", "wrapped"}
     assert "float32[10], float32[10, 100], float32[100, 10]" in output_of("census", "-p", target.pid)
+
+
+def test_a_storage_that_has_neither_a_tensor_nor_a_python_object_is_found(target):
+    addresses = target.ask("orphan_storages")
+    assert {each["address"] for each in census(target.pid)["storages"] if each["bytes"] == 4 * 4321} == set(addresses)
 
 
 def test_a_busy_census_has_what_stays_and_nothing_impossible(target):

@@ -51,21 +51,31 @@ def variables_of(types: Types, address: int, form: Form) -> Variables | None:
     return _variables(types, address + layout["PyGenObject.gi_iframe"])
 
 
-def running_frames(types: Types) -> Iterator[Variables]:
-    """Yields every thread's frames, outermost first."""
-    layout, memory, markers = types.layout, types.memory, Markers(types.layout)
-    state = memory.word(types.python.threads_head)
+def threads(types: Types) -> Iterator[int]:
+    """Yields the address of each thread's state."""
+    state = types.memory.word(types.python.threads_head)
     seen: set[int] = set()
     while state and state not in seen and len(seen) < _MAX_THREADS:
         seen.add(state)
-        frame = memory.word(state + layout.first(*(f"PyThreadState.{n}" for n in ("current_frame", "frame", "cframe"))))
-        if "_PyCFrame.current_frame" in layout:
-            frame = types.field(frame, "_PyCFrame.current_frame")
-        frames: dict[int, None] = {}
-        while frame and frame not in frames and len(frames) < _MAX_FRAMES:
-            frames[frame] = None
-            frame = memory.word(frame + layout.first("_PyInterpreterFrame.previous", "PyFrameObject.f_back"))
-        for frame in reversed(frames):
-            if not markers.is_shim(memory.number(frame + markers.offset, 1)):
-                yield _variables(types, frame)
+        yield state
         state = types.field(state, "PyThreadState.next")
+
+
+def frames_of(types: Types, thread: int) -> Iterator[Variables]:
+    """Yields a thread's frames, outermost first."""
+    layout, memory, markers = types.layout, types.memory, Markers(types.layout)
+    frame = memory.word(thread + layout.first(*(f"PyThreadState.{n}" for n in ("current_frame", "frame", "cframe"))))
+    if "_PyCFrame.current_frame" in layout:
+        frame = types.field(frame, "_PyCFrame.current_frame")
+    frames: dict[int, None] = {}
+    while frame and frame not in frames and len(frames) < _MAX_FRAMES:
+        frames[frame] = None
+        frame = memory.word(frame + layout.first("_PyInterpreterFrame.previous", "PyFrameObject.f_back"))
+    for frame in reversed(frames):
+        if not markers.is_shim(memory.number(frame + markers.offset, 1)):
+            yield _variables(types, frame)
+
+
+def running_frames(types: Types) -> Iterator[tuple[int, Variables]]:
+    """Yields every frame with its thread."""
+    return ((thread, frame) for thread in threads(types) for frame in frames_of(types, thread))

@@ -21,6 +21,7 @@ _LONG_SPAN = 4096
 _BATCH = 1 << 18
 _GC_HEADER = 16
 _GC_STATE_BYTES = 320
+_LEAF, _NO_OBJECT = -1, -2
 CHANGED = "the process changed while it was read, so some holders may be missing"
 TOO_LARGE = "the process has too many objects to read them all"
 
@@ -68,6 +69,8 @@ class Graph:
         self._numbers: dict[int, int] = {}
         self._slots_left = MAX_SLOTS
         self._edges: list[tuple[NDArray[Any], ...]] = []
+        self._spans = [np.zeros((3, 0), np.int64)]
+        self._dangling = [np.zeros(0, np.int64)]
         self.references = References(types)
 
         tracked, self._is_whole = tracked_objects(types)
@@ -95,13 +98,14 @@ class Graph:
         return np.where(self.addresses[at] == addresses, at, -1)
 
     def _kinds_of(self, addresses: Integers) -> Integers:
-        """Returns indices into `kinds`, or -1 for what is no object or can refer to nothing."""
+        """Returns indices into `kinds`, or a negative number for what is no object or can refer to nothing."""
         pointers = self.types.memory.words(addresses + self.types.layout["PyObject.ob_type"])
         pointers = np.where(could_be_pointers(pointers), pointers, 0)
         distinct = _sorted_unique(pointers)
         for pointer in set(distinct.tolist()) - self._numbers.keys():
-            self._numbers[pointer] = -1
-            if (kind := self.types.at(pointer)) and kind.form is not Form.LEAF:
+            kind = self.types.at(pointer)
+            self._numbers[pointer] = _LEAF if kind else _NO_OBJECT
+            if kind and kind.form is not Form.LEAF:
                 self._numbers[pointer] = len(self.kinds)
                 self.kinds.append(kind)
         numbers = np.array([self._numbers[pointer] for pointer in distinct.tolist()], np.int64)
@@ -123,8 +127,8 @@ class Graph:
         return np.concatenate(found)
 
     def _forms(self) -> Integers:
-        """Returns the form of each kind. The last is for -1, an object that has been freed."""
-        return np.array([*(kind.form for kind in self.kinds), Form.LEAF], np.uint8)
+        """Returns the form of each kind. The last two are for the negative numbers."""
+        return np.array([*(kind.form for kind in self.kinds), Form.LEAF, Form.LEAF], np.uint8)
 
     def _believable(self, spans: Spans) -> Spans:
         """A size that was misread would make a container of half the heap. A long span must hold objects."""
@@ -150,14 +154,21 @@ class Graph:
             if anew:
                 for at in np.flatnonzero(spans.counts).tolist():
                     memory.forget(int(spans.starts[at]), int(spans.counts[at] * spans.strides[at]))
-            for owners, slots in _slots(self._believable(spans)):
+            spans = self._believable(spans)
+            if not spans.are_keys:
+                extents = np.stack([spans.starts, spans.starts + spans.counts * spans.strides, objects[spans.owners]])
+                self._spans.append(extents[:, spans.counts > 0])
+            for owners, slots in _slots(spans):
                 self._slots_left -= len(slots)
                 if self._slots_left < 0:
                     break
                 # Python 3.14 tags the references in a frame.
                 targets = memory.words(slots) & ~int(self.types.layout.minor >= 14)
                 keep = np.flatnonzero(could_be_pointers(targets))
-                keep = keep[self._kinds_of(targets[keep]) >= 0]
+                kinds = self._kinds_of(targets[keep])
+                if spans.are_certain:
+                    self._dangling.append(slots[keep[kinds == _NO_OBJECT]])
+                keep = keep[kinds >= 0]
                 are_keys = np.full(len(keep), spans.are_keys)
                 self._edges.append((objects[owners[keep]], targets[keep], slots[keep], are_keys))
                 found.append(targets[keep][self.index(targets[keep]) < 0])
@@ -177,6 +188,18 @@ class Graph:
         self.first_edge = np.searchsorted(self.sources, np.arange(len(self.addresses) + 1, dtype=np.int32))
         self.kind_of = np.concatenate([self._kinds_of(batch) for batch in _batches(self.addresses)]).astype(np.int32)
         self.forms = self._forms()[self.kind_of]
+        self.counts = np.concatenate([self.types.memory.words(each) & 0xFFFFFFFF for each in _batches(self.addresses)])
+        # What these slots led to was freed before it was copied.
+        self.dangling_slots = np.concatenate(self._dangling)
+        spans, self._spans = np.concatenate(self._spans, axis=1), []
+        self._span_starts, self._span_ends, self._span_owners = spans[:, np.argsort(spans[0])]
+
+    def owners_of(self, slots: Integers) -> Integers:
+        """Returns the number of the object that has each slot, even an empty one, or -1 where there is none."""
+        if not len(self._span_starts):
+            return np.full(len(slots), -1)
+        at = np.searchsorted(self._span_starts, slots, "right") - 1
+        return np.where((at >= 0) & (slots < self._span_ends[at]), self.index(self._span_owners[at]), -1)
 
     def kind(self, number: int) -> Type:
         return self.kinds[int(self.kind_of[number])]
@@ -185,9 +208,8 @@ class Graph:
         starts, counts = self.first_edge[objects], self.first_edge[objects + 1] - self.first_edge[objects]
         return np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)
 
-    def held_from_outside(self) -> Mask:
+    def held_from_outside(self, counts: Integers) -> Mask:
         """Marks objects with more references than other objects account for, as the cyclic collector reasons."""
-        counts = np.concatenate([self.types.memory.words(batch) & 0xFFFFFFFF for batch in _batches(self.addresses)])
         return counts > np.bincount(self.targets, minlength=len(counts))
 
 

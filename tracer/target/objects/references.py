@@ -1,5 +1,6 @@
 """Finds where objects keep their references, for many objects at once."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _WORTH_CHECKING = 8
 # collections.deque is private, and the same in every version: its blocks, its indices, and a block's items.
 _DEQUE_FIELDS, _DEQUE_BLOCK_ITEMS = 24, 64
 MANAGED_DICT, _MANAGED_VALUES_311 = -24, -32
+_CONTAINERS = {Form.LIST, Form.TUPLE, Form.SET, Form.DICT, Form.DEQUE, Form.FRAME, Form.GENERATOR}
 
 
 class Spans(NamedTuple):
@@ -27,6 +29,7 @@ class Spans(NamedTuple):
     counts: Integers
     strides: Integers
     are_keys: bool = False
+    are_certain: bool = True  # Each slot has an object or nothing. The words of a struct may be anything.
 
 
 class DictTables(NamedTuple):
@@ -36,7 +39,7 @@ class DictTables(NamedTuple):
 
 
 def _spans(owners: Integers, starts: Integers, counts: Integers | int, strides: Integers | int = 8) -> Spans:
-    counts, strides = np.broadcast_to(counts, len(owners)), np.broadcast_to(strides, len(owners))
+    counts, strides = np.full(len(owners), counts), np.full(len(owners), strides)
     return Spans(owners, starts, np.where((counts > 0) & (counts < _MAX_ITEMS), counts, 0), strides)
 
 
@@ -111,34 +114,41 @@ class References:
         layout, everyone = self._layout, np.arange(len(objects))
         facts = np.array([(k.form, k.address, k.flags, k.basic_size, *self._own_words(k)) for k in kinds], np.int64)
         forms, addresses, flags, sizes, offsets, counts = (column[kind_of] for column in facts.T)
-        yield _spans(everyone, objects + offsets, counts)
-
-        def having(form: Form) -> tuple[Integers, Integers]:
-            return everyone[forms == form], objects[forms == form]
-
-        owners, lists = having(Form.LIST)
-        yield _spans(owners, self._field(lists, "PyListObject.ob_item"), self._field(lists, "PyVarObject.ob_size"))
-        owners, tuples = having(Form.TUPLE)
-        yield _spans(owners, tuples + layout["PyTupleObject.ob_item"], self._field(tuples, "PyVarObject.ob_size"))
-        owners, sets = having(Form.SET)
-        yield _spans(owners, self._field(sets, "PySetObject.table"), self._field(sets, "PySetObject.mask") + 1, 16)
-        owners, dicts = having(Form.DICT)
-        tables, starts, strides = self.dict_values(dicts)
-        yield _spans(owners, starts, tables.counts, strides)
-        yield _spans(owners, tables.entries, tables.counts * (tables.strides == 24), 24)._replace(are_keys=True)
-        if layout.minor > 10:
-            owners = everyone[flags & layout["Py_TPFLAGS_MANAGED_DICT"] != 0]
+        yield _spans(everyone, objects + offsets, counts)._replace(are_certain=False)
+        for form in _CONTAINERS.intersection(kind.form for kind in kinds):
+            yield from self._items(form, everyone[forms == form], objects[forms == form])
+        if layout.minor > 10 and len(owners := everyone[flags & layout["Py_TPFLAGS_MANAGED_DICT"] != 0]):
             yield _spans(owners, objects[owners] + MANAGED_DICT, 1)
             tables, starts = self.inline_values(objects[owners], addresses[owners], flags[owners], sizes[owners])
             yield _spans(owners, starts, tables.counts)
 
-        rows = [
-            (owner, *span)
-            for owner in everyone[np.isin(forms, (Form.DEQUE, Form.FRAME, Form.GENERATOR))].tolist()
-            for span in self._irregular(int(objects[owner]), Form(int(forms[owner])))
-        ]
-        owners, starts, counts = np.array(rows, np.int64).reshape(-1, 3).T
-        yield _spans(owners, starts, counts)
+    def _items(self, form: Form, owners: Integers, objects: Integers) -> Iterator[Spans]:
+        layout, field = self._layout, functools.partial(self._field, objects)
+        if form is Form.LIST:
+            yield _spans(owners, field("PyListObject.ob_item"), field("PyVarObject.ob_size"))
+        elif form is Form.TUPLE:
+            yield _spans(owners, objects + layout["PyTupleObject.ob_item"], field("PyVarObject.ob_size"))
+        elif form is Form.SET:
+            yield _spans(owners, field("PySetObject.table"), field("PySetObject.mask") + 1, 16)
+        elif form is Form.DICT:
+            tables, starts, strides = self.dict_values(objects)
+            yield _spans(owners, starts, tables.counts, strides)
+            yield _spans(owners, tables.entries, tables.counts * (tables.strides == 24), 24)._replace(are_keys=True)
+        else:
+            pairs = zip(owners.tolist(), objects.tolist(), strict=True)
+            rows = [(owner, *span) for owner, address in pairs for span in self._irregular(address, form)]
+            owners, starts, counts = np.array(rows, np.int64).reshape(-1, 3).T
+            yield _spans(owners, starts, counts)._replace(are_certain=form is Form.DEQUE)
+
+    def slots_of(self, address: int, kind: Type, most: int) -> Integers:
+        """Returns the slots of one object, without a dict's keys, and no more than `most` of them."""
+        runs = [np.zeros(0, np.int64)]
+        for spans in self.spans(np.array([address]), [kind], np.zeros(1, np.int64)):
+            if not spans.are_keys:
+                for start, count, stride in zip(spans.starts, spans.counts, spans.strides, strict=True):
+                    runs.append(start + stride * np.arange(min(count, most)))
+                    most -= len(runs[-1])
+        return np.concatenate(runs)
 
     def moved(self, objects: Integers, forms: Integers) -> Integers:
         """Finds the containers whose items the copy does not have. Their copies are forgotten."""

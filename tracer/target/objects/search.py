@@ -5,18 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracer.model.census import Hold
-from tracer.model.tables import Integers
+from tracer.model.tables import Integers, Mask
 from tracer.target.objects.graph import Graph
 from tracer.target.objects.labels import GLOBALS, PathLabels
 from tracer.target.objects.paths import Path
-from tracer.target.objects.types import Form
+from tracer.target.objects.types import WRAPPERS, Form
 
 MAX_DEPTH = 10_000
 _UNREACHED, _RESERVED, _ROOT = -1, -2, -3
+_TRAIL_LENGTH = 8
+
+# The last references on the way to an object, outermost first. Each is a slot and its value.
+Trail = tuple[tuple[int, int], ...]
 
 
 class Search:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_stale: Mask | None = None) -> None:
+        """Edges that `is_stale` marks, and a dict's keys, are followed only once they are allowed."""
         self.graph = graph
         self.warnings: list[str] = []
         self._labels = PathLabels(graph)
@@ -26,7 +31,8 @@ class Search:
         self._paths: dict[int, tuple[Path, object]] = {}
         self._root_slots: dict[int, int] = {}
         self._roots: dict[str, Path] = {}
-        self._follows_keys = False
+        self._is_stale = np.zeros(len(graph.slots), bool) if is_stale is None else is_stale
+        self._is_closed = graph.is_key | self._is_stale
 
     def root(self, kind: Hold, text: str) -> Path:
         return self._roots.setdefault(text, Path(kind, text, text))
@@ -61,9 +67,20 @@ class Search:
 
     def allow_keys(self) -> None:
         """A tensor that is a dict's key, as in an optimizer's state, mostly has a better name elsewhere."""
-        self._follows_keys = True
-        is_reached = self._via[self.graph.sources] != _UNREACHED
-        self._pending += np.unique(self.graph.sources[self.graph.is_key & is_reached]).tolist()
+        self._open(self._is_closed & ~self._is_stale)
+
+    def allow_stale(self) -> None:
+        self._open(self._is_closed)
+
+    def _open(self, edges: Mask) -> None:
+        self._pending += np.unique(self.graph.sources[edges & self.is_reached()[self.graph.sources]]).tolist()
+        self._is_closed = self._is_closed & ~edges
+
+    def is_reached(self) -> Mask:
+        return self._via != _UNREACHED
+
+    def has_reached(self, number: int) -> bool:
+        return bool(self._via[number] != _UNREACHED)
 
     def run(self, max_depth: int = MAX_DEPTH) -> Integers:
         """Returns the objects that the new roots reach, nearest first."""
@@ -71,7 +88,7 @@ class Search:
         levels, self._pending = [frontier], []
         while len(frontier):
             edges = graph.edges_from(frontier)
-            edges = edges[(self._via[graph.targets[edges]] == _UNREACHED) & (self._follows_keys | ~graph.is_key[edges])]
+            edges = edges[(self._via[graph.targets[edges]] == _UNREACHED) & ~self._is_closed[edges]]
             # Backwards, so that of several edges to one object the first is written last.
             self._via[graph.targets[edges[::-1]]] = edges[::-1]
             frontier = graph.targets[edges[self._via[graph.targets[edges]] == edges]].astype(np.int64)
@@ -81,11 +98,26 @@ class Search:
                 break
         return np.concatenate(levels)
 
-    def slot_of(self, number: int) -> int:
-        """Returns the address of the reference by which the object was reached, or 0 if that is not known."""
-        return int(self.graph.slots[self._via[number]]) if self._via[number] >= 0 else self._root_slots.get(number, 0)
+    def trail_to(self, number: int) -> Trail:
+        graph, trail = self.graph, list[tuple[int, int]]()
+        while len(trail) < _TRAIL_LENGTH:
+            if (edge := self._via.item(number)) < 0:
+                if slot := self._root_slots.get(number):
+                    trail.append((slot, graph.addresses.item(number)))
+                break
+            trail.append((graph.slots.item(edge), graph.addresses.item(number)))
+            number = graph.sources.item(edge)
+        return tuple(reversed(trail))
+
+    def referrer_of(self, number: int) -> int:
+        """Returns the object from which this one was reached, or -1 for a root."""
+        return int(self.graph.sources[self._via[number]]) if self._via[number] >= 0 else -1
 
     def path_to(self, number: int) -> Path:
+        return self.place_of(number)[0]
+
+    def place_of(self, number: int) -> tuple[Path, object]:
+        """Returns the path to an object, and the role of its last label."""
         chain = []
         while number not in self._paths and self._via[number] >= 0:
             chain.append(number)
@@ -98,22 +130,21 @@ class Search:
             path, role = path.then(label.folded, label.exact), label.role
             if step != chain[0]:
                 self._paths[step] = path, role
-        return path
+        return path, role
 
-    def add_outside_roots(self) -> None:
+    def add_outside_roots(self, held: Mask) -> None:
         """Adds the objects that native code holds. Their paths are made only if they lead to a tensor."""
-        numbers = np.flatnonzero(self.graph.held_from_outside() & (self._via == _UNREACHED))
+        numbers = np.flatnonzero(held & (self._via == _UNREACHED))
         self._via[numbers] = _ROOT
         self._pending += numbers.tolist()
 
-    def add_cycle_roots(self) -> None:
-        """What is left is garbage. Going backwards from a tensor in it ends in the cycle that keeps it."""
-        graph, unreached = self.graph, self._via == _UNREACHED
-        among = unreached[graph.sources] & unreached[graph.targets]
-        referrer = np.full(len(unreached), -1)
-        referrer[graph.targets[among]] = graph.sources[among]
-        seen: set[int] = set()
-        for number in np.flatnonzero(unreached & np.isin(graph.forms, (Form.TENSOR, Form.STORAGE))).tolist():
+    def add_cycle_roots(self, referrer: Integers) -> None:
+        """Going backwards from a tensor in garbage ends in the cycle that keeps it.
+
+        `referrer` gives for each object of the garbage another that refers to it, and -1 for the rest.
+        """
+        graph, seen = self.graph, set[int]()
+        for number in np.flatnonzero((referrer >= 0) & np.isin(graph.forms, WRAPPERS)).tolist():
             trail = []
             while number >= 0 and number not in seen:
                 seen.add(number)

@@ -37,6 +37,8 @@ class Form(enum.IntEnum):
     CACHE_LINK = 13
 
 
+WRAPPERS = (Form.TENSOR, Form.STORAGE, Form.NODE)  # These have one of PyTorch's C++ objects inside.
+
 _FORMS = {
     # Weak references hold nothing.
     **dict.fromkeys(["str", "bytes", "int", "float", "complex", "code", "NoneType", "bytearray"], Form.LEAF),
@@ -76,6 +78,12 @@ class Types:
         self.at = functools.cache(self._read)
         self.members = functools.cache(self._members)
         self.local_names = functools.cache(self._local_names)
+
+    def reading(self, memory: MemoryCopy) -> "Types":
+        """Gives a reader of other memory of the same process, which shares what is known of types and code."""
+        other = Types(memory, self.python)
+        other.at, other.members, other.local_names = self.at, self.members, self.local_names
+        return other
 
     def field(self, address: int, member: str) -> int:
         return self.memory.word(address + self.layout[member])

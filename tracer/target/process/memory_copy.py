@@ -2,6 +2,7 @@
 
 import mmap
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ _ZEROS = bytes(_PIECE_BYTES)
 _FIRST_BYTES = 4 << 20
 _MAX_BYTES = 8 << 30
 _HIGHEST_ADDRESS = 1 << 56
+_PIECES_AT_ONCE = 32
 
 
 class MemoryCopy(dict[int, int]):
@@ -55,6 +57,17 @@ class MemoryCopy(dict[int, int]):
         """The next read of these bytes copies them anew."""
         for piece in range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1):
             self.pop(piece, None)
+
+    def differences(self) -> Iterator[tuple[Integers, Integers]]:
+        """Reads all that was copied once more, and yields the addresses and the values of the words that differ."""
+        pieces = np.sort(np.fromiter(self, np.int64, len(self)))
+        breaks = (np.diff(pieces) != 1) | (pieces[1:] % _PIECES_AT_ONCE == 0)
+        for run in np.split(pieces, np.flatnonzero(breaks) + 1) if len(pieces) else ():
+            start, places = int(run[0]) << _SHIFT, [self[piece] for piece in run.tolist()]
+            now = np.frombuffer(self.pages.read(start, len(run) << _SHIFT), np.int64)
+            before = np.frombuffer(self._bytes, np.int64).reshape(-1, _PIECE_WORDS)[places].ravel()
+            if len(changed := np.flatnonzero(now != before)):
+                yield start + 8 * changed, now[changed]
 
     def word(self, address: int) -> int:
         """Reads the aligned word that has the address, as a signed number."""

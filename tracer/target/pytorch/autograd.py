@@ -4,6 +4,7 @@ These structs change with every release, so their words are told apart by what t
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,8 +18,9 @@ from tracer.target.pytorch.layout import TensorObject
 MAX_NODES = 1_000_000
 _NODE = "N5torch8autograd4NodeE"
 _META_WORDS = 8  # The gradient and its function are among an AutogradMeta's first words.
+_HOOK_WORDS = 18  # Its hooks follow them.
 _VIEW_WORDS = 40
-_EDGE_WORDS = 24  # A node's edges and hooks are among its first words.
+_EDGE_WORDS = 34  # A node's edges and hooks are among its first words.
 _MAX_NODE_BYTES = 2048
 _MAX_VECTOR_BYTES = 1 << 20
 
@@ -40,6 +42,16 @@ class Walked:
     tensors: list[int] = field(default_factory=list)
     # Words that may be Python objects: a custom function's context, hooks, and what hooks packed.
     python: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Parts:
+    """Holds what one node refers to."""
+
+    following: list[int] = field(default_factory=list)
+    hooks: Walked = field(default_factory=Walked)
+    saved: Walked = field(default_factory=Walked)
+    context: list[int] = field(default_factory=list)  # Words of which one is a custom function's `ctx`.
 
 
 class Autograd:
@@ -126,16 +138,46 @@ class Autograd:
     def with_vectors(self, words: tuple[int, ...]) -> Iterator[int]:
         """Yields the words, and the contents of any three that look like a std::vector."""
         yield from words
-        for begin, end, capacity in zip(words, words[1:], words[2:], strict=False):
-            if 0xFFFF < begin < end <= capacity < begin + _MAX_VECTOR_BYTES and not (begin | end | capacity) & 7:
+        at = 0
+        while at + 3 <= len(words):
+            begin, end, capacity = words[at : at + 3]
+            is_vector = 0xFFFF < begin <= end <= capacity < begin + _MAX_VECTOR_BYTES
+            if is_vector and not (begin | end | capacity) & 7:
                 yield from self._words(begin, (end - begin) // 8)
+                # Its end and its capacity may look like the start of another, whose contents would be stale.
+                at += 2
+            at += 1
 
     def saved_in(self, words: Iterator[int], walked: Walked) -> None:
         for word in words:
             if self._is_tensor(word):
                 walked.tensors.append(word)
             elif "Py" in (name := self._name_of(word)) and "Hook" in name:
-                walked.python += self._words(word + 8, 3)
+                # A function's hook has only its dict, and whatever follows that is stale.
+                walked.python += self._words(word + 8, 1 if "PyFunction" in name else 3)
+
+    def hooks_of(self, tensor: TensorObject) -> tuple[list[int], list[int]]:
+        """Returns the dicts of a leaf's hooks, and of those that run once its gradient has been accumulated."""
+        words, early, late = self._words(tensor.autograd, _HOOK_WORDS), Walked(), Walked()
+        self.saved_in(itertools.islice(self.with_vectors(words), len(words), None), early)
+        self.saved_in(iter(words), late)
+        return early.python, late.python
+
+    def parts_of(self, node: int) -> Parts:
+        words, parts = self._extent(node), Parts()
+        contents = list(self.with_vectors(words[:_EDGE_WORDS]))[_EDGE_WORDS:]
+        parts.following += filter(self.is_node, contents)
+        self.saved_in(iter(contents), parts.hooks)
+        self.saved_in(self.with_vectors(words[self._base_words :]), parts.saved)
+        if "PyNode" in self._name_of(node):
+            parts.context += words
+        return parts
+
+    def in_wrapper(self, words: tuple[int, ...]) -> tuple[list[int], Walked]:
+        """Finds the node in the words of a grad_fn or a `ctx`, and what save_for_backward saved there."""
+        saved = Walked()
+        self.saved_in(self.with_vectors(words), saved)
+        return list(filter(self.is_node, words)), saved
 
     def walk(self, root: int) -> Walked:
         """Each node counts for the first root that reaches it."""
@@ -148,11 +190,8 @@ class Autograd:
                 break
             self._seen.add(node)
             walked.nodes += 1
-            words = self._extent(node)
-            contents = list(self.with_vectors(words[:_EDGE_WORDS]))[_EDGE_WORDS:]
-            work += filter(self.is_node, contents)
-            self.saved_in(iter(contents), walked)
-            self.saved_in(self.with_vectors(words[self._base_words :]), walked)
-            if "PyNode" in self._name_of(node):
-                walked.python += words
+            parts = self.parts_of(node)
+            work += parts.following
+            walked.tensors += parts.hooks.tensors + parts.saved.tensors
+            walked.python += parts.hooks.python + parts.saved.python + parts.context
         return walked

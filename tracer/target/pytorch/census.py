@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,10 @@ from tracer.model.census import Census, Storage
 from tracer.model.codes import Provider
 from tracer.model.devices import CPU
 from tracer.target.process.glibc import chunk_size
+from tracer.target.process.heap_walk import inside_blocks
 from tracer.target.process.live import FIND_THE_PID, LiveProcess
+from tracer.target.process.live_memory import LiveMemory
+from tracer.target.process.memory_copy import MemoryCopy, could_be_pointer
 from tracer.target.process.pages import Pages, Words
 from tracer.target.pytorch.layout import (
     STORAGE_WORDS,
@@ -26,11 +30,14 @@ from tracer.target.pytorch.layout import (
     TensorObject,
     data_of,
     find_vtables,
+    has_wrapper,
     is_referenced,
+    wrapped_pointer,
 )
 from tracer.target.pytorch.naming import Names, common_name, find_names
 
 MAX_OBJECTS = 20_000_000
+_WRAPPER_WORDS = 14  # A storage has its Python object within this many words.
 _EXITED = "the process exited before it was read"
 
 
@@ -114,17 +121,39 @@ def _pointed_to(pages: Pages, addresses: set[int], data: _Spans, stop: Callable[
     return found
 
 
-def _without_copies(
-    pages: Pages, doubtful: set[int], certain: set[int], data: _Spans, stop: Callable[[], bool]
+def _wraps(memory: MemoryCopy, python: int, address: int) -> bool:
+    return could_be_pointer(python) and wrapped_pointer(memory.read, python) == address
+
+
+def _without_copied_tensors(memory: MemoryCopy, tensors: dict[int, TensorObject]) -> dict[int, TensorObject]:
+    """A tensor and its Python object point at each other. That of a copy points at the original, or is gone."""
+    copies = {address for address, each in tensors.items() if each.python and not _wraps(memory, each.python, address)}
+    # If none agrees, this build keeps something else in that word.
+    if len(copies) == sum(bool(each.python) for each in tensors.values()):
+        return tensors
+    return {address: each for address, each in tensors.items() if address not in copies}
+
+
+def _without_copied_storages(
+    memory: MemoryCopy, doubtful: set[int], certain: set[int], data: _Spans, stop: Callable[[], bool]
 ) -> set[int]:
-    """A storage that no tensor views must be a block of the heap, as the others are, and be pointed to."""
+    """A storage that no tensor views needs an owner. A word that points at it proves little, as it may be stale."""
+    wrapped, others = set(), set()
+    for address in doubtful:
+        words = struct.unpack(f"{_WRAPPER_WORDS}Q", memory.read(address, 8 * _WRAPPER_WORDS))
+        if any(_wraps(memory, word & ~1, address) for word in words[STORAGE_WORDS - 1 :]):
+            wrapped.add(address)
+        elif not has_wrapper(words[1]):
+            others.add(address)
+    pages, certain = memory.pages, certain | wrapped
     sizes = [chunk_size(pages, address) for address in itertools.islice(certain, 8)]
     if sizes and all(sizes):
-        doubtful = {address for address in doubtful if 0 < chunk_size(pages, address) <= max(sizes) + 16}
-    return _pointed_to(pages, doubtful, data, stop) if doubtful else set()
+        others = {address for address in others if 0 < chunk_size(pages, address) <= max(sizes) + 16}
+        others -= inside_blocks(pages, others, certain)
+    return wrapped | (_pointed_to(pages, others, data, stop) if others else set())
 
 
-def _source(pages: Pages, found: StorageObject) -> Storage:
+def as_storage(pages: Pages, found: StorageObject) -> Storage:
     deleter, mapping = pages.mapping_at(found.deleter), pages.mapping_at(found.data)
     in_c10 = deleter is not None and deleter.name.startswith("libc10.so")
     if found.context == found.data and (in_c10 or found.device != CPU):
@@ -138,7 +167,7 @@ def _source(pages: Pages, found: StorageObject) -> Storage:
 def _merged(pages: Pages, objects: Iterable[StorageObject]) -> list[Storage]:
     merged: list[Storage] = []
     for found in sorted(objects, key=lambda each: (each.device, each.data, -each.bytes)):
-        new, last = _source(pages, found), merged[-1] if merged else None
+        new, last = as_storage(pages, found), merged[-1] if merged else None
         new.owner = found.address
         if last is None or last.device != new.device or last.address + last.bytes <= new.address:
             merged.append(new)
@@ -171,13 +200,14 @@ def take_inventory(pages: Pages, stop: Callable[[], bool] = lambda: False) -> In
     genuine = pages.is_code(np.array([each.deleter for each in objects.values()], np.uint64))
     objects = {address: each for (address, each), ok in zip(objects.items(), genuine, strict=True) if ok}
     read_tensors = (layout.read_tensor(process.read, address) for address in addresses[~is_storage].tolist())
-    tensors = {each.address: each for each in read_tensors if each}
+    memory = LiveMemory(pages)
+    tensors = _without_copied_tensors(memory, {each.address: each for each in read_tensors if each})
     viewed = {tensor.storage for tensor in tensors.values()}
     data = _Spans(each for address, each in objects.items() if address in viewed)
     inventory.tensors = {address: tensors[address] for address in data.exclude(tensors)}
     objects = {address: objects[address] for address in data.exclude(objects)}
     viewed = objects.keys() & {tensor.storage for tensor in inventory.tensors.values()}
-    genuine_unviewed = _without_copies(pages, objects.keys() - viewed, viewed, data, stop)
+    genuine_unviewed = _without_copied_storages(memory, objects.keys() - viewed, viewed, data, stop)
     objects = {address: objects[address] for address in viewed | genuine_unviewed}
     inventory.objects, inventory.census.tensors = objects, list(inventory.tensors)
     inventory.census.storages = _merged(pages, objects.values())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from symbolizer.elf import BadElf
-from symbolizer.memory import Read, Unreadable
+from symbolizer.memory import Read, Unreadable, word
 from tracer.failures import Failure, log, survived
 from tracer.model.devices import CPU
 from tracer.target.process.access import Inaccessible
@@ -185,6 +185,18 @@ def gradient_of(read: Read, tensor: int) -> int:
         words: tuple[int, ...] = struct.unpack("6Q", read(meta, 48))
         return words[5] if words[1] == meta + 24 else words[2]
     return 0
+
+
+def wrapped_array(read: Read, storage: StorageObject) -> int:
+    """Returns a word that may be the Python object whose buffer a storage wraps. The deleter's closure has that."""
+    with survived("read the context of a deleter", Unreadable):
+        return word(read, storage.context + 8) if storage.context not in (0, storage.data) else 0
+    return 0
+
+
+def has_wrapper(counts: int) -> bool:
+    """Tests the second word of an object. Only newer releases set this flag, and keep the Python object alive."""
+    return bool(counts >> 63)
 
 
 def wrapped_pointer(read: Read, address: int) -> int:

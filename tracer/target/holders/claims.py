@@ -1,0 +1,111 @@
+"""Gives each storage to the first path that reaches it."""
+
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from tracer.model.census import Holder, Storage
+from tracer.model.codes import Provider
+from tracer.target.holders.sightings import Sighter, Sighting
+from tracer.target.objects.paths import Path
+from tracer.target.process.live_memory import LiveMemory
+from tracer.target.process.memory_copy import MemoryCopy
+from tracer.target.pytorch.autograd import Autograd, Meta, Walked
+from tracer.target.pytorch.census import Inventory, as_storage
+from tracer.target.pytorch.layout import StorageObject
+
+
+class Claims:
+    def __init__(self, inventory: Inventory, memory: MemoryCopy, is_own: Callable[[Storage], bool]) -> None:
+        self._is_own = is_own
+        self._pages = memory.pages
+        self._was_moving: dict[tuple[int, int], bool] = {}  # By the device and address of each claimed storage.
+        self._tensors: set[int] = set()
+        self._later: deque[tuple[Meta, Path]] = deque()
+        self._graphs: deque[tuple[int, Path]] = deque()
+        self.inventory = inventory
+        self.autograd = Autograd(memory, inventory)
+        self.sighter = Sighter(LiveMemory(memory.pages), inventory.layout, self.autograd)
+        self.only: set[StorageObject] | None = None  # If it is set, no other storage can be claimed.
+        self.holders: dict[Path, Holder] = {}
+        self.python_roots: list[tuple[int, Path]] = []
+
+    def _storage_of(self, found: StorageObject) -> Storage:
+        """A block that is newer than the census may lie where one of the census did."""
+        if self.inventory.objects.get(found.address) != found:
+            new = as_storage(self._pages, found)
+            if new.source is Provider.ALLOCATOR:
+                return new
+        return self.inventory.storage_of(found) or as_storage(self._pages, found)
+
+    def _claim(self, found: StorageObject, seen: Sighting, path: Path) -> None:
+        storage = self._storage_of(found)
+        key = storage.device, storage.address
+        if key in self._was_moving:
+            if not (seen.is_moving and self._was_moving[key]):
+                return
+            storage = dataclasses.replace(storage)
+        if not self._is_own(storage):
+            return
+        self._was_moving[key], storage.seen_ns = seen.is_moving, seen.time_ns
+        holder = self.holders.setdefault(path, Holder("", path.kind))
+        holder.storages.append(storage)
+        # A mapped checkpoint has many tensors, and the first to be reached is not what pins it.
+        is_shared = storage.source is not Provider.ALLOCATOR and len(storage.tensors) > 1
+        viewed_bytes = seen.tensor.bytes if seen.tensor and not is_shared else 0
+        holder.viewed_bytes += min(storage.bytes, viewed_bytes or storage.bytes)
+
+    def add(self, seen: Sighting, path: Path) -> None:
+        if seen.storage and (self.only is None or seen.storage in self.only):
+            self._claim(seen.storage, seen, path)
+        if seen.tensor and seen.meta and (seen.is_moving or seen.tensor.address not in self._tensors):
+            self._tensors.add(seen.tensor.address)
+            self._later.append((seen.meta, path))
+        if seen.context:
+            nodes, saved = seen.context
+            self._graphs += [(node, path) for node in nodes]
+            self._add_saved(saved, path.then(".saved_tensors"))
+
+    def _add_tensor(self, address: int, path: Path) -> None:
+        seen = self.sighter.of_tensor(address)
+        self.add(seen, path)
+        if seen.tensor:
+            self.python_roots.append((seen.tensor.python, path))
+
+    def _add_saved(self, saved: Walked, path: Path) -> None:
+        for address in saved.tensors:
+            self._add_tensor(address, path)
+        self.python_roots += [(address, path) for address in saved.python]
+
+    def follow_autograd(self) -> None:
+        """Runs after everything that is held directly, so that a parameter is the model's and not the graph's."""
+        while self._later or self._graphs:
+            if self._later:
+                meta, path = self._later.popleft()
+                for address, step in ((meta.gradient, ".grad"), (meta.base, "._base")):
+                    if address:
+                        self._add_tensor(address, path.then(step))
+                if meta.function:
+                    self._graphs.append((meta.function, path))
+                continue
+            node, path = self._graphs.popleft()
+            if (walked := self.autograd.walk(node)).nodes:
+                path = path if path.folded == " -> grad_fn" else path.then(" -> grad_fn")
+                path.nodes += walked.nodes
+                self._add_saved(walked, path)
+
+    def unclaimed(self, storages: Iterable[StorageObject]) -> set[StorageObject]:
+        """Returns those that have no holder yet and are still there."""
+        layout, read, left = self.inventory.layout, self._pages.process.read, set()
+        for found in storages:
+            storage = self._storage_of(found)
+            is_claimed = (storage.device, storage.address) in self._was_moving
+            if not is_claimed and layout.read_storage(read, found.address) == found:
+                left.add(found)
+        return left
+
+    def add_rest(self, storages: set[StorageObject], path: Path) -> None:
+        now_ns = time.monotonic_ns()
+        for found in sorted(self.unclaimed(storages), key=lambda each: each.address):
+            self._claim(found, Sighting(now_ns), path)

@@ -1,0 +1,153 @@
+"""Offers the storages to one class of holders after another, the most telling first."""
+
+import functools
+import random
+import time
+
+import numpy as np
+
+from tracer.model.census import Hold
+from tracer.model.definitions import Origin
+from tracer.target.holders.claims import Claims
+from tracer.target.holders.following import Follower
+from tracer.target.holders.garbage import Garbage
+from tracer.target.holders.glimpses import Place
+from tracer.target.objects.changes import Changes
+from tracer.target.objects.frames import Variables, frames_of, running_frames
+from tracer.target.objects.graph import CHANGED, Graph
+from tracer.target.objects.labels import GLOBALS
+from tracer.target.objects.paths import Path
+from tracer.target.objects.search import Search
+from tracer.target.objects.types import Types
+from tracer.target.process.source_files import origin_of
+from tracer.target.pytorch.layout import StorageObject, wrapped_array
+from tracer.target.pytorch.naming import read_names
+from tracer.target.pytorch.ownership import Ownership
+
+NO_HOLDER = "[no holder found]"
+_MORE_LOOKS = 2
+_LISTINGS = 4  # A listing of a thread's frames breaks off if a call returns meanwhile.
+# A block whose address is reused is there at half of the checks, and passes them all once in a million times.
+_CHECKS, _MOST_READS = 20, 200_000
+_LONGEST_PAUSE = 0.002
+
+
+def _is_own(file: str) -> bool:
+    return origin_of(file, None) in (Origin.USER, Origin.GENERATED)
+
+
+def _slots(frame: Variables) -> list[tuple[int, str]]:
+    return [(frame.start + 8 * index, name) for index, name in enumerate(frame.names)]
+
+
+class Stages:
+    def __init__(self, types: Types, claims: Claims) -> None:
+        self._types, self._claims, inventory = types, claims, claims.inventory
+        self._frames = [frame for _, frame in running_frames(types)]
+        self._values = {slot: types.memory.word(slot) & ~1 for frame in self._frames for slot, _ in _slots(frame)}
+        wrappers = [tensor.python for tensor in inventory.tensors.values()]
+        wrappers += (wrapped_array(types.memory.read, storage) for storage in inventory.objects.values())
+        self.graph = Graph(types, [*self._values.values(), *(frame.globals for frame in self._frames), *wrappers])
+        inventory.apply(read_names(types, self.graph.addresses))
+        self._changes = Changes(self.graph, np.array(list(self._values), np.int64))
+        if self._changes.look():
+            for _ in range(_MORE_LOOKS):
+                self._changes.look()
+        self._search = Search(self.graph, self._changes.has_changed(self.graph.slots))
+        self._scopes = self._search.module_scopes()
+        # A path never passes through a module: each is a root of its own.
+        self._search.reserve(list(self._scopes))
+        self._follower = Follower(self._search, self._changes, claims)
+
+    def run(self) -> list[str]:
+        """Returns the reasons why the answer may be partial."""
+        for own in (True, False):
+            self._from_globals(own)
+            self._from_running_frames(own)
+        self._search.allow_keys()
+        self._follower.settle()
+        lasting = self._claims.only = self._lasting()
+        self._follower.trust_the_copy()
+        self._from_copied_frames()
+        is_unsure = self._from_nothing_named(lasting)
+        warnings = self.graph.warnings + self._search.warnings
+        return [*warnings, CHANGED] if is_unsure and CHANGED not in warnings else warnings
+
+    def _from_globals(self, own: bool) -> None:
+        scopes, search = self._scopes.items(), self._search
+        chosen = {scope: name for scope, (name, file) in scopes if (name == "__main__" or _is_own(file)) == own}
+        ordered = sorted(chosen, key=lambda scope: chosen[scope] != "__main__")
+        search.add_roots(ordered, [search.root(Hold.PATH, chosen[scope]) for scope in ordered], GLOBALS)
+        self._follower.settle()
+
+    def _path_of(self, frame: Variables, name: str) -> Path:
+        function = self._types.string(self._types.field(frame.code, "PyCodeObject.co_name"))
+        module = f"{self._scopes[frame.globals][0]}." if frame.globals in self._scopes else ""
+        return self._search.root(Hold.PATH, f"{module}{function}().{name}")
+
+    def _is_running(self, thread: int, frame: Variables) -> bool:
+        listings = (frames_of(self._follower.glimpses.types, thread) for _ in range(_LISTINGS))
+        return any((each.start, each.code) == (frame.start, frame.code) for listing in listings for each in listing)
+
+    def _running_frames(self) -> list[tuple[int, Variables]]:
+        listings = (running_frames(self._follower.glimpses.types) for _ in range(_LISTINGS))
+        return list({(each[1].start, each[1].code): each for listing in listings for each in listing}.values())
+
+    def _from_running_frames(self, own: bool) -> None:
+        types, copied = self._types, {(frame.start, frame.code) for frame in self._frames}
+        for thread, frame in self._running_frames():
+            if _is_own(types.string(types.field(frame.code, "PyCodeObject.co_filename"), 1024) or "") != own:
+                continue
+            is_running = functools.partial(self._is_running, thread, frame)
+            for slot, name in _slots(frame):
+                is_steady = (frame.start, frame.code) in copied and not self._changes.has_changed(np.array([slot]))[0]
+                place = Place(frame.start, None, (), self._path_of(frame, name), is_there=is_running)
+                self._follower.add_variable(place, slot, self._values.get(slot) if is_steady else None)
+        self._follower.settle()
+
+    def _from_copied_frames(self) -> None:
+        for frame in self._frames:
+            slots = _slots(frame)
+            paths = [self._path_of(frame, name) for _, name in slots]
+            self._search.add_roots([self._values[slot] for slot, _ in slots], paths)
+        self._follower.settle()
+
+    def _lasting(self) -> set[StorageObject]:
+        """Finds the storages with no holder yet that have been there since before the copy was made."""
+        claims = self._claims
+        lasting = claims.only = claims.unclaimed(claims.inventory.objects.values())
+        if lasting:
+            lasting -= self._follower.look_again()
+        for _ in range(min(_CHECKS, _MOST_READS // len(lasting)) if lasting else 0):
+            # At random, so as not to fall in step with the program.
+            time.sleep(random.uniform(0, _LONGEST_PAUSE))
+            lasting = claims.unclaimed(lasting)
+        return lasting
+
+    def _from_nothing_named(self, lasting: set[StorageObject]) -> bool:
+        """Tells native holders from garbage. Returns whether something may have a holder that was missed."""
+        claims, changes, search, glimpses = self._claims, self._changes, self._search, self._follower.glimpses
+        was_met = np.zeros(len(self.graph.addresses), bool)
+        was_met[list(glimpses.objects)] = True
+        is_live = search.is_reached() | was_met | changes.is_recounted | changes.is_edited | changes.is_freed
+        live = claims.sighter.memory
+        garbage = Garbage(
+            self.graph, is_live, live, Ownership(live, claims.inventory, claims.autograd), claims.autograd
+        )
+
+        claims.only = kept = claims.unclaimed(lasting - garbage.storages)
+        # A reference that no object of the graph has may be that of a newer one, unless those were all read.
+        if kept and not glimpses.is_incomplete:
+            is_held = self.graph.held_from_outside(changes.lowest_counts)
+            is_held &= ~(was_met | changes.is_freed | garbage.is_garbage)
+            # A wrapper that its own C++ object keeps says the least.
+            for roots in (is_held & ~garbage.is_kept_by_cpp, is_held):
+                search.add_outside_roots(roots)
+                self._follower.settle()
+        claims.add_rest(kept, search.root(Hold.NONE, NO_HOLDER))
+
+        claims.only = garbage.storages
+        search.add_cycle_roots(garbage.referrer)
+        self._follower.settle()
+        claims.add_rest(garbage.storages, search.root(Hold.CYCLE, "<unreachable cycle>"))
+        return glimpses.has_lost_a_race or (glimpses.is_incomplete and bool(kept))
