@@ -12,7 +12,7 @@ import numpy as np
 from probes.layouts import METER
 from tracer.capture.bpf.syscall import Map
 from tracer.capture.processes.traced import Pace, Traced
-from tracer.failures import survived
+from tracer.failures import log, survived
 from tracer.model.codes import WindowState
 from tracer.model.schema import WINDOW
 from tracer.model.tables import Table
@@ -111,7 +111,15 @@ class Governor:
         if time.monotonic_ns() < self.opens_ns:
             return
         began = time.thread_time_ns()
-        self._process.resume()
+        try:
+            self._process.resume()
+        except OSError as error:
+            # Descriptors or memory may be short for a while. The rest goes on, and reports count it as one.
+            log.debug("could not open a window in process %d: %s", self._process.live.pid, error)
+            self._closing += self._process.pause(*self._paused)
+            self.opens_ns = time.monotonic_ns() + _MEAN_REST_NS
+            self._rest_ns = self.opens_ns - now.paid_up_ns
+            return
         if Pace.VARIABLE in self._paused:
             # Code objects may have been freed unseen.
             self._forget_code()
