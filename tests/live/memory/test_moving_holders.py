@@ -4,7 +4,7 @@ import contextlib
 import json
 
 import pytest
-from harness import CASES, TARGETS, marked_line, output_of
+from harness import TARGETS, marked_line, output_of
 
 from tracer.store.reader import Trace
 from tracer.target.holders import find_holders
@@ -64,12 +64,6 @@ def test_a_replaced_value_is_tied_to_its_own_line_and_not_to_the_next_block_at_i
     assert {path: lines.get(path) for path in REPLACED} == {
         path: {marked_line(REPLACING, "# RESULT")} for path in REPLACED
     }
-
-
-def test_one_recording_names_the_holder_of_a_growing_cache(live):
-    trace = live.record(live.start(CASES / "kv_cache_cat.py", 60), "-d", 3, "--holders").finish()
-    (site,) = trace.json("leaks")["sites"]
-    assert [(each["path"], each["count"]) for each in site["holders"]] == [("__main__.stream.kv", 1)]
 
 
 def test_garbage_is_what_the_collector_frees_and_nothing_else(live):

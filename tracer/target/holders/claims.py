@@ -23,7 +23,7 @@ class Claims:
         self._was_moving: dict[tuple[int, int], bool] = {}  # By the device and address of each claimed storage.
         self._tensors: set[int] = set()
         self._later: deque[tuple[Meta, Path]] = deque()
-        self._graphs: deque[tuple[int, Path]] = deque()
+        self._graphs: deque[tuple[int, tuple[int, ...], Path]] = deque()  # Each root, with its identity.
         self.inventory = inventory
         self.autograd = Autograd(memory, inventory)
         self.sighter = Sighter(LiveMemory(memory.pages), inventory.layout, self.autograd)
@@ -64,19 +64,15 @@ class Claims:
             self._later.append((seen.meta, path))
         if seen.context:
             nodes, saved = seen.context
-            self._graphs += [(node, path) for node in nodes]
-            self._add_saved(saved, path.then(".saved_tensors"))
+            self._graphs += [(node, self.autograd.identity_of(node), path) for node in nodes]
+            self._add_saved(map(self.sighter.of_tensor, saved.tensors), saved.python, path.then(".saved_tensors"))
 
-    def _add_tensor(self, address: int, path: Path) -> None:
-        seen = self.sighter.of_tensor(address)
-        self.add(seen, path)
-        if seen.tensor:
-            self.python_roots.append((seen.tensor.python, path))
-
-    def _add_saved(self, saved: Walked, path: Path) -> None:
-        for address in saved.tensors:
-            self._add_tensor(address, path)
-        self.python_roots += [(address, path) for address in saved.python]
+    def _add_saved(self, tensors: Iterable[Sighting], python: list[int], path: Path) -> None:
+        for seen in tensors:
+            self.add(seen, path)
+            if seen.tensor:
+                self.python_roots.append((seen.tensor.python, path))
+        self.python_roots += [(address, path) for address in python]
 
     def follow_autograd(self) -> None:
         """Runs after everything that is held directly, so that a parameter is the model's and not the graph's."""
@@ -85,15 +81,20 @@ class Claims:
                 meta, path = self._later.popleft()
                 for address, step in ((meta.gradient, ".grad"), (meta.base, "._base")):
                     if address:
-                        self._add_tensor(address, path.then(step))
+                        self._add_saved([self.sighter.of_tensor(address)], [], path.then(step))
                 if meta.function:
-                    self._graphs.append((meta.function, path))
+                    self._graphs.append((meta.function, meta.function_identity, path))
                 continue
-            node, path = self._graphs.popleft()
-            if (walked := self.autograd.walk(node)).nodes:
+            node, identity, path = self._graphs.popleft()
+            if self.autograd.identity_of(node) != identity:
+                continue
+            walked = self.autograd.walk(node)
+            sightings = list(map(self.sighter.of_tensor, walked.tensors))
+            # A graph that was freed meanwhile points at whatever took its place.
+            if walked.nodes and self.autograd.identity_of(node) == identity:
                 path = path if path.folded == " -> grad_fn" else path.then(" -> grad_fn")
                 path.nodes += walked.nodes
-                self._add_saved(walked, path)
+                self._add_saved(sightings, walked.python, path)
 
     def unclaimed(self, storages: Iterable[StorageObject]) -> set[StorageObject]:
         """Returns those that have no holder yet and are still there."""

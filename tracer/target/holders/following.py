@@ -152,16 +152,28 @@ class Follower:
 
         Returns the storages that are now in the slots which already have their answer.
         """
-        changes, answered = self._changes, list(self._answered)
+        changes, successors = self._changes, list[Found]()
+        answered = {slot: self._glimpsed[slot] for slot in self._answered if slot in self._glimpsed}
+        by_owner = defaultdict(list)
+        for slot, place in answered.items():
+            by_owner[place.address].append(slot)
         changes.look()
         for number in np.flatnonzero(changes.is_edited & self._search.is_reached()).tolist():
             self._glimpse_owner(number)
+            if earlier := by_owner.get(address := int(self._graph.addresses[number])):
+                gone = np.setdiff1d(earlier, self.glimpses.slots_of(address, self._graph.kind(number))).tolist()
+                new = [slot for slot in self._found if self._glimpsed[slot].address == address]
+                # A bounded queue puts each value in a slot after that of the one it replaces.
+                if len(new) <= len(gone):
+                    successors += (each for slot in new for each in self._found.pop(slot))
+                for slot in gone:
+                    del answered[slot]
         variables = np.array(list(self._variables), np.int64)
         self._variables_due += variables[changes.has_changed(variables)].tolist()
         self.settle()
         self.glimpses.forget_all()
-        found = (each for slot in answered for each in self.glimpses.at(self._glimpsed[slot], slot))
-        return {each.seen.storage for each in found if each.seen.storage}
+        successors += (each for slot, place in answered.items() for each in self.glimpses.at(place, slot))
+        return {each.seen.storage for each in successors if each.seen.storage}
 
     def trust_the_copy(self) -> None:
         """From now on, the paths of the copy are believed. They were true for any storage that is older than it."""

@@ -80,6 +80,7 @@ class _Attempt:
     visited: set[int] = field(default_factory=set)
     labels: dict[Step, Label] = field(default_factory=dict)
     has_met_wrapper: bool = False
+    is_cut_short: bool = False
 
     def trail(self, steps: tuple[Step, ...]) -> Trail:
         return (*self.place.trail, *((step.slot, step.value) for step in steps))
@@ -127,6 +128,7 @@ class Glimpses:
                 empty += 1
                 is_new = any(each.seen.storage or each.seen.context for each in found)
                 if is_new or empty == _CONFIRMATIONS or self.visits >= last_visit:
+                    self.is_incomplete |= attempt.is_cut_short and place.is_there()
                     return found
             if self.visits >= last_visit:
                 break
@@ -153,8 +155,9 @@ class Glimpses:
             attempt.has_met_wrapper = True
             self._sight(attempt, steps)
         elif len(steps) >= _MAX_DEPTH:
-            self.is_incomplete = True
-        elif not self._has_another_holder(steps):
+            attempt.is_cut_short = True
+        # A freed object keeps its type, and a free list links it to others.
+        elif self.types.memory.word(value) and not self._has_another_holder(steps):
             self._enter(attempt, steps)
 
     def _may_lead_on(self, kind: Type) -> bool:
@@ -183,7 +186,7 @@ class Glimpses:
             self.items[steps[0].slot] = values.tolist(), _extended(attempt.place.path, labels).then("[*]")
         for slot in slots.tolist():
             if self.visits >= attempt.last_visit:
-                self.is_incomplete = True
+                attempt.is_cut_short = True
                 break
             self._visit(attempt, steps, step.value, step.kind, slot)
         self._require(trail)
@@ -193,6 +196,9 @@ class Glimpses:
         seen = self._sighter.of_wrapper(step.value, step.kind)
         self._require(trail)
         if seen is None:
+            # A slot that its container has given up goes on pointing at what was freed.
+            if len(steps) == 1:
+                return
             raise _Replaced
         if seen.storage:
             data = seen.storage.data

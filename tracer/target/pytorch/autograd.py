@@ -33,6 +33,7 @@ def _is_pointer(word: int) -> bool:
 class Meta:
     gradient: int = 0
     function: int = 0
+    function_identity: tuple[int, ...] = ()
     base: int = 0
 
 
@@ -91,6 +92,11 @@ class Autograd:
     def is_node(self, address: int) -> bool:
         return _NODE in self._class_of(address)
 
+    def identity_of(self, node: int) -> tuple[int, ...]:
+        """Tells a node from a later one at its address. Its sequence number is one of the two words after its counts."""
+        vtable, _, *numbers = self._words(node, 4)
+        return vtable, *numbers
+
     def _is_tensor(self, address: int) -> bool:
         return _is_pointer(address) and self._words(address, 1)[0] in self._inventory.layout.tensor_vtables
 
@@ -110,6 +116,7 @@ class Autograd:
             # A leaf's accumulator follows the function, and is held only weakly.
             elif self.is_node(word) and "AccumulateGrad" not in self._name_of(word):
                 meta.function = meta.function or word
+        meta.function_identity = self.identity_of(meta.function) if meta.function else ()
         if "ViewMeta" in self._name_of(tensor.autograd):
             later = self._words(tensor.autograd, _VIEW_WORDS)[_META_WORDS:]
             bases = filter(None, map(self.tensor_at, later))
