@@ -11,7 +11,7 @@ from tracer.target.holders.sightings import Sighter, Sighting
 from tracer.target.objects.paths import Path
 from tracer.target.process.live_memory import LiveMemory
 from tracer.target.process.memory_copy import MemoryCopy
-from tracer.target.pytorch.autograd import Autograd, Meta, Walked
+from tracer.target.pytorch.autograd import Autograd, Meta
 from tracer.target.pytorch.census import Inventory, as_storage
 from tracer.target.pytorch.layout import StorageObject
 

@@ -93,7 +93,7 @@ class Autograd:
         return _NODE in self._class_of(address)
 
     def identity_of(self, node: int) -> tuple[int, ...]:
-        """Tells a node from a later one at its address. Its sequence number is one of the two words after its counts."""
+        """Tells a node from a later one at its address. Its sequence number is its third word, or its fourth."""
         vtable, _, *numbers = self._words(node, 4)
         return vtable, *numbers
 
