@@ -16,6 +16,7 @@ MAX_OBJECTS = 50_000_000
 MAX_SLOTS = 2_000_000_000
 _MAX_ROUNDS = 200
 _RETRIES = 4
+_MAX_RENEWALS, _RENEWED_BYTES = 1024, 128
 _MOST_REFERENCES = 1 << 22
 _LONG_SPAN = 4096
 _BATCH = 1 << 18
@@ -67,7 +68,7 @@ class Graph:
         self.warnings: list[str] = []
         self.kinds: list[Type] = []
         self._numbers: dict[int, int] = {}
-        self._slots_left = MAX_SLOTS
+        self._slots_left, self._renewals_left = MAX_SLOTS, _MAX_RENEWALS
         self._edges: list[tuple[NDArray[Any], ...]] = []
         self._spans = [np.zeros((3, 0), np.int64)]
         self._dangling = [np.zeros(0, np.int64)]
@@ -165,14 +166,22 @@ class Graph:
                 # Python 3.14 tags the references in a frame.
                 targets = memory.words(slots) & ~int(self.types.layout.minor >= 14)
                 keep = np.flatnonzero(could_be_pointers(targets))
-                kinds = self._kinds_of(targets[keep])
                 if spans.are_certain:
-                    self._dangling.append(slots[keep[kinds == _NO_OBJECT]])
-                keep = keep[kinds >= 0]
+                    self._renew(slots[keep], targets[keep])
+                keep = keep[self._kinds_of(targets[keep]) >= 0]
                 are_keys = np.full(len(keep), spans.are_keys)
                 self._edges.append((objects[owners[keep]], targets[keep], slots[keep], are_keys))
                 found.append(targets[keep][self.index(targets[keep]) < 0])
         return np.concatenate(found)
+
+    def _renew(self, slots: Integers, targets: Integers) -> None:
+        """A slot that leads to no object was copied at another moment than its target, which may be the newer."""
+        memory = self.types.memory
+        is_dangling = (self._kinds_of(targets) == _NO_OBJECT) | (memory.words(targets) == 0)
+        self._dangling.append(slots[is_dangling])
+        for target in targets[is_dangling][: self._renewals_left].tolist():
+            memory.forget(target - 2 * _GC_HEADER, _RENEWED_BYTES)
+            self._renewals_left -= 1
 
     def _finish(self) -> None:
         def joined(column: int, as_index: bool = False) -> Integers:
@@ -189,7 +198,6 @@ class Graph:
         self.kind_of = np.concatenate([self._kinds_of(batch) for batch in _batches(self.addresses)]).astype(np.int32)
         self.forms = self._forms()[self.kind_of]
         self.counts = np.concatenate([self.types.memory.words(each) & 0xFFFFFFFF for each in _batches(self.addresses)])
-        # What these slots led to was freed before it was copied.
         self.dangling_slots = np.concatenate(self._dangling)
         spans, self._spans = np.concatenate(self._spans, axis=1), []
         self._span_starts, self._span_ends, self._span_owners = spans[:, np.argsort(spans[0])]
