@@ -26,6 +26,7 @@ class Storage:
     category: Category = Category.UNKNOWN
     owner: int = 0  # The address of one of its StorageImpls.
     parts: list[Part] = field(default_factory=list)  # If several named tensors share it.
+    seen_ns: int = 0  # For one that has a holder: a moment, by the monotonic clock, at which that held it.
 
     @property
     def block_address(self) -> int:
