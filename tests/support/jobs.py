@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from tracer.cli.main import tensorsnoop
 from tracer.failures import Failure
-from tracer.model.codes import State, WindowState
+from tracer.model.codes import Provider, State, WindowState
 from tracer.model.definitions import Definitions, Frame, Origin, Process, Recording, Stack
 from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
 from tracer.model.tables import Chunk, project
@@ -95,6 +95,7 @@ class Job:
         table["census"], table["stack"] = [b.born is None for b in blocks], [b.site + 1 for b in blocks]
         for column, name in (("bytes", "size"), ("process", "process"), ("share", "share"), ("weight", "weight")):
             table[column] = [getattr(block, name) for block in blocks]
+        table["source"] = np.where(table["share"], Provider.SHARED, Provider.ALLOCATOR)
         table["tid"] = self.pid + table["process"] - 1
         return table
 

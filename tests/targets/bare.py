@@ -24,7 +24,7 @@ shim.report.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_
 shim.report_failure.argtypes = [ctypes.c_int64, ctypes.c_int, ctypes.c_int]
 allocate, release, churn = shim.allocate, shim.release, shim.churn
 report, report_failure = shim.report, shim.report_failure
-witnessed = {}
+witnessed, owners = {}, []
 SYS_CLONE3 = 435  # On every architecture.
 
 
@@ -41,6 +41,28 @@ def witness():
     size = 1000 + len(witnessed)
     witnessed[size], block = own_stack(), allocate(size)
     release(block)
+
+
+class Owner:
+    def __init__(self, size, in_a_cycle=False):
+        self.block, self.cycle = allocate(size), self if in_a_cycle else None
+
+    def __del__(self):
+        release(self.block)
+
+
+def own(*sizes):
+    owners.extend(map(Owner, sizes))
+
+
+def disown():
+    owners.clear()
+
+
+def drop_with_and_without_cycles():
+    for size in (5001, 5002) * 3:
+        Owner(size, in_a_cycle=size == 5002)
+    gc.collect()
 
 
 def in_thread(function, *arguments):

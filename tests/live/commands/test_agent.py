@@ -91,6 +91,8 @@ def test_prometheus_scrapes_the_growth_of_the_leaking_line(agent, module_live):
     assert alert["metric"]["site"].endswith(LEAK)
     (growth,) = query("tensorsnoop_site_growth_bytes_per_second > 0")
     assert 1e6 < float(growth["value"][1]) < 11e6
+    (answer,) = query('tensorsnoop_leak_answer{answer="leak"} == 1')
+    assert answer["metric"]["pid"] == str(agent.leaker)
     assert float(query("tensorsnoop_overhead_ratio")[0]["value"][1]) < 0.2
     assert len(query("tensorsnoop_live_bytes")) == len(query("process_cpu_seconds_total")) == 1
     prometheus.kill()

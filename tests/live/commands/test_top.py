@@ -22,6 +22,7 @@ def test_piped_it_prints_plain_snapshots_with_the_leaks_growth(live, bare):
     assert 1e6 < row["bytes_per_second"] < 11e6
     assert 1e6 < row["allocated_bytes_per_second"] < 11e6
     assert last["resident_bytes"] > 0
+    assert (last["answer"], row["device"]) == ("leak", "cpu")
 
     top = live.keep(Started([*COMMAND, "top", "-p", target.pid, "--interval", "0.2"]))
     assert "RSS" in top.out.until(f"# process {target.pid}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from conftest import TARGET_PYTHON
-from harness import CASES, Started, marked_line
+from harness import CASES, Started, marked_line, python_frames
 
 
 def record_case(live, name, seconds=3, *arguments):
@@ -30,6 +30,17 @@ def start_fragmenting(live):
             return target
         target.kill()
     pytest.fail("the heap never fragmented")
+
+
+def own_rate(trace, site):
+    """Works out a site's rate from its blocks, as a busy machine runs the programs more slowly."""
+    place, stat = (site["file"], site["line"]), trace.json("stat")
+    rows = [row for row in trace.allocations() if row["pid"] in site["pids"]]
+    rows = [row for row in rows if place in [frame[:2] for frame in python_frames(row)]]
+    if site["kind"] == "growing_buffer":
+        rows = [row for row in rows if row["ops"] == site["ops"]]
+        return 1e9 * (rows[-1]["bytes"] - rows[0]["bytes"]) / (rows[-1]["alloc_ns"] - rows[0]["alloc_ns"])
+    return 1e9 * sum(row["bytes"] for row in rows if row["state"] == "live") / (stat["end_ns"] - stat["start_ns"])
 
 
 GRAPH = r" -> grad_fn -> [\d,]+ nodes"
@@ -59,17 +70,15 @@ def test_leaks_names_the_line_its_kind_and_its_holder(live, name):
         rarely = f"import gc, runpy; gc.set_threshold(10**6); runpy.run_path({str(path)!r}, run_name='__main__')"
         target = live.ready(live.keep(Started([TARGET_PYTHON, "-c", rarely, 60])))
         trace = live.record(target, "-d", 3, "--holders").finish()
-    elif name == "kv_cache_cat":
-        # Its buffer is replaced ten times a second, and a search that is slower than that can miss the holder.
-        traces = (record_case(live, name, 3, "--holders") for _ in range(3))
-        trace = next(each for each in traces if "native code" not in each.text("leaks"))
     else:
         trace = record_case(live, name, 3, "--holders")
     report = trace.json("leaks")
     (site,) = report["sites"]
+    assert report["answer"] == "leak"
     line = marked_line(path, "return torch.from_numpy" if name == "cycle_from_numpy" else "# CULPRIT")
     assert (site["file"], site["line"], site["kind"]) == (str(path), line, kind)
-    assert 0 < site["bytes_per_second"] < 1.15 * most_per_second
+    assert site["bytes_per_second"] == pytest.approx(own_rate(trace, site), rel=0.2)
+    assert site["bytes_per_second"] < 1.15 * most_per_second
     assert re.fullmatch(holder, site["holders"][0]["path"])
     growth = report["growth"]
     assert growth.pop("total") == sum(growth.values())
@@ -90,6 +99,7 @@ def test_growth_that_is_not_tensors_gets_its_verdict_and_no_line(live, name, par
     trace = live.record(target, "-d", 3).finish()
     report = trace.json("leaks")
     assert report["sites"] == []
+    assert report["answer"] != "no_leak"
     assert report["growth"][part] > 0.8 * report["growth"]["total"] > 2 << 20
     assert abs(report["growth"]["tensors"]) < 0.05 * report["growth"]["total"]
     assert words in " ".join(trace.text("leaks").split())
@@ -100,11 +110,10 @@ def test_a_cycle_is_seen_to_be_freed_late_with_no_holders(live):
     assert (site["line"], site["kind"]) == (marked_line(CASES / "gc_only_cycle.py"), "freed_late")
 
 
-def test_a_full_queue_that_turns_over_is_no_leak(live):
-    target = live.start(CASES / "replay_buffer.py", 60)
-    # Long beside the census, which cannot size the blocks that are freed before it reaches them.
-    assert live.record(target, "-d", 10).finish().json("leaks")["sites"] == []
-    assert "bounded queue" in live.record(target, "-d", 2, "--no-census").finish().text("leaks")
+@pytest.mark.parametrize("options", [[], ["--no-census"]])
+def test_a_full_queue_that_turns_over_is_no_leak(live, options):
+    report = record_case(live, "replay_buffer", 2, *options).json("leaks")
+    assert (report["answer"], report["sites"]) == ("no_leak", [])
 
 
 def test_shared_memory_belongs_to_both_processes_and_counts_once(live):

@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from harness import TARGETS, assert_refused, marked_line, run
+from harness import TARGETS, assert_refused, eventually, marked_line, run
 
 from tracer.analysis.memory.usage import UsageByKey
 from tracer.analysis.replay.scan import scan
@@ -51,8 +51,7 @@ def test_a_leak_is_found_from_samples(live, bare):
 def test_blocks_from_the_census_end_although_they_were_never_sampled(live):
     target = live.start("tensors.py")
     recording = live.record(target, "--sample-bytes", "1G")
-    while not recording.trace.json("stat")["census_blocks"]:
-        pass
+    eventually(lambda: recording.trace.json("stat")["census_blocks"])
     target.ask("swap_storages")
     states = {row["bytes"]: row["state"] for row in recording.stop().events("allocation") if row["origin"] == "census"}
     assert (states[3001], states[37 * 8]) == ("freed", "live")

@@ -119,7 +119,7 @@ def _judge_kept(series: Series) -> Judgement:
     times, gap = series.times_ns.astype(float), round(float(np.median(np.diff(rises))))
     gaps = np.diff(times[rises])
     first = max(0, rises[0] - gap) if _chance_of(times[rises[0]] - times[0], gaps) < _FINAL_PAUSE else 0
-    last = rises[-1] if _chance_of(times[-1] - times[rises[-1]], gaps) < _FINAL_PAUSE else len(series)
+    last = rises[-1] if has_stopped or _chance_of(times[-1] - times[rises[-1]], gaps) < _FINAL_PAUSE else len(series)
     active = series[first : last + 1]
     if has_stopped:
         return _over(Trend.LEVELLED_OFF if pause >= WARM_UP else Trend.PAUSED, active, series, count)

@@ -22,6 +22,7 @@ from tracer.model.tables import Table, join, where
 _NO_FINDING = (Trend.FLAT, Trend.WARM_UP)
 # With less of its growth left than this, a site may only be taking the place of what others give up.
 _LEAST_NET_SHARE = 1 / 4
+_CHANCE = 0.05
 
 
 def stacks_of(evidence: Evidence, live: Table) -> Stacks:
@@ -94,7 +95,10 @@ class ProcessJudge:
         """The sites cannot grow faster than their device does, of which older blocks may be leaving."""
         for device, leaving in self.stacks.unclaimed_rates.items():
             own = [each for each in leaks if each.device == device and each.trend is Trend.GROWING]
-            share = 1 - leaving / max(1.0, sum(each.bytes_per_second for each in own))
+            listed = max(1.0, sum(each.bytes_per_second for each in own))
+            # Older blocks also leave as a stack's own blocks take over from them, and then the whole shows no loss.
+            _, most = self.stacks.clock.of(self.stacks.whole(device)).after(WARM_UP).slope_range(_CHANCE)
+            share = min(1.0, max(listed - leaving, most) / listed)
             for leak in own:
                 if share < _LEAST_NET_SHARE:
                     leak.trend = Trend.UNEVEN

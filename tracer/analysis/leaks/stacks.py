@@ -246,7 +246,8 @@ class Stacks:
             return NO_GROWTH
         if judgement.trend is Trend.GROWING and self.doubted.issuperset(rows):
             judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
-        if judgement.trend is Trend.LEVELLED_OFF and judgement.end_ns <= kept.times_ns[len(kept) // 2]:
+        has_stopped = judgement.trend in (Trend.LEVELLED_OFF, Trend.PAUSED)
+        if has_stopped and judgement.end_ns <= kept.times_ns[len(kept) // 2]:
             judgement = dataclasses.replace(judgement, trend=Trend.WARM_UP)
         if judgement.trend is Trend.WARM_UP and not self._may_be_warming_up(kept):
             judgement = dataclasses.replace(judgement, trend=Trend.TOO_FEW)
