@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 # The judge was developed on the first part. The second was written after it was done.
-PARTS = {"development": ("training", "serving", "caches", "frameworks")}
+PARTS = {
+    "development": ("training", "serving", "caches", "frameworks"),
+    "later": ("later_healthy", "later_leaking"),
+}
 _PROGRAMS = {}
 
 
