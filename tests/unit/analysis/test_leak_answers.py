@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from jobs import Block, Job, call, frame, printed, rows
+from jobs import Block, Job, answer, call, frame, printed, rows
 from simulated import KIB, MIB, SECONDS, cache, judged, kept, loop, queue, rate_of, rounds, times, write
 
 from tracer.model.codes import Gauge
@@ -75,6 +75,16 @@ def test_an_idle_server_has_not_levelled_off_and_a_busy_one_has(tmp_path):
     report = judged(tmp_path / "t", leaked + busy, "--fail-over", "0")
     assert (report["answer"], [each["kind"] for each in report["sites"]]) == ("no_leak", ["levelled_off"])
     assert "levelled off" in report["evidence"]
+
+
+def test_what_a_line_keeps_only_when_it_first_runs_is_a_warm_up_and_at_another_time_is_in_doubt(tmp_path):
+    def answer_if_kept_at(milliseconds):
+        blocks = [Block(at, at + 1, MIB, 0) for at in range(400, 1000, 100)] + [Block(milliseconds, None, 10 * MIB, 1)]
+        job = Job(blocks + [Block(at, at + 1, 8, 3) for at in range(1, 1000, 5)], length=1000, chunk=100)
+        job.definitions.stacks[2] = Stack((0, 1))
+        return answer("leaks", [job.write(tmp_path / "t")])["answer"]
+
+    assert (answer_if_kept_at(401), answer_if_kept_at(601)) == ("no_leak", "undecided")
 
 
 def test_a_cache_that_fills_ever_more_slowly_is_undecided(tmp_path):

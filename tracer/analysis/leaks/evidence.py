@@ -1,5 +1,7 @@
 """Gathers what the judge needs to know of one process, from a trace or as it runs."""
 
+import sys
+
 import numpy as np
 
 from tracer.analysis.leaks.footprint import Footprint
@@ -17,30 +19,32 @@ LONG_LIFE = 1 / 32
 
 
 class _Recent:
-    """Holds the rows of one table that lie within a history."""
+    """Holds the rows of one table that lie within a history, or the latest so many of them."""
 
-    def __init__(self, layout: np.dtype[np.void], time: str) -> None:
-        self._time, self._parts = time, [empty(layout)]
+    def __init__(self, layout: np.dtype[np.void], time: str, most: int = sys.maxsize) -> None:
+        self._time, self._most, self._parts = time, most, [empty(layout)]
+        self._added = 0
 
     def add(self, rows: Table, since_ns: int) -> None:
         if len(rows):
             self._parts.append(rows)
-        if len(self._parts) > 64:
-            self._parts = [self.rows(since_ns)]
+            self._added += len(rows)
+        if self._added > len(self._parts[0]):
+            self._parts, self._added = [self.rows(since_ns)], 0
 
     def rows(self, since_ns: int) -> Table:
         rows = join(self._parts, self._parts[0].dtype)
-        return where(rows, rows[self._time] > since_ns)[-_MOST_ROWS:]
+        return where(rows, rows[self._time] > since_ns)[-self._most :]
 
 
 class Evidence:
     def __init__(self, history: History, saw_start: bool) -> None:
         self.saw_start = saw_start  # The process began during the recording.
         self.history, self.ledger, self.footprint = history, Ledger(), Footprint()
-        self._older = _Recent(_FREE, "time_ns")
-        self._census, self._long_lived, self._collected, self._outlasting = (
-            _Recent(ALLOCATION, "end_ns") for _ in range(4)
-        )
+        self._older = _Recent(_FREE, "time_ns", 4 * _MOST_ROWS)
+        self._long_lived, self._collected = (_Recent(ALLOCATION, "end_ns", _MOST_ROWS) for _ in range(2))
+        # There are no more of these than were once live together.
+        self._census, self._outlasting = (_Recent(ALLOCATION, "end_ns") for _ in range(2))
 
     def add(self, chunk: Chunk, ended: Table) -> None:
         """Takes the process's own rows of TABLES, and its blocks whose ends are now known."""

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from tracer.analysis.leaks.evidence import TABLES, Evidence
 from tracer.analysis.leaks.history import History
 from tracer.analysis.leaks.sites import ProcessJudge, stacks_of
 from tracer.analysis.leaks.working import WorkingTime
 from tracer.analysis.replay.batch import Batch
+from tracer.analysis.replay.grouping import group
 from tracer.analysis.replay.scan import Analysis, LiveAt
 from tracer.analysis.replay.view import View
 from tracer.model.schema import ALLOCATION, BLOCKS
@@ -18,8 +17,7 @@ from tracer.model.tables import Chunk, Table, empty, where
 def share_out(evidence: Mapping[int, Evidence], chunk: Chunk, ended: Table) -> None:
     """Gives each process its own rows of a chunk."""
     tables = {name: chunk[name] for name in TABLES if name != "reuses"}
-    counts = (np.bincount(rows["process"]) for rows in (ended, *tables.values()))
-    present: set[int] = {number for each in counts for number in np.flatnonzero(each).tolist()}
+    present = {number for rows in (ended, *tables.values()) for (number,) in group([rows["process"]])[0]}
     for number in present & evidence.keys():
         own = {name: where(rows, rows["process"] == number) for name, rows in tables.items()}
         # A program frees everything on its way out.

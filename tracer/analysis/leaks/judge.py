@@ -79,7 +79,8 @@ def _chance_of(pause: float, gaps: Floats) -> float:
     return float(np.prod(ranks / (ranks + pause / max(gaps.max(), 1e-9))))
 
 
-def _count_apart(places: Floats) -> int:
+def count_apart(places: Floats) -> int:
+    """Counts the separate events among moments that are given as shares of the work."""
     count, last = 0, -math.inf
     for place in places.tolist():
         if place >= last + APART:
@@ -106,7 +107,7 @@ def _judge_kept(series: Series) -> Judgement:
     places = series.progress[rises]
     if not len(rises) or places[0] > 1 - _IN_FLIGHT:
         return Judgement(Trend.FLAT)
-    count, pause = _count_apart(places), 1 - places[-1]
+    count, pause = count_apart(places), 1 - places[-1]
     chance = _chance_of(pause, np.diff(places)) if pause >= _LEAST_PAUSE else 1.0
     has_stopped = chance < _FINAL_PAUSE
     if places[-1] <= WARM_UP or (has_stopped and pause >= 1 / 2 and count >= LEAST_RISES):
@@ -127,7 +128,7 @@ def _judge_kept(series: Series) -> Judgement:
     if _is_slowing(active, math.sqrt((np.diff(active.after(WARM_UP).levels, 2) ** 2).sum() / 3)):
         return _over(Trend.SLOWING, active.after(1 / 2), series, count)
     steady = next((each for each in map(active.after, _STARTS) if not _has_warm_up(each)), None)
-    if steady is None or _count_apart(places[series.times_ns[rises] > steady.times_ns[0]]) < LEAST_RISES:
+    if steady is None or count_apart(places[series.times_ns[rises] > steady.times_ns[0]]) < LEAST_RISES:
         return _over(Trend.SLOWING, active.after(1 / 2), series, count)
     found = _over(Trend.GROWING, steady, series, count)
     if gaps.max() <= 3 * gaps.min() and steady.rise == series.rise:

@@ -12,7 +12,7 @@ from tracer.model.schema import ALLOCATION, OPEN
 from tracer.model.tables import Integers, Table, empty, estimated_bytes, join, where
 
 _MOST_OUTLIVERS = 200_000
-_LEVELS_KEPT, _WINDOWS_KEPT = 120, 10_000
+_LEVELS_KEPT, _WINDOWS_KEPT = 120, 40_000
 
 
 class Ledger:
@@ -21,16 +21,31 @@ class Ledger:
         # By stack and device: when a window closed, and the bytes that were live then.
         self.closing_levels: dict[Key, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_LEVELS_KEPT))
         self.reused = empty(ALLOCATION)  # The latest outlivers whose memory was used again.
-        # When each window closed, and the work that it saw.
-        self.windows: deque[tuple[int, int]] = deque(maxlen=_WINDOWS_KEPT)
+        # When each window closed, with all the work and the work that was seen up to then.
+        self._closes = deque([(0, 0, 0)], maxlen=_WINDOWS_KEPT)
         self.lead_ns = 0  # The time from the opening of windows to their first allocations.
-        self._seen_before_ns, self._opened_ns, self._first_birth_ns = 0, 0, OPEN
+        self._opened_ns, self._first_birth_ns = 0, OPEN
         self._outlivers = LiveRows()
 
     @property
     def scale(self) -> float:
         """Gives the ratio of all the work to that which was seen."""
         return max(1.0, (self.work_ns + 1) / (max(0, self.seen_ns) + 1)) if self.closed else 1.0
+
+    def _closes_from(self, since_ns: int) -> Integers:
+        """Returns the last close before a time, and those after it."""
+        closes = np.array(self._closes)
+        return closes[max(0, int(np.searchsorted(closes[:, 0], since_ns)) - 1) :]
+
+    def scale_since(self, since_ns: int) -> float:
+        """Returns the same for recent work, as a job's load, and with it the share that is seen, changes over days."""
+        _, work_ns, seen_ns = self._closes_from(since_ns)[0].tolist()
+        return max(1.0, (self.work_ns - work_ns + 1) / (max(0, self.seen_ns - seen_ns) + 1))
+
+    def windows_since(self, since_ns: int) -> tuple[Integers, Integers]:
+        """Returns when each window closed, and the work that it saw."""
+        closes = self._closes_from(since_ns)
+        return closes[1:, 0], np.diff(closes[:, 2])
 
     def add(self, windows: Table, ended: Table, reused_ids: Integers) -> None:
         """`ended` has the whole rows of the blocks that ended in the same chunk as the windows."""
@@ -48,8 +63,7 @@ class Ledger:
                 self.lead_ns += max(0, min(self._first_birth_ns, end_ns) - self._opened_ns) if self._opened_ns else 0
                 self._first_birth_ns = OPEN
                 self.closed += 1
-                self.windows.append((end_ns, self.seen_ns - self._seen_before_ns))
-                self._seen_before_ns = self.seen_ns
+                self._closes.append((end_ns, self.work_ns, self.seen_ns))
                 outlived = (ended["end_ns"] == end_ns) & (ended["state"] == State.UNKNOWN) & is_block(ended)
                 self._add_outlivers(where(ended, outlived))
         if len(reused_ids):

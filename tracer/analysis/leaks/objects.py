@@ -128,7 +128,7 @@ def judge_objects(view: View, lives: ObjectLives, judges: Mapping[int, ProcessJu
     caches = {
         (number, view.sites.of_stack[each.stacks.keys[row][0]])
         for number, each in judges.items()
-        for row in each.stacks.caches()
+        for row in each.stacks.caches.full()
     }
     rows = _without_last_calls(view, lives) if lives.within else lives.rows
     sites, working, result = view.sites, lives.working, Objects([], too_young=len(lives.rows) - len(rows))

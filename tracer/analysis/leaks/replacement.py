@@ -1,9 +1,7 @@
-"""Finds the stacks whose new blocks only replace older ones, as those of a full cache do.
-
-A free has no stack, so each is given to the stack that fits it best: in number, in size and in order.
-"""
+"""A free has no stack, so that of an older block is given to the stack that fits it best in number, size and order."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -71,7 +69,7 @@ def _followed_shares(claims: list[Claim], frees: Table, fitting: list[Mask]) -> 
     return [len(np.unique(latest_ns[owners == number])) / len(claim.blocks) for number, claim in enumerate(claims)]
 
 
-def match(claims: list[Claim], frees: Table, slices: Integers) -> Floats:
+def match(claims: Sequence[Claim], frees: Table, slices: Integers) -> Floats:
     """Shares the frees out, the best fit first, and returns the part of each that no stack took."""
     left, sizes = np.ones(len(frees)), frees["bytes"]
     claims = sorted(claims, key=lambda claim: -claim.gain * claim.blocks["bytes"].mean())[:_MOST_CLAIMS]

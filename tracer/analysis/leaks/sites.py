@@ -1,5 +1,7 @@
 """Puts each stack of one process before the judge, and lists the sites that grow."""
 
+import dataclasses
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +11,8 @@ import numpy as np
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.leaks.bursts import find_bursts
 from tracer.analysis.leaks.evidence import Evidence
-from tracer.analysis.leaks.judge import WARM_UP, Trend
+from tracer.analysis.leaks.exact import ExactStacks
+from tracer.analysis.leaks.judge import APART, LEAST_RISES, WARM_UP, Trend, count_apart
 from tracer.analysis.leaks.leak import Leak, LeakKind
 from tracer.analysis.leaks.series import Floats
 from tracer.analysis.leaks.stacks import Growth, Stacks
@@ -17,7 +20,7 @@ from tracer.analysis.leaks.windowed import WindowedStacks
 from tracer.model.census import Hold
 from tracer.model.definitions import Holding
 from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Table, join, where
+from tracer.model.tables import Integers, Table, join, where
 
 _NO_FINDING = (Trend.FLAT, Trend.WARM_UP)
 # With less of its growth left than this, a site may only be taking the place of what others give up.
@@ -26,7 +29,7 @@ _CHANCE = 0.05
 
 
 def stacks_of(evidence: Evidence, live: Table) -> Stacks:
-    return (WindowedStacks if evidence.ledger.closed else Stacks)(evidence, live)
+    return (WindowedStacks if evidence.ledger.closed else ExactStacks)(evidence, live)
 
 
 class ProcessJudge:
@@ -56,7 +59,7 @@ class ProcessJudge:
         # What came before a later start is warm-up.
         since_ns = judgement.start_ns if growth.is_kept else leak.start_ns
         leak.grown_bytes = min(growth.total, leak.bytes_per_second * (leak.end_ns - since_ns) / 1e9)
-        claim = self.stacks.claims.get(rows[int(shares.argmax())])
+        claim = self.stacks.caches.claims.get(rows[int(shares.argmax())])
         leak.rival = keys[claim.rival][0] if claim and claim.rival is not None else None
         held: Counter[str] = Counter()
         for each in leak.holdings:
@@ -65,12 +68,28 @@ class ProcessJudge:
             leak.kind = LeakKind.FREED_LATE
         return leak
 
+    @functools.cached_property
+    def _site_of_row(self) -> Integers:
+        return self._sites.of_stack[[stack for stack, _ in self.stacks.keys]]
+
+    def _growth(self, rows: list[int]) -> Growth:
+        """What a line kept only when it first ran, as backward does its gradients, is a warm-up whenever that was."""
+        stacks, growth = self.stacks, self.stacks.growth(rows)
+        if growth.judgement.trend is not Trend.TOO_FEW or growth.judgement.rises != 1:
+            return growth
+        ran = stacks.clock.progress[stacks.work[self._site_of_row == self._site_of_row[rows[0]]].any(axis=0)]
+        live = stacks.clock.of(stacks.levels[rows].sum(axis=0))
+        kept_by = live.progress[(live.levels - live.falls - live.levels[0] >= growth.total).argmax()]
+        if not 0 <= kept_by - ran[0] <= APART or count_apart(ran) < LEAST_RISES:
+            return growth
+        return growth._replace(judgement=dataclasses.replace(growth.judgement, trend=Trend.WARM_UP))
+
     def _growths(self, rows: list[int]) -> Iterator[tuple[list[int], Growth]]:
         """Judges a site's call paths one by one, and then together those that are too irregular alone."""
         by_path = defaultdict(list)
         for row in rows:
             by_path[self._sites.path(self.stacks.keys[row][0])].append(row)
-        alone = [(own, self.stacks.growth(own)) for own in by_path.values()]
+        alone = [(own, self._growth(own)) for own in by_path.values()]
         self.warm_up_bytes += sum(growth.total for _, growth in alone if growth.judgement.trend is Trend.WARM_UP)
         yield from (each for each in alone if each[1].judgement.trend is Trend.GROWING)
         rest = [each for each in alone if each[1].judgement.trend not in (Trend.GROWING, Trend.WARM_UP)]
@@ -80,7 +99,9 @@ class ProcessJudge:
         yield from (each for each in rest if each[1].judgement.trend not in _NO_FINDING)
 
     def _garbage(self, is_chosen: Callable[[int], bool]) -> Iterator[Leak]:
-        blocks = self.stacks.evidence.collected
+        clock, blocks = self.stacks.clock, self.stacks.evidence.collected
+        # Python frees whatever is left through its collector as it shuts down, after the last of the work.
+        blocks = where(blocks, blocks["end_ns"] <= clock.times_ns[clock.work.argmax()])
         blocks = where(blocks, np.isin(blocks["stack"], list(filter(is_chosen, np.unique(blocks["stack"]).tolist()))))
         sites = self._sites.of_stack[blocks["stack"]]
         for site, device in sorted(set(zip(sites.tolist(), blocks["device"].tolist(), strict=True))):
@@ -93,7 +114,7 @@ class ProcessJudge:
 
     def _conserve(self, leaks: list[Leak]) -> None:
         """The sites cannot grow faster than their device does, of which older blocks may be leaving."""
-        for device, leaving in self.stacks.unclaimed_rates.items():
+        for device, leaving in self.stacks.caches.unclaimed_rates.items():
             own = [each for each in leaks if each.device == device and each.trend is Trend.GROWING]
             listed = max(1.0, sum(each.bytes_per_second for each in own))
             # Older blocks also leave as a stack's own blocks take over from them, and then the whole shows no loss.
@@ -130,7 +151,7 @@ class ProcessJudge:
     def _rest(self, device: int) -> Floats:
         """Returns the level of a device's tensors, without the stacks that have findings."""
         stacks, rows = self.stacks, [row for rows, _ in self._found_on(device) for row in rows]
-        replaced = sum(stacks.credits.get(row, 0) for row in rows)
+        replaced = sum(stacks.caches.credits.get(row, 0) for row in rows)
         return stacks.whole(device) - stacks.levels[rows].sum(axis=0) + replaced - stacks.shared_levels(device, rows)
 
     def tensor_growth(self, device: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracer.analysis.leaks.caches import Caches
 from tracer.analysis.leaks.evidence import Evidence
 from tracer.analysis.leaks.judge import Judgement, Trend, judge
 from tracer.analysis.leaks.replacement import Claim
@@ -34,57 +35,52 @@ class WindowedStacks(Stacks):
     """An outliver may have been freed unseen. It counts if its like were not, or if the process's own growth agrees."""
 
     def __init__(self, evidence: Evidence, live: Table) -> None:
-        self._ledger = evidence.ledger
         super().__init__(evidence, live)
+        self._ledger = ledger = evidence.ledger
+        self._scale, outlivers = ledger.scale_since(self.history.start_ns), ledger.outlivers()
+        in_the_open_window = where(self.live, is_block(self.live) & ~np.isin(self.live["id"], outlivers["id"])).copy()
+        in_the_open_window["end_ns"] = self.history.end_ns
+        self._outlivers = join([outlivers, in_the_open_window], ALLOCATION)
+        self._survivors, self._reused = (
+            self.by_row(self.made_in_time(each)) for each in (self._outlivers, ledger.reused)
+        )
+        self._rows = sorted({*self._survivors, *self._reused})
+        self.caches, frees = Caches(self.history, self.clock), self.older_frees
+        for device in np.unique(frees["device"]).tolist():
+            claims = (self._claim(row) for row in self._rows if self.keys[row][1] == device)
+            self.caches.add(device, list(filter(None, claims)), where(frees, frees["device"] == device))
+        # Windows show no level, so the process's own growth is the check on the rates.
+        self.caches.unclaimed_rates.clear()
 
-    def _find_survivors(self) -> Table:
-        live = where(self.live, is_block(self.live)).copy()
-        live["end_ns"] = self.history.end_ns
-        self._reused = self._made_in_time(self._ledger.reused)
-        self._reused_rows = self.history.rows_of(self._reused)
-        return join([self._ledger.outlivers(), live], ALLOCATION)
-
-    def _reused_of(self, row: int) -> Table:
-        return where(self._reused, self._reused_rows == row)
-
-    def _claiming_rows(self) -> list[int]:
-        return sorted({*self._by_row, *self._reused_rows.tolist()})
-
-    def _claim(self, row: int, late: int) -> Claim | None:
+    def _claim(self, row: int) -> Claim | None:
         """A window opens on frees of the same kinds of block that it closes on, so those have the first claim."""
-        blocks = join([self.survivors(row), self._reused_of(row)], ALLOCATION)
-        blocks = where(blocks, blocks["alloc_ns"] > self.clock.times_ns[late])
+        blocks = join([self._survivors[row], self._reused[row]], ALLOCATION)
+        blocks = where(blocks, blocks["alloc_ns"] > self.caches.since_ns)
         return Claim(row, float(blocks["weight"].sum()), blocks, self._churns(row)) if len(blocks) else None
-
-    def _doubt_refills(self, device: int, claims: Sequence[Claim], early: Table) -> None:
-        """Windows do not show a level, so the process's own growth is the check on these."""
-        self.unclaimed_rates[device] = 0.0
 
     def _overdue(self, blocks: Table, row: int) -> Table:
         return where(blocks, blocks["end_ns"] - blocks["alloc_ns"] >= OVERDUE * self.history.longest_life_ns[row])
 
     def _churns(self, row: int) -> bool:
-        reused, kept = (len(self._overdue(each, row)) for each in (self._reused_of(row), self.survivors(row)))
+        reused, kept = (len(self._overdue(each, row)) for each in (self._reused[row], self._survivors[row]))
         return not kept or reused > _RARE_REUSE * kept
 
     def _is_unsure(self, row: int) -> bool:
         """Tells whether only the process's own growth could show that the row keeps blocks."""
-        if self.is_replaced(row):
-            return self.claims[row].is_contested and not self._churns(row)
+        if self.caches.is_replaced(row):
+            return self.caches.claims[row].is_contested and not self._churns(row)
         return self._churns(row)
 
     def candidates(self) -> list[int]:
-        rows = {*self._by_row, *(self.history.rows[key] for key in self._ledger.closing_levels)}
-        return [
-            row for row in sorted(rows) if not self.is_replaced(row) or self._is_unsure(row) or self._is_buffer(row)
-        ]
+        is_replaced = self.caches.is_replaced
+        return [row for row in self._rows if not is_replaced(row) or self._is_unsure(row) or self._is_buffer(row)]
 
     @functools.cached_property
     def _unexplained(self) -> dict[int, float]:
         """Gives the least bytes a second by which each device grows, beyond the stacks that keep all their blocks."""
         rates = {device: least for device, (least, _) in self._bounds.items()}
-        for row in self._by_row:
-            if not (self.is_replaced(row) or self._churns(row)):
+        for row in self._rows:
+            if not (self.caches.is_replaced(row) or self._churns(row)):
                 kept = float(estimated_bytes(self.kept_blocks(row)).sum())
                 rates[self.keys[row][1]] -= 2e9 * kept / max(1, self.clock.span_ns)
         return rates
@@ -109,45 +105,44 @@ class WindowedStacks(Stacks):
 
     def kept_blocks(self, row: int, blocks: Table | None = None) -> Table:
         """Returns a row's outlivers that count as kept, weighted to stand for those that no window saw."""
-        blocks = self.survivors(row) if blocks is None else blocks
+        blocks = self._survivors[row] if blocks is None else blocks
         # Near a window's end, a block that is kept cannot be told from one that is about to be freed.
         clear = 1 - OVERDUE * self.history.longest_life_ns[row] * self._ledger.closed / (self._ledger.attached_ns + 1)
-        if clear < 3 / 4 and len(self._reused_of(row)) <= _LEAST_REUSE * len(blocks):
+        if clear < 3 / 4 and len(self._reused[row]) <= _LEAST_REUSE * len(blocks):
             # Where that is much of a window, it is better to rely on reuse to have taken out the others.
             blocks, clear = blocks.copy(), 1.0
         else:
             blocks = self._overdue(blocks, row).copy()
-        replaced = self.claims[row].shares.sum() / self.claims[row].gain if row in self.credits else 0.0
-        replaced *= not self.is_replaced(row)
-        blocks["weight"] *= self._ledger.scale * (1 - replaced) / max(0.1, clear)
+        replaced = (
+            self.caches.claims[row].shares.sum() / self.caches.claims[row].gain if row in self.caches.credits else 0.0
+        )
+        replaced *= not self.caches.is_replaced(row)
+        blocks["weight"] *= self._scale * (1 - replaced) / max(0.1, clear)
         return blocks
 
     def all_kept(self, rows: Sequence[int]) -> Table:
         """Returns the same for several rows, with the blocks from before a live history's start."""
-        blocks = self._find_survivors()
-        own = self.history.rows_of(blocks)
-        return join([self.kept_blocks(row, where(blocks, own == row)) for row in rows], ALLOCATION)
-
-    def caches(self) -> list[int]:
-        return []
+        outlivers = self.by_row(self._outlivers) if rows else {}
+        blocks = join([self.kept_blocks(row, outlivers[row]) for row in rows], ALLOCATION)
+        blocks["weight"] *= self._ledger.scale / self._scale
+        return blocks
 
     def growth(self, rows: list[int]) -> Growth:
         if buffers := [row for row in rows if self._is_buffer(row)]:
             judgement = self._buffer(buffers[0])
             return Growth(judgement, np.equal(rows, buffers[0]).astype(float), 0, judgement.bytes, is_kept=False)
-        device, is_unsure = self.keys[rows[0]][1], all(map(self._is_unsure, rows))
-        if is_unsure and self._unexplained[device] <= 0:
+        device, needs_growth = self.keys[rows[0]][1], all(map(self._is_unsure, rows))
+        if needs_growth and self._unexplained[device] <= 0:
             return NO_GROWTH
-        parts = [self.kept_blocks(row)[: None if is_unsure or not self._is_unsure(row) else 0] for row in rows]
-        kept = self._kept(rows, blocks := join(parts, ALLOCATION))
+        parts = [self.kept_blocks(row)[: None if needs_growth or not self._is_unsure(row) else 0] for row in rows]
+        kept = self.kept_series(rows, blocks := join(parts, ALLOCATION))
         judgement = judge(dataclasses.replace(kept, variance=self._variance(blocks, kept)))
         (least, most), trend = self._bounds[device], judgement.trend
         is_sure = least > 0 or self._would_show_reuse(rows, parts, judgement.bytes_per_second)
-        if _OVERSTATED * most < judgement.bytes_per_second or (
-            trend is not Trend.GROWING and (is_unsure or not is_sure)
-        ):
+        is_sure = is_sure and not needs_growth
+        if _OVERSTATED * most < judgement.bytes_per_second or not (is_sure or trend is Trend.GROWING):
             return NO_GROWTH
-        if is_unsure or not is_sure:
+        if not is_sure:
             judgement = dataclasses.replace(judgement, trend=Trend.UNEVEN)
         by_row = np.array([each["bytes"] @ each["weight"] for each in parts], float)
         return Growth(judgement, by_row, float(blocks["weight"].sum()) / max(1.0, kept.rise), kept.rise)
@@ -155,15 +150,15 @@ class WindowedStacks(Stacks):
     def _would_show_reuse(self, rows: list[int], kept: list[Table], bytes_per_second: float) -> bool:
         """A few outlivers may be a step's own, whose memory has not happened to be used again."""
         count = sum(len(self._overdue(each, row)) for row, each in zip(rows, kept, strict=True))
-        chance = (1 - max(_LEAST_REUSE, 1 / self._ledger.scale)) ** count
+        chance = (1 - max(_LEAST_REUSE, 1 / self._scale)) ** count
         in_use, _ = self.evidence.footprint.series(self.keys[rows[0]][1], self.clock)
         has_grown_so = len(in_use) > 1 and 2e9 * in_use.rise >= bytes_per_second * in_use.span_ns
         return chance < (_UNSEEN_REUSE_WITH_GROWTH if has_grown_so else _UNSEEN_REUSE)
 
     def _variance(self, blocks: Table, kept: Series) -> float:
         """Adds the error in the share of the work that was seen to that from which blocks were."""
-        ledger, unseen = self._ledger, 1 - 1 / self._ledger.scale
-        closes_ns, seen_ns = np.array(ledger.windows).T
+        ledger, unseen = self._ledger, 1 - 1 / self._scale
+        closes_ns, seen_ns = ledger.windows_since(self.history.start_ns)
         totals = np.bincount(np.searchsorted(closes_ns, blocks["alloc_ns"]), estimated_bytes(blocks), len(seen_ns) + 1)
         # Blocks that come in bursts differ from window to window by more than their number explains.
         misses = totals[:-1] - totals[:-1].sum() * seen_ns / max(1, seen_ns.sum())

@@ -1,0 +1,53 @@
+"""Replays recordings of the accuracy corpus, and holds the judge to the scores that docs/accuracy.md promises."""
+
+import functools
+from pathlib import Path
+
+import pytest
+from corpus.scoring import Result, scores
+from jobs import printed
+
+TRACES = Path(__file__).parents[2] / "corpus/traces"
+
+
+@functools.cache
+def results(condition):
+    return [Result.of(trace) for trace in sorted((TRACES / condition).glob("*.data"))]
+
+
+def shares(condition):
+    assert len(results(condition)) >= 15
+    return {name: count / max(1, among) for name, (count, among) in scores(results(condition)).items()}
+
+
+def faults(condition):
+    return {each.name: each.fault for each in results(condition) if each.fault}
+
+
+def test_recordings_of_15_seconds_get_the_right_answer_line_and_rate():
+    found = shares("contended")
+    assert (found["healthy, called a leak"], found["leaks, called no leak"]) == (0, 0), faults("contended")
+    assert found["undecided"] <= 0.1, faults("contended")
+    assert found["right line first"] >= 0.95, faults("contended")
+    assert found["rate within 20%"] == 1, faults("contended")
+
+
+def test_recordings_under_a_budget_raise_no_false_alarm_and_find_the_leaks():
+    found = shares("budget")
+    assert found["healthy, called a leak"] == 0, faults("budget")
+    assert found["right line first"] >= 0.9, faults("budget")
+
+
+@pytest.mark.parametrize("condition", ["contended", "budget"])
+def test_the_headline_agrees_with_the_list_and_a_healthy_job_gets_no_advice(condition):
+    for each in results(condition):
+        report = each.report
+        leaks = [site for site in report["sites"] if site["kind"] not in ("levelled_off", "freed_late")]
+        assert not leaks or report["answer"] == "leak", each.name
+        listed = sum(
+            site["growth_bytes"] for site in leaks if site["bytes_per_second"] > site["object_bytes_per_second"]
+        )
+        assert report["growth"]["tensors"] >= listed / 2 or not listed, each.name
+        if each.truth["label"] == "healthy":
+            words = printed("leaks", "-i", TRACES / condition / f"{each.name}.data")
+            assert not {"jemalloc", "memray", "DataLoader"} & set(words.split()), each.name
