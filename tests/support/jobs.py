@@ -32,6 +32,7 @@ class Block(NamedTuple):
     process: int = 1
     share: int = 0
     weight: float = 1
+    device: int = 0
 
 
 def frame(line, source="x = f()", name="step", file="/job/train.py"):
@@ -95,6 +96,7 @@ class Job:
         table["census"], table["stack"] = [b.born is None for b in blocks], [b.site + 1 for b in blocks]
         for column, name in (("bytes", "size"), ("process", "process"), ("share", "share"), ("weight", "weight")):
             table[column] = [getattr(block, name) for block in blocks]
+        table["device"] = [block.device for block in blocks]
         table["source"] = np.where(table["share"], Provider.SHARED, Provider.ALLOCATOR)
         table["tid"] = self.pid + table["process"] - 1
         return table

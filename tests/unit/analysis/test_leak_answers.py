@@ -101,6 +101,12 @@ def test_a_cache_that_another_line_filled_during_the_recording_is_full(tmp_path)
     assert judged(tmp_path / "t", [each for each in blocks if (each[1] or 1) > 0.01])["answer"] == "no_leak"
 
 
+def test_a_full_queue_on_a_gpu_is_no_leak_although_its_allocator_rounds_sizes_up(tmp_path):
+    blocks = [Block(None, at + 1, 84_672, device=1) for at in range(5, 1000, 5)]
+    blocks += [Block(at, None, 84_992, device=1) for at in range(5, 1000, 5)]
+    assert answer("leaks", [Job(blocks, length=1000, chunk=100).write(tmp_path / "t")])["answer"] == "no_leak"
+
+
 def test_the_listed_rates_do_not_exceed_the_growth_of_the_whole(tmp_path):
     moments = times(random.Random(0), 0.05, regular=True)
     consumed = [(-1, time, 3 * MIB // 10, 1) for time in moments]

@@ -41,7 +41,7 @@ def work_of(judge: ProcessJudge, sites: Sites) -> Work:
         bool(np.isin(sites.phases[active], (Phase.BACKWARD, Phase.OPTIMIZER)).any()),
         None if ledger.closed else judge.swing(),
         len({sites.of_stack[stacks.keys[row][0]] for row in stacks.caches.full()}),
-        round(judge.warm_up_bytes),
+        round(judge.early_growth()),
     )
 
 

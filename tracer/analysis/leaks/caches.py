@@ -45,8 +45,8 @@ class Caches:
             elif not is_one_batch:
                 left += claim.shares
         unclaimed = self._clock.of(history.cumulative(times, sizes * left))[self.first_moment :]
-        # The median leaves out whatever was dropped once.
-        self.unclaimed_rates[device] = 3e9 * float(np.median(unclaimed.rises_by_part(3))) / max(1, unclaimed.span_ns)
+        # The least of the thirds leaves out what was dropped once, and what a stack's own blocks soon took over from.
+        self.unclaimed_rates[device] = 3e9 * float(unclaimed.rises_by_part(3).min()) / max(1, unclaimed.span_ns)
 
     def is_replaced(self, row: int) -> bool:
         return row in self.claims and self.claims[row].is_replaced

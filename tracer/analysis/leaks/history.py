@@ -64,7 +64,7 @@ class History:
     def add(self, blocks: Table) -> None:
         """Takes each block once, when its end is known or no longer matters."""
         rows, born, ended = self.rows_of(blocks), self.columns(blocks["alloc_ns"]), self.columns(blocks["end_ns"])
-        np.add.at(self._births.reshape(-1), rows * (SLICES + 2) + born, np.float32(1))
+        np.add.at(self._births.reshape(-1), rows * (SLICES + 2) + born, np.ascontiguousarray(blocks["weight"]))
         self.shared_rows.update(rows[blocks["source"] == Provider.SHARED].tolist())
         freed = (blocks["state"] == State.FREED) & (ended <= SLICES) & is_block(blocks)
         lives_ns = (blocks["end_ns"] - blocks["alloc_ns"]) * freed
@@ -126,7 +126,11 @@ class History:
 
     def rounds(self) -> int:
         """Estimates how often the process went round its loop, as many stacks allocate once in each round."""
-        counts = np.sort(self.births().sum(axis=1, dtype=np.float64))
+        births = self.births()
+        # A loop of the start-up, such as one that fills a cache, is over early in the time for which the job was busy.
+        busy = np.flatnonzero(births.any(axis=0))
+        lasting = births[:, busy[len(busy) // 3 :]].any(axis=1)
+        counts = np.sort(births[lasting].sum(axis=1, dtype=np.float64))
         if not len(counts := counts[counts > min(1, counts.max(initial=0) - 1)]):
             return 0
         sharing = np.searchsorted(counts, counts + 1, "right") - np.searchsorted(counts, counts - 1)

@@ -123,13 +123,9 @@ def _piles_up(history: History, clock: Series, made_ns: Integers, until_ns: int)
 
 
 def judge_objects(view: View, lives: ObjectLives, judges: Mapping[int, ProcessJudge]) -> Objects:
-    """`judges` know the sites that are full caches, as the objects from before a recording are not seen to go."""
+    """Objects that own blocks share their fate, as there is more evidence on those, such as the frees of older ones."""
     clocks = {number: history.clock() for number, history in lives.histories.items()}
-    caches = {
-        (number, view.sites.of_stack[each.stacks.keys[row][0]])
-        for number, each in judges.items()
-        for row in each.stacks.caches.full()
-    }
+    healthy = {number: each.healthy_blocks() for number, each in judges.items()}
     rows = _without_last_calls(view, lives) if lives.within else lives.rows
     sites, working, result = view.sites, lives.working, Objects([], too_young=len(lives.rows) - len(rows))
     rows = rows.take(np.lexsort((rows["process"], rows["stack"])))
@@ -138,8 +134,9 @@ def judge_objects(view: View, lives: ObjectLives, judges: Mapping[int, ProcessJu
     for own in sorted(np.split(rows, edges) if len(rows) else [], key=lambda own: -len(own)):
         stack, number = int(own["stack"][0]), int(own["process"][0])
         until_ns = working[number].end_ns - round(OVERDUE * lives.longest_life_ns[stack])
-        old, is_cache = own["alloc_ns"][own["alloc_ns"] <= until_ns], (number, sites.of_stack[stack]) in caches
-        piles_up = not is_cache and _piles_up(lives.histories[number], clocks[number], old, until_ns)
+        old = own["alloc_ns"][own["alloc_ns"] <= until_ns]
+        is_healthy = 2 * healthy[number][int(sites.of_stack[stack])] >= len(own)
+        piles_up = not is_healthy and _piles_up(lives.histories[number], clocks[number], old, until_ns)
         if not piles_up and lives.longest_life_ns[stack] and len(old) < LEAST_RISES:
             result.too_young += len(own)
             continue

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tracer.analysis.leaks.series import Floats
+from tracer.model.devices import CPU
 from tracer.model.tables import Integers, Mask, Table
 
 _MOST_CLAIMS = 200
-# A size from malloc's header is rounded: by a few words, or to pages for a block that has a mapping of its own.
-_HEAP_ROUNDING, _MAPPED_ROUNDING, _SMALLEST_MAPPED = 128, 4096 + 128, 128 << 10
+# Two sizes of one request can differ by an allocator's rounding. These give that for a small block and for a large one,
+# and the size from which a block is large: glibc maps it by pages, and a GPU's cache does not split off a small rest.
+_MALLOC_ROUNDING = 128, 4096 + 128, 128 << 10
+_DEVICE_ROUNDING = 512, 1 << 20, 1 << 20
 _QUANTILES = np.linspace(0.1, 0.9, 5)
 # Two fits that are closer than this differ in little more than order, which is only a habit of caches.
 _CLOSE = 0.75
@@ -36,7 +39,8 @@ class Claim:
         if least < most:
             # A few blocks do not show the whole range of their sizes.
             least, most = least // 8, most * 8
-        rounding = _MAPPED_ROUNDING if most >= _SMALLEST_MAPPED else _HEAP_ROUNDING
+        small, large, least_large = _MALLOC_ROUNDING if self.blocks["device"][0] == CPU else _DEVICE_ROUNDING
+        rounding = large if most >= least_large else small
         return (sizes == 0) | ((sizes >= least - rounding) & (sizes <= most + rounding))
 
     def slack(self, largest_batch: float) -> float:

@@ -25,7 +25,6 @@ from tracer.model.tables import Integers, Table, join, where
 _NO_FINDING = (Trend.FLAT, Trend.WARM_UP)
 # With less of its growth left than this, a site may only be taking the place of what others give up.
 _LEAST_NET_SHARE = 1 / 4
-_CHANCE = 0.05
 
 
 def stacks_of(evidence: Evidence, live: Table) -> Stacks:
@@ -36,7 +35,7 @@ class ProcessJudge:
     def __init__(self, stacks: Stacks, sites: Sites, pid: int, holdings: Sequence[Holding] = ()) -> None:
         self.stacks, self._sites, self._pid, self._holdings = stacks, sites, pid, holdings
         self.grown: list[tuple[list[int], Growth]] = []  # The groups of rows that the last call found.
-        self.warm_up_bytes = 0.0
+        self._warm_up_bytes = 0.0
 
     def _leak(self, kind: LeakKind, trend: Trend, by_stack: Counter[int], device: int) -> Leak:
         history, site = self.stacks.history, int(self._sites.of_stack[next(iter(by_stack))])
@@ -70,7 +69,7 @@ class ProcessJudge:
 
     @functools.cached_property
     def _site_of_row(self) -> Integers:
-        return self._sites.of_stack[[stack for stack, _ in self.stacks.keys]]
+        return self._sites.of_stack[np.array([stack for stack, _ in self.stacks.keys], np.int64)]
 
     def _growth(self, rows: list[int]) -> Growth:
         """What a line kept only when it first ran, as backward does its gradients, is a warm-up whenever that was."""
@@ -90,7 +89,7 @@ class ProcessJudge:
         for row in rows:
             by_path[self._sites.path(self.stacks.keys[row][0])].append(row)
         alone = [(own, self._growth(own)) for own in by_path.values()]
-        self.warm_up_bytes += sum(growth.total for _, growth in alone if growth.judgement.trend is Trend.WARM_UP)
+        self._warm_up_bytes += sum(growth.total for _, growth in alone if growth.judgement.trend is Trend.WARM_UP)
         yield from (each for each in alone if each[1].judgement.trend is Trend.GROWING)
         rest = [each for each in alone if each[1].judgement.trend not in (Trend.GROWING, Trend.WARM_UP)]
         if len(rest) > 1:
@@ -116,10 +115,7 @@ class ProcessJudge:
         """The sites cannot grow faster than their device does, of which older blocks may be leaving."""
         for device, leaving in self.stacks.caches.unclaimed_rates.items():
             own = [each for each in leaks if each.device == device and each.trend is Trend.GROWING]
-            listed = max(1.0, sum(each.bytes_per_second for each in own))
-            # Older blocks also leave as a stack's own blocks take over from them, and then the whole shows no loss.
-            _, most = self.stacks.clock.of(self.stacks.whole(device)).after(WARM_UP).slope_range(_CHANCE)
-            share = min(1.0, max(listed - leaving, most) / listed)
+            share = 1 - leaving / max(1.0, sum(each.bytes_per_second for each in own))
             for leak in own:
                 if share < _LEAST_NET_SHARE:
                     leak.trend = Trend.UNEVEN
@@ -129,7 +125,7 @@ class ProcessJudge:
     def leaks(self, is_chosen: Callable[[int], bool] | None = None) -> list[Leak]:
         """Lists all that the chosen stacks gained, however little and however doubtful."""
         by_site, keys, is_chosen = defaultdict(list), self.stacks.keys, is_chosen or (lambda _: True)
-        self.warm_up_bytes = 0.0
+        self._warm_up_bytes = 0.0
         for row in self.stacks.candidates():
             if is_chosen(keys[row][0]):
                 by_site[self._sites.of_stack[keys[row][0]], keys[row][1]].append(row)
@@ -162,6 +158,20 @@ class ProcessJudge:
             return round(sum(each.total for each in growths if each.judgement.trend is not Trend.UNEVEN))
         floors = stacks.clock.of(self._rest(device)).floors(2)
         return round(sum(each.total for each in growths) + floors.rise)
+
+    def healthy_blocks(self) -> Counter[int]:
+        """Counts the live blocks of each site where nothing keeps growing."""
+        growing = {self._site_of_row[rows[0]] for rows, growth in self.grown if growth.judgement.trend is Trend.GROWING}
+        counts = np.bincount(self._site_of_row, self.stacks.counts[:, -1])
+        return Counter({site: round(counts[site]) for site in np.flatnonzero(counts).tolist() if site not in growing})
+
+    def early_growth(self) -> float:
+        """Returns what the tensors with no finding gained in the first quarter of the work, or as a line first ran."""
+        clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys}
+        if self.stacks.evidence.ledger.closed or (self.stacks.live["weight"] > 1).any():
+            return self._warm_up_bytes
+        levels = (clock.of(self._rest(device)) for device in devices)
+        return max(self._warm_up_bytes, sum(each.after(WARM_UP).levels.min() - each.levels[0] for each in levels))
 
     def swing(self) -> int:
         clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys}

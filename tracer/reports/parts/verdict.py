@@ -7,7 +7,7 @@ from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
 from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.verdict import Verdict
 from tracer.analysis.replay.view import View
-from tracer.model.devices import device_name
+from tracer.model.devices import CPU, device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.answer import PART_TITLES, evidence, headline
 from tracer.reports.parts.shared import Json, site_text
@@ -53,12 +53,17 @@ def verdict_json(verdict: Verdict | None) -> Json:
 
 def _comment(view: View, found: Leaks, verdict: Verdict, part: str) -> str:
     size, findings = verdict.growth[part], found.findings
+    if part == "heap_free" and part in verdict.causes and findings.leaks:
+        return "The blocks that are kept split glibc's heap, so mend the lines below first."
     if part in verdict.causes:
         return _BETWEEN_WINDOWS if part == "heap_in_use" and view.has_gaps else _ADVICE[part]
-    if part == "tensors" and (findings.sites or findings.suspects):
-        return "The lines are below."
-    if part == "tensors" and not found.is_filtered and 2 * findings.warm_up_bytes >= size:
-        return "They were taken near the start, as in a warm-up."
+    if part == "tensors":
+        listed = sum(each.grown_bytes for each in (*findings.sites, *findings.suspects) if each.device == CPU)
+        if 2 * listed >= size:
+            return "The lines are below."
+        is_warm_up = not found.is_filtered and 2 * findings.warm_up_bytes >= size
+        lines = f" The lines below have {text.size(listed)}." if listed else ""
+        return (("Most were taken once, as in a warm-up." if is_warm_up else "") + lines).strip()
     if part == "heap_free":
         return "It is free, and kept for later blocks."
     objects = sum(each.cost - each.grown_bytes for each in findings.leaks)

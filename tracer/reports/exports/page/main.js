@@ -16,8 +16,6 @@ function showVerdict() {
   if (worst) {
     const rate = ` gains ${estimated(worst.bytes_per_second)}/s on ${worst.device} `;
     byId("worst").append(element("b", {}, worst.place), rate, worst.source ? element("code", {}, worst.source) : "");
-  } else if (data.devices.length) {
-    byId("worst").append("No line's tensors keep growing.");
   }
 }
 
