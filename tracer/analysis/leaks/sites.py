@@ -36,6 +36,7 @@ class ProcessJudge:
         self.stacks, self._sites, self._pid, self._holdings = stacks, sites, pid, holdings
         self.grown: list[tuple[list[int], Growth]] = []  # The groups of rows that the last call found.
         self._warm_up_bytes = 0.0
+        self._left_out: list[int] = []  # The rows that the last call did not choose.
 
     def _leak(self, kind: LeakKind, trend: Trend, by_stack: Counter[int], device: int) -> Leak:
         history, site = self.stacks.history, int(self._sites.of_stack[next(iter(by_stack))])
@@ -126,6 +127,7 @@ class ProcessJudge:
         """Lists all that the chosen stacks gained, however little and however doubtful."""
         by_site, keys, is_chosen = defaultdict(list), self.stacks.keys, is_chosen or (lambda _: True)
         self._warm_up_bytes = 0.0
+        self._left_out = [row for row, (stack, _) in enumerate(keys) if not is_chosen(stack)]
         for row in self.stacks.candidates():
             if is_chosen(keys[row][0]):
                 by_site[self._sites.of_stack[keys[row][0]], keys[row][1]].append(row)
@@ -145,10 +147,17 @@ class ProcessJudge:
         return [(rows, growth) for rows, growth in self.grown if self.stacks.keys[rows[0]][1] == device]
 
     def _rest(self, device: int) -> Floats:
-        """Returns the level of a device's tensors, without the stacks that have findings."""
-        stacks, rows = self.stacks, [row for rows, _ in self._found_on(device) for row in rows]
-        replaced = sum(stacks.caches.credits.get(row, 0) for row in rows)
-        return stacks.whole(device) - stacks.levels[rows].sum(axis=0) + replaced - stacks.shared_levels(device, rows)
+        """Returns the level of a device's tensors, without the stacks that have findings or were not chosen."""
+        stacks, credits = self.stacks, self.stacks.caches.credits
+        apart = {*self._left_out, *(row for rows, _ in self.grown for row in rows)}
+        own = [row for row, (_, each) in enumerate(stacks.keys) if each == device]
+        rows = [row for row in own if row not in apart and not stacks.is_shared(row)]
+        if self._left_out:
+            # An older block has no stack, so it is chosen only through the one that replaced it.
+            older = sum(credits.get(row, 0.0) for row in rows)
+        else:
+            older = stacks.older_bytes(device) - sum(credits.get(row, 0.0) for row in own if row in apart)
+        return np.asarray(stacks.levels[rows].sum(axis=0) - older, np.float64)
 
     def tensor_growth(self, device: int) -> int:
         """Adds the change in the floor of all other tensors to what the findings have gained, without shared memory."""

@@ -14,7 +14,7 @@ from tracer.analysis.leaks.judge import Judgement, Trend
 from tracer.analysis.leaks.series import Floats, Series
 from tracer.model.codes import State
 from tracer.model.schema import ALLOCATION, OPEN
-from tracer.model.tables import Integers, Table, empty, join, where
+from tracer.model.tables import Table, empty, join, where
 
 # A block is overdue once it is this many times as old as any that its stack was seen to free.
 OVERDUE = 1.25
@@ -81,10 +81,6 @@ class Stacks(abc.ABC):
 
     def is_shared(self, row: int) -> bool:
         return row in self.history.shared_rows
-
-    def shared_levels(self, device: int, without: Sequence[int]) -> Integers:
-        rows = [row for row in self.history.shared_rows.difference(without) if self.keys[row][1] == device]
-        return self.levels[rows].sum(axis=0)
 
     def kept_series(self, rows: list[int], blocks: Table) -> Series:
         weights, sizes = blocks["weight"].astype(float), blocks["bytes"].astype(float)
