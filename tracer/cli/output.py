@@ -40,3 +40,13 @@ def print_lines(lines: Iterable[str]) -> None:
 
 def print_report(report: Report, as_json: bool) -> None:
     print_lines(json.dumps(report.json(), indent=1).split("\n") if as_json else report.lines())
+
+
+def print_and_gate(report: Report, as_json: bool, excess: str | None) -> None:
+    """Prints a report, and then exits with status 3 if `excess` tells of something over its limit."""
+    # The status stands even if whoever reads the report has stopped.
+    with survived("print the whole report", BrokenPipeError):
+        print_report(report, as_json)
+    if excess:
+        say(excess)
+        sys.exit(3)

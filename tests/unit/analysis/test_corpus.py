@@ -1,11 +1,12 @@
 """Replays recordings of the accuracy corpus, and holds the judge to the scores that docs/accuracy.md promises."""
 
 import functools
+import random
 from pathlib import Path
 
 import pytest
 from corpus.scoring import Result, scores
-from jobs import printed
+from jobs import answer, printed
 
 TRACES = Path(__file__).parents[2] / "corpus/traces"
 
@@ -51,3 +52,14 @@ def test_the_headline_agrees_with_the_list_and_a_healthy_job_gets_no_advice(cond
         if each.truth["label"] == "healthy":
             words = printed("leaks", "-i", TRACES / condition / f"{each.name}.data")
             assert not {"jemalloc", "memray", "DataLoader"} & set(words.split()), each.name
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_range_of_a_recording_has_an_answer_whose_parts_add_up(seed):
+    chance = random.Random(seed)
+    trace = chance.choice(sorted((TRACES / chance.choice(["contended", "budget"])).glob("*.data")))
+    since, length = chance.uniform(0, 15), chance.choice([0, 0.001, 0.1, 3])
+    report = answer("leaks", [trace], "--since", f"{since:.3f}", "--until", f"{since + length:.3f}")
+    growth = report["growth"] or {"total": 0}
+    assert growth.pop("total") == sum(growth.values())
+    assert report["answer"] == "undecided" or length

@@ -80,8 +80,7 @@ class Series:
 
     def slope_range(self, chance: float) -> tuple[float, float]:
         """Returns bounds on the bytes a second by which the floor rises. Each is wrong with the given chance."""
-        floors = self.floors(8)
-        if len(floors) < 4:
+        if not len(self) or len(floors := self.floors(8)) < 4:
             return -np.inf, np.inf
         seconds, levels = (floors.times_ns - floors.times_ns.mean()) / 1e9, floors.levels - floors.levels.mean()
         slope = float(seconds @ levels / (seconds @ seconds))

@@ -96,7 +96,7 @@ class ProcessJudge:
         if len(rest) > 1:
             together = self.stacks.growth(pool := [row for own, _ in rest for row in own])
             rest = [(pool, together)] if together.judgement.trend is Trend.GROWING else rest
-        yield from (each for each in rest if each[1].judgement.trend not in _NO_FINDING)
+        yield from (each for each in rest if each[1].judgement.trend not in _NO_FINDING and each[1].judgement.bytes > 0)
 
     def _garbage(self, is_chosen: Callable[[int], bool]) -> Iterator[Leak]:
         clock, blocks = self.stacks.clock, self.stacks.evidence.collected

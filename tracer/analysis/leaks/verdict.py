@@ -75,7 +75,10 @@ def _change(series: Series, rising_ns: int | None) -> int:
     """Compares the medians of the first and last thirds. Growth that goes on is extended to the whole time."""
     third = max(1, len(series) // 3)
     change, apart_ns = (np.median(each[-third:]) - np.median(each[:third]) for each in (series.levels, series.times_ns))
-    return round(change * rising_ns / apart_ns if rising_ns else change)
+    if not rising_ns:
+        return round(change)
+    # Growth that came in a jump would be extended beyond anything that was read.
+    return round(min(change / apart_ns, np.ptp(series.levels) / series.span_ns) * rising_ns)
 
 
 def _lies_above(thirds: Sequence[Integers]) -> bool:

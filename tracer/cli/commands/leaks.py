@@ -1,5 +1,3 @@
-import sys
-
 import click
 
 from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
@@ -7,10 +5,10 @@ from tracer.analysis.leaks.find import find_leaks
 from tracer.analysis.leaks.judge import Answer
 from tracer.analysis.replay.view import View
 from tracer.cli.options import limit_option
-from tracer.cli.output import print_report, say
+from tracer.cli.output import print_and_gate, say
 from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_memory
-from tracer.failures import Failure, survived
+from tracer.failures import Failure
 from tracer.reports.commands.leaks import LeaksReport
 from tracer.reports.parts import text
 from tracer.reports.parts.answer import evidence
@@ -43,12 +41,6 @@ def leaks(
         min_growth = DEFAULT_MIN_GROWTH if fail_over is None else min(DEFAULT_MIN_GROWTH, fail_over)
     found = find_leaks(view, min_growth, within)
     report = LeaksReport(view, found, limit)
-    excess = None if fail_over is None else report.excess(fail_over)
-    # The status stands even if whoever reads the report has stopped.
-    with survived("print the whole report", BrokenPipeError):
-        print_report(report, as_json)
-    if excess:
-        say(excess)
-        sys.exit(3)
+    print_and_gate(report, as_json, None if fail_over is None else report.excess(fail_over))
     if fail_over is not None and found.answer is Answer.UNDECIDED:
         say(f"--fail-over passes, but the answer is undecided: {text.clean(evidence(found, view.sites))}")

@@ -1,13 +1,11 @@
-import sys
-
 import click
 
 from tracer.analysis.replay.view import View
 from tracer.cli.options import limit_option
-from tracer.cli.output import print_report, say
+from tracer.cli.output import print_and_gate
 from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_keys, require_memory, sort_option
-from tracer.failures import Failure, survived
+from tracer.failures import Failure
 from tracer.reports.commands.peak import PeakReport
 
 
@@ -28,12 +26,6 @@ def peak(view: View, as_json: bool, keys: list[str], fail_over: int | None, limi
     require_memory(view)
     require_keys(view, keys)
     report = PeakReport(view, limit, keys)
-    excess = None if fail_over is None else report.excess(fail_over)
-    # The status stands even if whoever reads the report has stopped.
-    with survived("print the whole report", BrokenPipeError):
-        print_report(report, as_json)
-    if excess:
-        say(excess)
-        sys.exit(3)
+    print_and_gate(report, as_json, None if fail_over is None else report.excess(fail_over))
     if fail_over is not None and (gap := report.blind_spot()):
         raise Failure(f"the true peak may be over the limit, as {gap[0]}", gap[1])
