@@ -113,7 +113,8 @@ class _Host:
         trend, thirds = judge(_steadied(series)).trend, np.array_split(levels, min(3, len(levels)))
         # However unevenly it grew, growth that is large and went on into the last third is no all-clear.
         goes_on = min(np.diff([np.median(each) for each in thirds])) >= self._serious / 4
-        verdict.growth[part] = _change(series, self._span_ns if goes_on or trend is not Trend.FLAT else None)
+        rising_ns = series.span_ns if goes_on or trend is not Trend.FLAT else None
+        verdict.growth[part] = _change(series, self._span_ns if trend is Trend.GROWING else rising_ns)
         rest = verdict.growth[part] - 2 * explained
         if trend is Trend.GROWING and rest >= self._notable:
             verdict.answers[part] = Answer.LEAK if rest >= self._serious else Answer.UNDECIDED
