@@ -103,6 +103,12 @@ class WindowedStacks(Stacks):
     def _is_buffer(self, row: int) -> bool:
         return self._churns(row) and self._buffer(row).trend is Trend.GROWING
 
+    def _replaced_share(self, row: int) -> float:
+        """Returns the share of a row's gain that older frees may account for, where that is not all of it."""
+        if row not in self.caches.credits or self.caches.is_replaced(row):
+            return 0.0
+        return float(self.caches.claims[row].shares.sum()) / self.caches.claims[row].gain
+
     def kept_blocks(self, row: int, blocks: Table | None = None) -> Table:
         """Returns a row's outlivers that count as kept, weighted to stand for those that no window saw."""
         blocks = self._survivors[row] if blocks is None else blocks
@@ -113,11 +119,13 @@ class WindowedStacks(Stacks):
             blocks, clear = blocks.copy(), 1.0
         else:
             blocks = self._overdue(blocks, row).copy()
-        replaced = (
-            self.caches.claims[row].shares.sum() / self.caches.claims[row].gain if row in self.caches.credits else 0.0
-        )
-        replaced *= not self.caches.is_replaced(row)
-        blocks["weight"] *= self._scale * (1 - replaced) / max(0.1, clear)
+        blocks["weight"] *= self._scale / max(0.1, clear)
+        replaced = self._replaced_share(row)
+        if replaced and not len(self._reused[row]):
+            # The frees may as well be a step's own of the same size, so they count only to fit the process's growth.
+            most = self._bounds[self.keys[row][1]][1] * self.clock.span_ns / 1e9
+            replaced = min(replaced, max(0.0, 1 - most / max(1, estimated_bytes(self.made_in_time(blocks)).sum())))
+        blocks["weight"] *= 1 - replaced
         return blocks
 
     def all_kept(self, rows: Sequence[int]) -> Table:
@@ -136,7 +144,10 @@ class WindowedStacks(Stacks):
             return NO_GROWTH
         parts = [self.kept_blocks(row)[: None if needs_growth or not self._is_unsure(row) else 0] for row in rows]
         kept = self.kept_series(rows, blocks := join(parts, ALLOCATION))
-        judgement = judge(dataclasses.replace(kept, variance=self._variance(blocks, kept)))
+        by_row = np.array([each["bytes"] @ each["weight"] for each in parts], float)
+        # Any part of what older frees may account for could be so, and half of that range is two deviations.
+        doubt = float(by_row @ list(map(self._replaced_share, rows))) / 4
+        judgement = judge(dataclasses.replace(kept, variance=self._variance(blocks, kept) + doubt**2))
         (least, most), trend = self._bounds[device], judgement.trend
         is_sure = least > 0 or self._would_show_reuse(rows, parts, judgement.bytes_per_second)
         is_sure = is_sure and not needs_growth
@@ -144,7 +155,6 @@ class WindowedStacks(Stacks):
             return NO_GROWTH
         if not is_sure:
             judgement = dataclasses.replace(judgement, trend=Trend.UNEVEN)
-        by_row = np.array([each["bytes"] @ each["weight"] for each in parts], float)
         return Growth(judgement, by_row, float(blocks["weight"].sum()) / max(1.0, kept.rise), kept.rise)
 
     def _would_show_reuse(self, rows: list[int], kept: list[Table], bytes_per_second: float) -> bool:
