@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tracer.analysis.leaks.judge import Trend
+from tracer.analysis.replay.estimates import Z_95, skewed_interval
 from tracer.model.definitions import Holding
 
 # The host memory of one more tensor besides its data: its TensorImpl, StorageImpl and Python object, and the
@@ -62,13 +63,8 @@ class Leak:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Gives the 95% interval of an estimated rate. As for a Poisson count, it reaches further up than down."""
-        if not self.variance:
-            return None
-        margin = 1.96 * math.sqrt(self.variance)
-        shift = margin**2 / (2 * max(1.0, self.bytes_per_second))
-        reach = math.hypot(margin, shift)
-        return max(0.0, self.bytes_per_second + shift - reach), self.bytes_per_second + shift + reach
+        """Gives the 95% interval of an estimated rate."""
+        return skewed_interval(self.bytes_per_second, Z_95 * math.sqrt(self.variance)) if self.variance else None
 
     def rates_by_stack(self) -> dict[int, float]:
         per_byte = self.bytes_per_second / self.bytes_by_stack.total()

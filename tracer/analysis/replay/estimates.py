@@ -12,11 +12,18 @@ from tracer.analysis.replay.grouping import Key, group
 from tracer.analysis.replay.view import View
 
 Interval = tuple[int, int]
-_Z = 1.96
+Z_95 = 1.96
 # Windows are dealt into this many groups, whose spread gives the variance.
 _GROUPS = 16
 # Student's t at 97.5%, by the number of groups. One window tells nothing of the others.
 _T = (math.inf, math.inf, 12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.2, 2.18, 2.16, 2.14, 2.13)
+
+
+def skewed_interval(estimate: float, margin: float) -> tuple[float, float]:
+    """A total of few samples is skewed. As for a Poisson count, the true one may lie further above than below."""
+    shift = margin**2 / (2 * estimate) if estimate else 0.0
+    reach = math.hypot(margin, shift)
+    return max(0.0, estimate + shift - reach), estimate + shift + reach
 
 
 class Variances:
@@ -42,7 +49,7 @@ class Variances:
             self._sums[key] += row
 
     def _squared_margin(self, process: int, sums: NDArray[np.float64]) -> float:
-        coverage, sampling = self._view.coverage.get(process), _Z**2 * float(sums[0])
+        coverage, sampling = self._view.coverage.get(process), Z_95**2 * float(sums[0])
         if coverage is None or not coverage.has_gaps:
             return sampling
         count = min(_GROUPS, len(coverage.seen_ns))
@@ -58,10 +65,8 @@ class Variances:
         for key in keys:
             by_process[key[1]] += self._sums[key]
         margin = math.sqrt(sum(self._squared_margin(process, sums) for process, sums in by_process.items()))
-        # A total of few samples is skewed. As for a Poisson count, the true one may lie further above than below.
-        shift = margin**2 / (2 * estimate) if estimate else 0.0
-        reach = math.hypot(margin, shift)
-        return max(0, math.floor(estimate + shift - reach)), math.ceil(estimate + shift + reach)
+        low, high = skewed_interval(estimate, margin)
+        return math.floor(low), math.ceil(high)
 
     def overall(self, estimate: int) -> Interval:
         return self.interval(list(self._sums), estimate)

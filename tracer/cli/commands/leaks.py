@@ -10,7 +10,6 @@ from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_memory
 from tracer.failures import Failure
 from tracer.reports.commands.leaks import LeaksReport
-from tracer.reports.parts import text
 from tracer.reports.parts.answer import evidence
 
 
@@ -43,4 +42,4 @@ def leaks(
     report = LeaksReport(view, found, limit)
     print_and_gate(report, as_json, None if fail_over is None else report.excess(fail_over))
     if fail_over is not None and found.answer is Answer.UNDECIDED:
-        say(f"--fail-over passes, but the answer is undecided: {text.clean(evidence(found, view.sites))}")
+        say(f"--fail-over passes, but the answer is undecided: {evidence(found, view.sites)}")
