@@ -26,7 +26,8 @@ class Bpf:
 
     files: tuple[str, ...] = ()  # Paths from probes/bpf/sources.
     uprobes: tuple[str, ...] = ()  # The programs that run at probe sites, with those that they tail-call.
-    clock_programs: tuple[str, ...] = ()  # The same for clock samples.
+    clock_programs: tuple[str, ...] = ()  # The same for perf events: clock samples and watchpoints.
+    tracepoints: tuple[str, ...] = ()  # The same for raw tracepoints, which the source links itself.
     events: tuple[EventType, ...] = ()  # The types that the programs send.
     losses: tuple[str, ...] = ()  # What they count when they cannot send it: "ops" is COUNT_OPS in C.
     enums: tuple[type[enum.Enum], ...] = ()  # Domain.MALLOC is DOMAIN_MALLOC in C.

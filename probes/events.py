@@ -55,11 +55,14 @@ class BlockEvent(enum.IntEnum):
 
 
 # `pool` has the block's domain above POOL_BITS, and its provider in them. `share` identifies the file behind a
-# shared block, and any other has the low half of its `scope`: see current_scope in core/threads.c. The end of a
-# wrap has no size, and its buffer is at `address` or at `other_address`, depending on PyTorch's release. A free has
-# `is_collected`, which tells whether Python's cyclic collector was running.
+# shared block, and any other has the low half of its `scope`: see current_scope in core/threads.c. Where tensors are
+# not followed, it may have a `module_key` instead. The end of a wrap has no size, and its buffer is at `address` or at
+# `other_address`, depending on PyTorch's release. A free has `is_collected`, which tells whether Python's cyclic
+# collector was running.
 BLOCK_EVENT = EventType(
-    "block", BlockEvent, "address:u8 size/other_address:i8 signature/is_collected:u8 share/scope:u4 device:u2 pool:u1"
+    "block",
+    BlockEvent,
+    "address:u8 size/other_address:i8 signature/is_collected:u8 share/scope/module:u4 device:u2 pool:u1",
 )
 POOL_BITS = 4
 

@@ -70,10 +70,11 @@ class Detail(enum.IntEnum):
     LIBRARY = 11
     SIGNATURE = 12
     WINDOW_END = 13
+    REFUSAL = 14
 
 
 class Stage(enum.IntEnum):
-    """The programs that capture a stack are called uprobe_NAME and sample_NAME."""
+    """The programs that capture a stack are called uprobe_NAME, sample_NAME and syscall_NAME."""
 
     UNWIND = 0
     CODES = 1
@@ -112,6 +113,11 @@ def share_of(device: str, inode: int) -> int:
     """Identifies a file from a line of /proc/PID/maps, as shared_file_at in shared.c does."""
     major, minor = (int(part, 16) for part in device.split(":"))
     return (inode ^ (major << 20 | minor) * MULTIPLIER >> 32) % (1 << 32)
+
+
+def module_key(address: int) -> int:
+    """Identifies an nn.Module in an event, as note_module in stacks/python.c does."""
+    return address >> 4 & 0xFFFFFFFF
 
 
 def rule_key(salt: int, pc: int) -> int:
@@ -157,11 +163,13 @@ PROCESS = _struct(
     ("leaf_vtable", "u8"),  # Of AutogradMeta.
     ("accumulator_vtable", "u8"),
     ("module_code", "u8"),  # Of Module._wrapped_call_impl, once the kernel has met it.
+    ("module_mask", "u8"),  # All ones if modules go in events, and 0 if in the keys of stacks.
+    ("only_device", "u8"),  # One more than the type of the only device that is recorded, or 0.
+    ("async_device", "u8"),  # That of the last block from cudaMallocAsync, whose frees name none.
     ("gc_collecting", "u8"),  # The address of the cyclic collector's flag, or 0.
-    (
-        "glibc_headers",
-        "i8",
-    ),  # How many blocks had their size in a header, as glibc writes it; negative once one had not.
+    *(("gil_locked", "u8"), ("gil_holder", "u8")),  # The addresses of the GIL's `locked` and `last_holder`, or 0.
+    # How many blocks had their size in a header, as glibc writes it; negative once one had not.
+    ("glibc_headers", "i8"),
     ("python", PYTHON),
 )
 # A process's account under a budget. It may spend until `credit_from_ns + spent_ns * scale` passes the clock.
@@ -169,6 +177,9 @@ METER = _struct(
     "trap_ns:u8 scale:u8 credit_from_ns:u8 spent_ns:u8 hits:u8 closed_ns:u8 seen_hits:u8 allocations:u8 frees:u8"
 )
 MAX_CREDIT_NS = 5_000_000_000
+# With one of these bits, a process's number is the key of another account.
+MALLOC_ACCOUNT, MAPPINGS_ACCOUNT = 1 << 31, 1 << 30
+MALLOC_SAMPLE_BYTES = 512  # A smaller block is sampled with a chance in proportion to its size.
 # A Bloom filter of the 64 KiB ranges that hold code, true as of `version`: see version_of_code in stacks/raw.c.
 CODE_FILTER = _struct("version:u8", ("bits", "u1", CODE_FILTER_BYTES))
 
@@ -183,7 +194,7 @@ NATIVE_RECORD = _struct(
 )
 PAGE_RECORD = _struct("kind:u4 process:u4 sender:u8 address:u8", ("words", "u8", STACK_PAGE // 8))
 LIBRARY_RECORD = _struct("kind:u4 process:u4 bias:u8 dynamic:u8 name:S1024")
-# Its frames follow it. With `borrowed`, they are those of the thread that waits in backward().
+# Its frames follow it. From number `borrowed`, counted from 1, they are those of the thread that waits in backward().
 STACK_RECORD = _struct(
     "kind:u4 process:u4 sender:u8 key:u8 chain:u8 module:u8 python_frames:u4 cut:u1 has_ops:u1 borrowed:u2"
 )

@@ -41,3 +41,10 @@ def readable(symbol: str) -> str:
     with survived("demangle a symbol", ValueError):
         demangled = pycxxfilt.demangle(symbol) if symbol.startswith("_Z") else None
     return (shorten(demangled or symbol) if demangled or "<" in symbol else symbol)[:MAX_LENGTH]
+
+
+def demangled_type(name: str) -> str | None:
+    """Takes a name as std::type_info has it, and keeps the arguments of its templates."""
+    with survived("demangle a type", ValueError):
+        return str(pycxxfilt.demangle(f"_ZTS{name}") or "").removeprefix("typeinfo name for ") or None
+    return None

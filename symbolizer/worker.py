@@ -40,6 +40,10 @@ def start_helper(module: str, **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen([sys.executable, "-I", "-c", start], stderr=subprocess.DEVNULL, process_group=0, **options)
 
 
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -65,8 +69,13 @@ class Worker:
         self._stop()
         return symbols
 
+    def start(self) -> subprocess.Popen[bytes]:
+        """The first request does this. A caller in a hurry does it sooner, so that the helper loads meanwhile."""
+        self._process = self._process or start_helper(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        return self._process
+
     def _ask(self, request: object, seconds: float) -> Any:
-        process = self._process = self._process or start_helper(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process = self.start()
         assert process.stdin and process.stdout
         process.stdin.write(json.dumps(request).encode() + b"\n")
         process.stdin.flush()
@@ -91,7 +100,7 @@ def serve() -> None:
     from symbolizer.names import readable
     from symbolizer.native import Resolver
 
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     with open("/proc/self/statm") as sizes:
         ceiling = int(sizes.read().split()[0]) * resource.getpagesize() + MEMORY_BYTES
     if not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < ceiling:

@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import itertools
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -10,17 +11,24 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from gpus import PYTHON, STANDIN, Gpu
 from harness import TARGETS, TESTS, Recording, Started, run
 from hypothesis import settings
 
 # Another Python, with another PyTorch, can be put under the live tests.
 TARGET_PYTHON = os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable)
 
-# scripts/matrix, scripts/gpu-check and scripts/test-kernel run these, with what they need.
-collect_ignore = ["gpu", "kernel", "matrix"]
+# scripts/matrix and scripts/test-kernel run these, with what they need.
+collect_ignore = ["kernel", "matrix"]
+# The stand-in for a GPU is built only on x86-64.
+if STANDIN and platform.machine() != "x86_64":
+    collect_ignore.append("gpu")
 
 # scripts/test unpacks programs here.
 os.environ["PATH"] += f"{os.pathsep}{TESTS.parent}/.venv/tools/usr/bin"
+
+# Inductor's trials of vector instructions and its precompiled headers take longer than the tests' small kernels.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -87,9 +95,9 @@ class Live:
     def record(self, target, *arguments, **options):
         return self.launch("-p", target.pid, *arguments, **options).attached()
 
-    def trace(self, target, request, *arguments):
+    def trace(self, target, request, *arguments, **options):
         """Records one request, and gives the trace and the target's answer."""
-        recording = self.record(target, *arguments)
+        recording = self.record(target, *arguments, **options)
         answer = target.ask(request)
         return recording.stop(), answer
 
@@ -114,6 +122,32 @@ def live(tmp_path):
 @pytest.fixture(scope="module")
 def module_live(tmp_path_factory):
     yield from _live(tmp_path_factory.mktemp("live"))
+
+
+def need_gpu():
+    if not PYTHON.exists():
+        unavailable("there is no stand-in for a GPU; run scripts/build-standin")
+
+
+@pytest.fixture
+def gpu(live):
+    need_gpu()
+    return Gpu(live)
+
+
+@pytest.fixture(scope="module")
+def module_gpu(module_live):
+    need_gpu()
+    return Gpu(module_live)
+
+
+@pytest.fixture(scope="module")
+def unrecorded_gpu(tmp_path_factory):
+    """Serves tests that only read memory, and so run where BPF does not."""
+    need_gpu()
+    live = Live(tmp_path_factory.mktemp("gpu"))
+    yield Gpu(live)
+    live.close()
 
 
 @pytest.fixture

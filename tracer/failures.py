@@ -34,8 +34,12 @@ class Failure(Exception):
         return f"{self.cause}. {self.next_step}"
 
 
+class NotRead(Exception):
+    """Something was left unread, and the text is the cause, in words for the user."""
+
+
 def explain(error: BaseException) -> str:
     """Puts any error in words for the user. One that we did not foresee is named by its type too."""
-    if isinstance(error, Failure):
+    if isinstance(error, Failure | NotRead):
         return str(error)
     return getattr(error, "strerror", None) or f"{type(error).__name__}: {str(error)[:200]}"

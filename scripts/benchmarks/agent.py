@@ -40,14 +40,19 @@ def usage(pid):
     return seconds, resident, len(os.listdir(f"/proc/{pid}/fd"))
 
 
+def descriptor_facts(pid):
+    """Yields what the kernel says of each descriptor that stays open meanwhile."""
+    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with contextlib.suppress(OSError):
+            yield path.read_text()
+
+
 def bpf_objects(pid):
     """The kernel's IDs of the links, programs and maps that a process has open, and the bytes in those maps."""
     ids, locked = set(), {}
-    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
-        with contextlib.suppress(OSError):
-            text = path.read_text()
-            ids.update((kind, int(number)) for kind, number in re.findall(r"^(link|prog|map)_id:\s+(\d+)", text, re.M))
-            locked |= {number: int(size) for size, number in re.findall(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", text)}
+    for text in descriptor_facts(pid):
+        ids.update((kind, int(number)) for kind, number in re.findall(r"^(link|prog|map)_id:\s+(\d+)", text, re.M))
+        locked |= {number: int(size) for size, number in re.findall(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", text)}
     return ids, sum(locked.values())
 
 

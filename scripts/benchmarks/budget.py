@@ -1,13 +1,17 @@
-"""The slow-down under `--budget 1%`, by the trace's own account and by long interleaved pairs."""
+"""What a trace under `--budget 1%` says of its own cost, and how much of the work it saw."""
 
 import statistics
 import threading
 
-from benchmarks.overhead import mean_step, start
+from benchmarks.twins import start
 from harness import Recording
 
 from tracer.target.process.live import LiveProcess
 from tracer.target.pytorch.census import take_census
+
+
+def mean_step(result):
+    return result["seconds"] / result["steps"]
 
 
 def census_cost(target):
@@ -29,24 +33,21 @@ def census_cost(target):
     return statistics.median(shares)
 
 
-def run(folder, workloads, pairs, seconds):
-    print(f"\n--budget 1%, {pairs} pairs of {seconds} s: mean step time, and the trace's own account")
+def run(folder, workloads, recordings, seconds):
+    print(f"\n--budget 1%, {recordings} recordings of {seconds} s: the trace's own account")
     for workload in workloads:
-        target, ratios, accounts = start(workload), [], []
+        target, accounts = start(workload), []
         try:
-            before = target.ask(f"measure {seconds * 500}")
-            for _ in range(pairs):
+            for _ in range(recordings):
                 recording = Recording(folder / "trace", ["-p", target.pid, "--budget", "1%"]).attached()
-                during = target.ask(f"measure {seconds * 1000}")
+                target.ask(f"measure {seconds * 1000}")
                 accounts.append(recording.stop().json("stat")["budget"])
-                after = target.ask(f"measure {seconds * 500}")
-                ratios.append(2 * mean_step(during) / (mean_step(before) + mean_step(after)))
-                before = after
             overhead, coverage = (statistics.mean(each[key] for each in accounts) for key in ("overhead", "coverage"))
-            line = f"  {workload:<12} pairs {statistics.median(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
             hits = sum(each["processes"][0]["hits"] for each in accounts)
             cost = sum(each["processes"][0]["cost_ns"] for each in accounts) / hits / 1e3
-            line += f", by hits {1 + overhead:.4f} ({cost:.2f} us a hit, all told), coverage {coverage:.1%}"
+            line = (
+                f"  {workload:<12} by hits {1 + overhead:.4f} ({cost:.2f} us a hit, all told), coverage {coverage:.1%}"
+            )
             print(f"{line}; a census costs it {census_cost(target):.0%} of the time read", flush=True)
         finally:
             target.kill()

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.overhead import start
+from benchmarks.twins import start
 from harness import Recording
 
 from tracer.capture.bpf import syscall

@@ -1,28 +1,33 @@
-"""Step time with each tool, as a ratio to the untraced steps just before and just after."""
+"""Step time with each tool, as a ratio to that of an untraced twin."""
 
 import contextlib
+import functools
 import os
 import signal
 import statistics
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.floor import bare_probes
-from harness import Recording, Started, children_of
+from benchmarks.twins import ON_A_GPU, ratio, start, twins_of
+from harness import Recording, Started, children_of, output_of
 
-_MODES = ("", "--no-native", "--sample-bytes 512k", "--ops", "--tensors", "--cpu")
+_MODES = ("", "--no-native", "--sample-bytes 512k", "--heap", "--ops", "--tensors", "--cpu", "--wall")
 OURS = {f"record {mode}".strip(): mode.split() for mode in _MODES}
-OTHERS = ["floor", "profiler", "profiler-stacks", "profiler-shapes", "memray", "memray-native", "py-spy"]
-TOOLS = [*OURS, *OTHERS]
-WORKLOADS = {"mlp": 500, "convnet": 1000, "transformer": 1500}  # Milliseconds for each side of a pair.
-
-
-def start(workload):
-    target = Started([sys.executable, Path(__file__).with_name("stepper.py"), workload])
-    target.out.until("READY")
-    target.ask("measure 1500")
-    return target
+# A twin works for half of the clock's time, so budgets and py-spy's rate, which go by the clock, are halved.
+OURS["record --heap"] += ["--heap-budget", "5%"]
+OURS["record --budget 1%"] = ["--budget", "0.5%"]
+_FIRST_SECOND = "record --budget 1%, first second"
+OURS[_FIRST_SECOND] = OURS["record --budget 1%"]
+OURS["record --device cuda"] = ["--device", "cuda"]
+IN_PROCESS = ["profiler", "profiler-stacks", "profiler-shapes", "memray", "memray-native", "history"]
+TOOLS = ["control", "floor", *OURS, "py-spy", *IN_PROCESS]
+_ONLY_ON_A_GPU = {"record --device cuda", "history"}
+_ONLY_ON_THE_CPU = {"memray", "memray-native"}
+# The seconds of each half of a round.
+WORKLOADS = {"mlp": 2, "convnet": 2, "transformer": 3, "generation": 3, ON_A_GPU: 2}
 
 
 def peak_rss(pid):
@@ -31,75 +36,74 @@ def peak_rss(pid):
     return int(status.get("VmHWM", "0").split()[0]) * 1024 + sum(map(peak_rss, children_of(pid)))
 
 
-def traced(tool, target, milliseconds, folder, facts):
+def await_first_link(recording):
+    """The recorder links its tracepoints shortly before any probe, and says `attached` only after the first hits."""
+    while recording.popen.poll() is None:
+        with contextlib.suppress(FileNotFoundError):
+            if any("bpf_link" in os.readlink(path) for path in Path(f"/proc/{recording.pid}/fd").iterdir()):
+                return
+        time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def attached(tool, folder, facts, target):
     if tool in OURS:
-        recording = Recording(folder / "trace", ["-p", target.pid, *OURS[tool]]).attached()
-        # The first stacks are learned and named in this time.
-        steps = target.ask("measure 700")["steps"]
-        result = target.ask(f"measure {milliseconds}")
-        facts["rss"] = max(facts.get("rss", 0), peak_rss(recording.pid))
-        began = time.monotonic()
-        trace = recording.stop()
-        # As for the profilers, though the target does not wait for it.
-        result["seconds"] += time.monotonic() - began
-        totals = trace.json("stat")
-        events = totals["allocations"] + totals["frees"] + 2 * (totals["ops"] or 0) + (totals["samples"] or 0)
-        events += 2 * (totals["tensors"] or 0)
-        facts["hits"] = events / (steps + result["steps"])
-        facts["lost"] = facts.get("lost", 0) + totals["lost_events"] + totals["losses"]["stacks"]
-        return result
-    if tool == "floor":
+        recording = Recording(folder / "trace", ["-p", target.pid, *OURS[tool]])
+        if tool == _FIRST_SECOND:
+            await_first_link(recording)
+        else:
+            recording.attached()
+        yield
+        facts["rss"] = max(facts["rss"], peak_rss(recording.pid))
+        totals = recording.stop().json("stat")
+        facts["lost"] += totals["lost_events"] + totals["losses"]["stacks"]
+    elif tool == "floor":
         with bare_probes(target.pid):
-            return target.ask(f"measure {milliseconds}")
-    if tool == "py-spy":
-        spy = [Path(sys.executable).with_name("py-spy"), "record", "-r", 99, "-o", folder / "spy", "-p", target.pid]
+            yield
+    elif tool == "py-spy":
+        spy = [Path(sys.executable).with_name("py-spy"), "record", "-r", 50, "-o", folder / "spy", "-p", target.pid]
         spy = Started(spy)
         spy.out.until("py-spy>")
-        result = target.ask(f"measure {milliseconds}")
+        yield
         spy.popen.send_signal(signal.SIGINT)
         spy.wait()
-        return result
-    return target.ask(f"measure {milliseconds} {tool}")
+    elif tool in IN_PROCESS:
+        target.ask(f"begin {tool}")
+        yield
+        facts.update(target.ask("end"))
+    else:
+        yield
 
 
-def mean_step(result):
-    return result["seconds"] / result["steps"]
+def measure(folder, workload, tools, rounds, stretch):
+    """The tools take turns, round by round, so that a slow minute does not fall on one of them."""
+    times, facts = {tool: [] for tool in tools}, {tool: Counter() for tool in tools}
+    with twins_of(workload) as twins:
+        for _ in range(rounds):
+            for tool in tools:
+                attach = functools.partial(attached, tool, folder, facts[tool])
+                # Two seconds of the clock are one of a twin's work.
+                seconds = 2 if tool == _FIRST_SECOND else stretch * WORKLOADS[workload]
+                times[tool].append(twins.round(attach, seconds, is_cold=tool == _FIRST_SECOND))
+    for tool in tools:
+        halves, known = [half for each in times[tool] for half in each], facts[tool]
+        step_ms = 1e3 * statistics.mean(half.plain for half in halves)
+        line = f"  {tool:<34}{ratio(times[tool])!s:<24} of {step_ms:.2f} ms"
+        if tool in OURS:
+            line += f"; {known['lost']} lost, {known['rss'] / 1e6:.0f} MB"
+        elif tool in IN_PROCESS:
+            line += f"; {1e3 * known['stop_seconds'] / known['steps']:.2f} ms more for each step when it stops"
+        print(line, flush=True)
 
 
-def run(folder, workloads, tools, pairs, stretch):
-    hit_seconds = {}
+def run(folder, workloads, tools, rounds, stretch):
     for workload in workloads:
-        milliseconds = stretch * WORKLOADS[workload]
-        ratios, with_stop, facts, plain = ({tool: kind() for tool in tools} for kind in (list, list, dict, list))
-        with contextlib.ExitStack() as stack:
-            # A profiler leaves a process changed, so the probes and the others get one each.
-            targets = {}
-            for _ in range(pairs):
-                for tool in tools:
-                    if (tool in OURS) not in targets:
-                        targets[tool in OURS] = start(workload)
-                        stack.callback(targets[tool in OURS].kill)
-                    target = targets[tool in OURS]
-                    before = target.ask(f"measure {milliseconds}")
-                    during = traced(tool, target, milliseconds, folder, facts[tool])
-                    after = target.ask(f"measure {milliseconds}")
-                    plain[tool].append((before["median"] + after["median"]) / 2)
-                    ratios[tool].append(during["median"] / plain[tool][-1])
-                    with_stop[tool].append(2 * mean_step(during) / (mean_step(before) + mean_step(after)))
-        step = statistics.median(value for values in plain.values() for value in values)
-        print(f"\n{workload}: {step * 1e3:.2f} ms a step untraced, {pairs} pairs")
-        print(" " * 30 + " median     quartiles  mean, with stop   hits  by hits  lost     RSS")
-        for tool in tools:
-            low, median, high = statistics.quantiles(ratios[tool], method="inclusive")
-            line = f"  {tool:<28}{median:7.3f}{low:8.2f} {high:5.2f}{statistics.median(with_stop[tool]):17.2f}"
-            if known := facts[tool]:
-                if workload == "mlp" and tool != "record --cpu":
-                    hit_seconds[tool] = (median - 1) * statistics.median(plain[tool]) / known["hits"]
-                by_hits = f"{1 + known['hits'] * hit_seconds[tool] / step:9.3f}" if tool in hit_seconds else " " * 9
-                line += f"{known['hits']:7.0f}{by_hits}{known['lost']:6}{known['rss'] / 1e6:5.0f} MB"
-            print(line, flush=True)
-    for tool, seconds in hit_seconds.items():
-        print(f"one hit of `{tool}` on mlp: {seconds * 1e6:.2f} us")
+        print(f"\n{workload}: the ratio of mean step times, and its 95% interval, from {rounds} rounds")
+        left_out = _ONLY_ON_THE_CPU if workload == ON_A_GPU else _ONLY_ON_A_GPU
+        # A profiler leaves a process changed, so those that run inside it get twins of their own.
+        for is_inside in (False, True):
+            if chosen := [tool for tool in tools if (tool in IN_PROCESS) == is_inside and tool not in left_out]:
+                measure(folder, workload, chosen, rounds, stretch)
 
 
 def attach_times(folder):
@@ -115,7 +119,7 @@ def attach_times(folder):
                 target.ask("measure 1000")
                 began = time.monotonic()
                 trace, stopped = recording.stop(), time.monotonic() - began
-                trace.text("leaks")
+                output_of("leaks", "-i", trace.path)
                 print(
                     f"  {tool:<18}{state:<12}{attached:6.2f}{stopped:6.2f}{time.monotonic() - began:6.2f}", flush=True
                 )

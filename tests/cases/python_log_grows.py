@@ -13,5 +13,5 @@ weights = torch.randn(10_000)
 print("READY", flush=True)
 deadline = time.monotonic() + float(sys.argv[1])
 while time.monotonic() < deadline:
-    history.append((weights * 2).tolist())
+    history.append((weights * 2).tolist())  # CULPRIT
     time.sleep(0.05)

@@ -4,10 +4,10 @@ import sys
 
 import torch
 
-from corpus.catalog import programs
+from corpus import catalog, timing
 from corpus.job import Job
 
 name, seed, log = sys.argv[1:]
 torch.set_num_threads(1)
 torch.manual_seed(int(seed))
-programs()[name].run(Job(f"{name} {seed}", log))
+(catalog.programs() | timing.programs())[name].run(Job(f"{name} {seed}", log))

@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# The judge was developed on the first part. The second was written after it was done.
+# The judge was developed on the first part. The second was written after it was done. The third needs --heap.
 PARTS = {
     "development": ("training", "serving", "caches", "frameworks"),
     "later": ("later_healthy", "later_leaking"),
+    "heap": ("heap_healthy", "heap_leaking"),
 }
 _PROGRAMS = {}
 

@@ -43,7 +43,7 @@ def record(folder, name, program, seed, arguments):
     target = Started([sys.executable, "-m", "corpus", name, seed, log], cwd=TESTS)
     try:
         target.out.until("READY")
-        Recording(trace, ["-p", target.pid, *arguments]).finish()
+        Recording(trace, ["-p", target.pid, *arguments, *(["--heap"] if program.part == "heap" else [])]).finish()
         assert target.popen.poll() is None, target.err.rest()
     finally:
         target.kill()

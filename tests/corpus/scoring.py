@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from tracer.cli import main
 
-RATE_TOLERANCE = 0.2
+RATE_TOLERANCE, HEAP_RATE_TOLERANCE = 0.2, 0.3
 
 
 @dataclass
@@ -36,7 +36,15 @@ class Result:
 
     @property
     def rate_error(self):
-        return self.report["sites"][0]["bytes_per_second"] / max(1, self.truth["bytes_per_second"]) - 1
+        """A line that keeps memory of several domains has an entry for each."""
+        sites = self.report["sites"]
+        same = [each for each in sites if (each["file"], each["line"]) == (sites[0]["file"], sites[0]["line"])]
+        rates = (each["bytes_per_second"] for each in (same if self.truth["part"] == "heap" else sites[:1]))
+        return sum(rates) / max(1, self.truth["bytes_per_second"]) - 1
+
+    @property
+    def has_right_rate(self):
+        return abs(self.rate_error) <= (HEAP_RATE_TOLERANCE if self.truth["part"] == "heap" else RATE_TOLERANCE)
 
     @property
     def interval_covers(self):
@@ -51,7 +59,7 @@ class Result:
             return f"{self.answer}, with {len(self.report['sites'])} sites"
         if label == "leak" and not self.has_right_line:
             return "leak, without the right line first" if self.answer == "leak" else self.answer
-        if label == "leak" and abs(self.rate_error) > RATE_TOLERANCE:
+        if label == "leak" and not self.has_right_rate:
             return f"the rate is off by {self.rate_error:+.0%}"
         return None
 
@@ -67,7 +75,7 @@ def scores(results):
         "undecided": (healthy + leaks, lambda each: each.answer == "undecided"),
         "leaks found": (leaks, lambda each: each.answer == "leak"),
         "right line first": (leaks, lambda each: each.has_right_line),
-        "rate within 20%": (named, lambda each: abs(each.rate_error) <= RATE_TOLERANCE),
+        "rate within tolerance": (named, lambda each: each.has_right_rate),
         "interval covers the rate": (estimated, lambda each: each.interval_covers),
     }
     return {name: (sum(map(test, among)), len(among)) for name, (among, test) in measures.items()}

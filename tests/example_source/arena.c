@@ -12,7 +12,7 @@ INLINE void send_wait(struct pt_regs *ctx, struct process *process, struct event
     event->wait_start_ns = *start;
     event->tid = thread->tid;
     thread->event = *event;
-    capture_stack(ctx, process, thread, ctx, COUNT_WAITS, true, false);
+    capture_stack(ctx, process, thread, ctx, COUNT_WAITS, true, UPROBE);
 }
 
 int on_arena(struct pt_regs *ctx)

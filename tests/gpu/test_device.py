@@ -1,20 +1,20 @@
-"""Tests on a real device, which scripts/gpu-check runs. Those that only read memory need no BPF."""
+"""The basics, on the device that scripts/gpu-check names. Those that only read memory need no BPF."""
 
 import json
-import os
-import sys
 from pathlib import Path
 
 import pytest
+from conftest import need_gpu
+from gpus import DEVICE, PYTHON
 from harness import Started, marked_line, output_of
 
 JOB = Path(__file__).with_name("job.py")
-DEVICE = os.environ.get("TENSORSNOOP_TEST_DEVICE", "cuda:0")
 
 
 @pytest.fixture(scope="module")
 def job():
-    started = Started([sys.executable, JOB, DEVICE])
+    need_gpu()
+    started = Started([PYTHON, JOB, DEVICE])
     try:
         started.out.until("READY")
     except AssertionError:
@@ -27,11 +27,12 @@ def test_census_lists_the_parameters_and_a_buffer(job):
     storages = json.loads(output_of("census", "-p", job.pid, "--json"))["storages"]
     own = [each for each in storages if each["device"] == DEVICE]
     assert sorted(each["bytes"] for each in own if each["category"] == "parameter") == [512, 512, 65536, 65536]
-    assert own[0]["bytes"] == 3 << 20
+    assert next(each["bytes"] for each in own if each["tensors"]) == 3 << 20
 
 
 def test_why_names_the_holder(job):
-    holder = json.loads(output_of("why", "-p", job.pid, "--json"))["holders"][0]
+    holders = json.loads(output_of("why", "-p", job.pid, "--json"))["holders"]
+    holder = next(each for each in holders if each["kind"] == "path")
     assert (holder["path"], holder["bytes"], holder["devices"]) == ("__main__.table", 3 << 20, [DEVICE])
 
 

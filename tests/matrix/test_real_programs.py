@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from conftest import TARGET_PYTHON
 from harness import CASES, Started, marked_line, output_of
 
 HERE = Path(__file__).parent
+DISTILGPT2_TENSORS, DISTILGPT2_PARAMETERS = 76, 81_912_576
 
 
 def shown(trace, *command):
@@ -27,8 +27,11 @@ def test_a_transformers_model_that_generates_text(live):
     assert "/transformers/" in site["file"]
     assert site["caller"]["line"] == marked_line(HERE / "generate.py", "# GENERATE")
     assert site["holders"][0]["path"].startswith("__main__.answers[*]")
-    # The weights are views of one mapped file.
-    assert re.search(r"parameter +\[76 tensors\]", shown(trace, "peak", "--sort", "category,name", "-n", 5))
+    # The weights are views of one mapped file, and each has its own bytes.
+    shown(trace, "peak", "--sort", "category,name", "-n", 5)
+    rows = trace.json("peak", "--sort", "category,name")["rows"]
+    weights = [row["bytes"] for row in rows if row["category"] == "parameter" and "*" not in row["tensor"]]
+    assert (len(weights), sum(weights)) == (DISTILGPT2_TENSORS, 4 * DISTILGPT2_PARAMETERS)
     assert "transformer.h.0.mlp" in shown(trace, "report", "--sort", "module,category", "-n", 60)
     shown(trace, "steps", "-n", 5)
     assert trace.json("steps")["loops"]

@@ -12,6 +12,10 @@ import threading
 import time
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from tracer.cli.main import tensorsnoop
+
 TESTS = Path(__file__).parents[1]
 TARGETS = TESTS / "targets"
 CASES = TESTS / "cases"
@@ -104,6 +108,12 @@ class Recording(Started):
             raise AssertionError(f"the recorder ended with status {self.wait()}, and {error}") from None
         return self
 
+    def await_census(self):
+        eventually(lambda: self.trace.json("stat")["processes"][0]["has_census"])
+
+    def await_names(self):
+        eventually(lambda: self.trace.json("peak")["are_categories_inferred"])
+
     def finish(self):
         assert self.wait() == 0, self.err.rest()
         return self.trace
@@ -134,11 +144,16 @@ def assert_refused(result, *words, status=1):
 
 
 class Reports:
+    """Runs the commands that read a trace in this process, as starting Python takes longer than most of them do."""
+
     def __init__(self, path):
         self.path = Path(path)
 
     def text(self, command, *arguments):
-        return output_of(command, "-i", self.path, *arguments)
+        words = list(map(str, [command, "-i", self.path, *arguments]))
+        result = CliRunner().invoke(tensorsnoop, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.stderr
+        return result.stdout
 
     def json(self, command, *arguments):
         return json.loads(self.text(command, "--json", *arguments))

@@ -8,6 +8,8 @@ struct process {
 };
 
 int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetUUID(void *handle, char *text) { return *text = 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 1, 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return *handle = handle, 0; }
 

@@ -136,7 +136,7 @@ def exhaust():
 
 def op_names():
     names = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
-    return sorted({name for name in names if name.startswith("aten::")})
+    return sorted({name for name in names if name.startswith(("aten::", "c10d::"))})
 
 
 serve(globals())

@@ -7,11 +7,16 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
+
 from tracer.agent.discovery import Discovery
 from tracer.agent.metrics import Published
 from tracer.agent.rotation import RotatingWriter, prepare_folder
 from tracer.agent.server import Server
 from tracer.agent.settings import Settings
+from tracer.agent.stalls import StallSaver
+from tracer.agent.steps import StepWatch
+from tracer.analysis.leaks.post_mortem import could_have_died_of, goes_on
 from tracer.analysis.live import Job, Watch
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
@@ -31,10 +36,14 @@ _MOST_STACKS = 100_000
 class _Publisher(Sink):
     """Keeps the server's figures current. `totals` has the counts that outlast a session."""
 
-    def __init__(self, session: Session, rotation: RotatingWriter, server: Server, totals: Published) -> None:
+    def __init__(
+        self, session: Session, rotation: RotatingWriter, steps: StepWatch, server: Server, totals: Published
+    ) -> None:
+        self._steps = steps
         self._session, self._rotation, self._server, self._totals = session, rotation, server, totals
         self._watch = Watch(session.definitions, server.settings.growth_seconds)
         self._ticks = 0
+        self._refusals: dict[int, np.void] = {}  # By process: the last one, until its thread allocates again.
         snapshot_seconds = min(_SNAPSHOT_SECONDS, server.settings.growth_seconds / 12)
         self._ticks_per_snapshot = math.ceil(snapshot_seconds / _FLUSH_SECONDS)
 
@@ -46,23 +55,40 @@ class _Publisher(Sink):
     def write(self, chunk: Chunk) -> None:
         self._watch.add(chunk)
         self._totals.out_of_memory += len(chunk["out_of_memory"])
+        self._count_deaths(chunk)
         for process in chunk.ended.values():
             self._totals.endings[process.ending or "unknown"] += 1
             if process.role != "worker" or process.ending == "oom_kill":
                 self._session.capture.say(f"{who_text([process])} {ending_text(process) or 'ended'}")
+
+    def _count_deaths(self, chunk: Chunk) -> None:
+        self._refusals |= {int(row["process"]): row for row in chunk["out_of_memory"]}
+        self._refusals = {n: row for n, row in self._refusals.items() if not goes_on(row, chunk["allocations"])}
+        for number in chunk.ended.keys() & self._refusals.keys():
+            refusal_ns = int(self._refusals.pop(number)["time_ns"])
+            self._totals.out_of_memory_deaths += could_have_died_of(chunk.ended[number], refusal_ns)
 
     def _jobs_without_census(self) -> set[Job]:
         """A process that began during the recording needs none."""
         processes = self._session.definitions.processes.values() if self._server.settings.census else ()
         return {Job.of(each) for each in processes if each.gap_start_ns is None and not each.has_census}
 
+    def _follow_heaps(self, numbers: set[int]) -> None:
+        capture = self._session.capture
+        for process in (each for number, each in capture.processes.items() if number in numbers):
+            if not process.wants_heap:
+                process.wants_heap = True
+                capture.say(f"{who_text([process.record])} grows by more than its tensors, so its heap is now followed")
+
     def tick(self) -> None:
         self._ticks += 1
         if (self._ticks - 1) % self._ticks_per_snapshot:
             return
-        session, totals = self._session, self._totals
+        session, totals, snapshot = self._session, self._totals, self._watch.snapshot()
+        if self._server.settings.heap:
+            self._follow_heaps(snapshot.unexplained)
         self._server.state = Published(
-            self._watch.snapshot(),
+            snapshot,
             session.recording.start_ns,
             len(session.definitions.processes),
             totals.losses + Counter(session.recording.losses),
@@ -72,20 +98,26 @@ class _Publisher(Sink):
             totals.trace_failures + self._rotation.failures,
             totals.restarts,
             self._jobs_without_census(),
+            totals.out_of_memory_deaths,
+            self._steps.by_job(),
         )
 
 
 def _run_session(session: Session, server: Server, totals: Published, should_stop: Callable[[], bool]) -> None:
     settings = server.settings
     rotation, reason = RotatingWriter(settings, session.collector), None
+    steps = StepWatch(session.capture, settings.stall_seconds, settings.growth_seconds)
+    stalls = StallSaver(session, steps, settings.folder)
     try:
-        session.sinks += [Discovery(session, settings), rotation, _Publisher(session, rotation, server, totals)]
+        publisher = _Publisher(session, rotation, steps, server, totals)
+        session.sinks += [Discovery(session, settings), rotation, steps, stalls, publisher]
         period = min(_FLUSH_SECONDS, settings.growth_seconds / 12)
         reason = session.run(should_stop, period, min(_LONGEST_WAIT_SECONDS, settings.scan_seconds))
         session.silence()
         session.flush(last=True)
     finally:
         rotation.close(reason)
+        stalls.close()
         totals.losses.update(session.recording.losses)
         totals.trace_failures += rotation.failures
 
@@ -97,7 +129,8 @@ def run_agent(settings: Settings, say: Callable[[str], None], should_stop: Calla
     prepare_folder(settings.folder)
     while not should_stop():
         try:
-            with Session(Options(ring_bytes=_RING_BYTES, **chosen), say) as session:
+            options = Options(ring_bytes=_RING_BYTES, heap_on_demand=settings.heap, steps=True, **chosen)
+            with Session(options, say) as session:
                 if not has_started:
                     say(f"serving {server.url}/metrics, writing to {settings.folder}")
                     has_started = True

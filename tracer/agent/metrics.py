@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from tracer.agent.steps import Stepping
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.leaks.judge import Answer
 from tracer.analysis.live import Job, Level, Snapshot
+from tracer.model.codes import Gauge
 from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES
@@ -17,6 +19,11 @@ from tracer.reports.parts.shared import site_text
 
 _JOB_LABELS = ["pid", "role", "rank"]
 _LONGEST_LABEL = 200
+_GPU_GAUGES = {
+    Gauge.ALLOCATED: ("allocated", "What memory_allocated() would give."),
+    Gauge.RESERVED: ("reserved", "What memory_reserved() would give."),
+    Gauge.DRIVER_ON_DEVICE: ("driver", "What the driver counts for the process."),
+}
 _ENDINGS = ("exit", "signal", "oom_kill", "exec", "unknown")
 
 
@@ -35,35 +42,37 @@ class Published:
     restarts: int = 0
     # Their live bytes would lack all that they held before the attach.
     without_census: set[Job] = field(default_factory=set)
+    out_of_memory_deaths: int = 0
+    steps: dict[Job, Stepping] = field(default_factory=dict)
 
 
 def _labels(job: Job) -> list[str]:
     return [str(job.pid), job.role, "" if job.rank is None else str(job.rank)]
 
 
-def _top_sites(snapshot: Snapshot, most: int) -> Iterator[tuple[Job, list[str], Level]]:
-    """Those that grow come first, then the largest. The rest are one."""
-    by_job: dict[Job, dict[tuple[str, int], Level]] = defaultdict(lambda: defaultdict(Level))
+def _top_sites(snapshot: Snapshot, most: int, of_heap: bool) -> Iterator[tuple[Job, list[str], Level]]:
+    """Those that grow come first, then the largest. The rest are one for each device, or each of the heap's domains."""
+    by_job: dict[Job, dict[tuple[str, str], Level]] = defaultdict(lambda: defaultdict(Level))
     for place, level in snapshot.levels.items():
-        if level.live_bytes:
+        if level.live_bytes and bool(domain := snapshot.sites.heap_domain(place.stack)) == of_heap:
             site = text.clean(site_text(snapshot.sites, place.stack))[-_LONGEST_LABEL:]
-            by_job[place.job][site, place.device].add(level)
+            by_job[place.job][domain.name.lower() if domain else device_name(place.device), site].add(level)
     for job, levels in by_job.items():
-        others: dict[int, Level] = defaultdict(Level)
+        others: dict[str, Level] = defaultdict(Level)
         ordered = sorted(levels, key=lambda key: (-levels[key].growth, -levels[key].live_bytes))
-        for rank, (site, device) in enumerate(ordered):
+        for rank, (kind, site) in enumerate(ordered):
             if rank < most:
-                yield job, [device_name(device), site], levels[site, device]
+                yield job, [kind, site], levels[kind, site]
             else:
-                others[device].add(levels[site, device])
-        yield from ((job, [device_name(device), "[other]"], level) for device, level in others.items())
+                others[kind].add(levels[kind, site])
+        yield from ((job, [kind, "[other]"], level) for kind, level in others.items())
 
 
 def _of_jobs(snapshot: Snapshot, without_census: set[Job], top_sites: int) -> Iterator[Metric]:
     live = GaugeMetricFamily("tensorsnoop_live_bytes", "Bytes in live tensors.", labels=[*_JOB_LABELS, "device"])
     totals: Counter[tuple[Job, int]] = Counter()
     for place, level in snapshot.levels.items():
-        if place.job not in without_census:
+        if place.job not in without_census and not snapshot.sites.heap_domain(place.stack):
             totals[place.job, place.device] += level.live_bytes
     for (job, device), size in totals.items():
         live.add_metric([*_labels(job), device_name(device)], size)
@@ -72,7 +81,7 @@ def _of_jobs(snapshot: Snapshot, without_census: set[Job], top_sites: int) -> It
     growth = GaugeMetricFamily(
         "tensorsnoop_site_growth_bytes_per_second", "Their sustained growth.", labels=site_labels
     )
-    for job, labels, level in _top_sites(snapshot, top_sites):
+    for job, labels, level in _top_sites(snapshot, top_sites, of_heap=False):
         if job not in without_census:
             sizes.add_metric([*_labels(job), *labels], level.live_bytes)
         growth.add_metric([*_labels(job), *labels], level.growth)
@@ -85,6 +94,7 @@ def _of_jobs(snapshot: Snapshot, without_census: set[Job], top_sites: int) -> It
     yield from (live, sizes, growth, answers)
     for name, meaning, values in (
         ("resident_bytes", "Resident memory; for forked workers, their private pages.", +snapshot.resident),
+        ("pinned_bytes", "The part of the live bytes on the CPU that is pinned.", +snapshot.pinned),
         ("overhead_ratio", "The estimated slow-down from tracing.", snapshot.overhead),
         ("coverage_ratio", "The share of the work that the probes saw.", snapshot.coverage),
     ):
@@ -94,12 +104,58 @@ def _of_jobs(snapshot: Snapshot, without_census: set[Job], top_sites: int) -> It
         yield family
 
 
+def _of_heaps(snapshot: Snapshot, top_sites: int) -> Iterator[Metric]:
+    followed = GaugeMetricFamily("tensorsnoop_heap_followed", "1 once the heap is followed.", labels=_JOB_LABELS)
+    for job in snapshot.findings:
+        followed.add_metric(_labels(job), job in snapshot.with_heap)
+    names = [*_JOB_LABELS, "domain", "site"]
+    sizes = GaugeMetricFamily("tensorsnoop_heap_site_bytes", "What a line has kept since then.", labels=names)
+    growth = GaugeMetricFamily("tensorsnoop_heap_site_growth_bytes_per_second", "Its sustained growth.", labels=names)
+    for job, labels, level in _top_sites(snapshot, top_sites, of_heap=True):
+        sizes.add_metric([*_labels(job), *labels], level.live_bytes)
+        growth.add_metric([*_labels(job), *labels], level.growth)
+    yield from (followed, sizes, growth)
+
+
+def _of_gpus(snapshot: Snapshot) -> Iterator[Metric]:
+    labels = [*_JOB_LABELS, "device"]
+    for gauge, (name, meaning) in _GPU_GAUGES.items():
+        family = GaugeMetricFamily(f"tensorsnoop_gpu_{name}_bytes", meaning, labels=labels)
+        for (job, device), values in snapshot.gpu_gauges.items():
+            if gauge in values:
+                family.add_metric([*_labels(job), device_name(device)], values[gauge])
+        yield family
+    retries = CounterMetricFamily(
+        "tensorsnoop_gpu_retries", "Times that the allocator emptied its cache.", labels=labels
+    )
+    for (job, device), count in snapshot.retries.items():
+        retries.add_metric([*_labels(job), device_name(device)], count)
+    yield retries
+
+
+def _of_steps(steps: dict[Job, Stepping]) -> Iterator[Metric]:
+    times = GaugeMetricFamily("tensorsnoop_step_seconds", "The mean time of the last steps.", labels=_JOB_LABELS)
+    parts = GaugeMetricFamily(
+        "tensorsnoop_step_part_ratio", "The estimated share of a step in each part.", labels=[*_JOB_LABELS, "part"]
+    )
+    stalled = GaugeMetricFamily("tensorsnoop_steps_stalled", "1 while the steps have stopped.", labels=_JOB_LABELS)
+    for job, each in steps.items():
+        times.add_metric(_labels(job), each.seconds)
+        stalled.add_metric(_labels(job), each.is_stalled)
+        for activity, share in each.shares.items():
+            parts.add_metric([*_labels(job), activity.label], share)
+    yield from (times, parts, stalled)
+
+
 def families(state: Published, top_sites: int) -> Iterator[Metric]:
     yield GaugeMetricFamily("tensorsnoop_processes", "Processes that are traced.", state.processes)
     yield GaugeMetricFamily("tensorsnoop_trace_bytes", "The size of the traces on disk.", state.trace_bytes)
     yield CounterMetricFamily("tensorsnoop_trace_failures", "Traces that could not be written.", state.trace_failures)
     yield CounterMetricFamily("tensorsnoop_restarts", "Errors after which tracing started afresh.", state.restarts)
     yield CounterMetricFamily("tensorsnoop_out_of_memory", "Allocations that were refused.", state.out_of_memory)
+    yield CounterMetricFamily(
+        "tensorsnoop_out_of_memory_deaths", "Processes that did not survive a refusal.", state.out_of_memory_deaths
+    )
     for name, meaning, label, kinds, counts in (
         ("losses", "Events and stacks that are missing or cut.", "kind", LOSSES, state.losses),
         ("process_ends", "Traced processes that ended.", "ending", _ENDINGS, state.endings),
@@ -109,3 +165,6 @@ def families(state: Published, top_sites: int) -> Iterator[Metric]:
             family.add_metric([kind], counts[kind])
         yield family
     yield from _of_jobs(state.snapshot, state.without_census, top_sites)
+    yield from _of_heaps(state.snapshot, top_sites)
+    yield from _of_gpus(state.snapshot)
+    yield from _of_steps(state.steps)

@@ -67,10 +67,10 @@ class Server(http.server.ThreadingHTTPServer):
         return families(self.state, self.settings.top_sites)
 
     def _heap(self, pids: list[str] | None) -> bytes:
-        state, sums = self.state, defaultdict[int, Level](Level)
+        state, sums = self.state, defaultdict[tuple[int, int], Level](Level)
         for place, level in state.snapshot.levels.items():
             if pids is None or str(place.job.pid) in pids:
-                sums[place.stack].add(level)
+                sums[place.stack, place.device].add(level)
         values = {
             s: (each.allocations, each.allocated_bytes, each.live_blocks, each.live_bytes) for s, each in sums.items()
         }

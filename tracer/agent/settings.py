@@ -21,6 +21,7 @@ class Settings:
     sample_bytes: int = 0
     native: bool = True
     census: bool = True
+    heap: bool = False
     scan_seconds: float = 5.0
     folder: str = "/var/lib/tensorsnoop"
     max_size: int = 1 << 30
@@ -28,3 +29,4 @@ class Settings:
     listen: tuple[str, int] = ("127.0.0.1", 9877)
     top_sites: int = 10
     growth_seconds: float = 600.0
+    stall_seconds: float = 300.0

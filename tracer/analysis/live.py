@@ -10,17 +10,20 @@ from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, work_of
 from tracer.analysis.leaks.evidence import Evidence
 from tracer.analysis.leaks.gathering import share_out
+from tracer.analysis.leaks.heap import grows_unexplained
 from tracer.analysis.leaks.history import History
 from tracer.analysis.leaks.leak import Leak, LeakKind, by_site
 from tracer.analysis.leaks.sites import ProcessJudge, stacks_of
 from tracer.analysis.replay.batch import Amounts
 from tracer.analysis.replay.grouping import Key, Tally
-from tracer.analysis.replay.nesting import Nesting, is_covered_again
+from tracer.analysis.replay.nesting import Nesting, can_nest, is_backing, is_covered_again, is_kept
 from tracer.analysis.replay.sharing import distinct_blocks
+from tracer.model.codes import CacheCall, Domain, Gauge
 from tracer.model.definitions import Definitions, Process
+from tracer.model.devices import CPU, common_numbers
 from tracer.model.lifetimes import LiveRows
 from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Chunk, Table, join, where
+from tracer.model.tables import Chunk, Table, estimated_bytes, join, where
 
 _SNAPSHOTS_IN_A_RATE = 6
 
@@ -66,6 +69,13 @@ class Snapshot:
     coverage: dict[Job, float] = field(default_factory=dict)
     overhead: dict[Job, float] = field(default_factory=dict)
     findings: dict[Job, Findings] = field(default_factory=dict)
+    pinned: Counter[Job] = field(default_factory=Counter)
+    with_heap: set[Job] = field(default_factory=set)  # Those whose heaps are followed.
+    unexplained: set[int] = field(default_factory=set)  # The other processes, if more grows in them than tensors.
+    # By the job and its own number for a GPU: the last readings, the retries so far, and its common number.
+    gpu_gauges: dict[tuple[Job, int], Counter[Gauge]] = field(default_factory=lambda: defaultdict(Counter))
+    retries: Counter[tuple[Job, int]] = field(default_factory=Counter)
+    common_devices: dict[tuple[Job, int], int] = field(default_factory=dict)
 
 
 def _add_blocks(tally: Tally, rows: Table) -> None:
@@ -79,9 +89,11 @@ class Watch:
         self._history_ns = round(history_seconds * 1e9)
         self._live, self._now_ns = LiveRows(), 0
         self._evidence: dict[int, Evidence] = {}
-        self._nesting = Nesting() if definitions.recording.domains else None
+        self._nesting = Nesting() if can_nest(definitions.recording) else None
         self._sites, self._revisions = Sites(definitions), 0
         self._flows = Tally("bytes", "count")
+        self._gpu_gauges: dict[int, dict[tuple[int, Gauge], int]] = defaultdict(dict)  # By process.
+        self._retries: dict[int, Counter[int]] = defaultdict(Counter)
         # What processes that have ended allocated, so that totals never fall while their job goes on.
         self._earlier: dict[StackKey, Level] = defaultdict(Level)
         self._allocated: deque[tuple[int, dict[StackKey, int]]] = deque(maxlen=_SNAPSHOTS_IN_A_RATE)
@@ -89,6 +101,8 @@ class Watch:
     def add(self, chunk: Chunk) -> None:
         born, endings = chunk["allocations"], chunk["endings"]
         born = born if chunk.census is None else join([born, chunk.census], ALLOCATION)
+        born = where(born, ~is_backing(born))
+        self._note_gpus(chunk)
         if self._nesting:
             born, endings = self._nesting.with_holes(born, endings)
         self._now_ns = chunk.end_ns
@@ -99,10 +113,25 @@ class Watch:
         for evidence in self._evidence.values():
             evidence.history.advance(chunk.end_ns)
         share_out(self._evidence, chunk, self._live.advance(born, endings))
-        born = where(born, (born["census"] == 0) & ~is_covered_again(born))
+        born = where(born, (born["census"] == 0) & ~is_covered_again(born) & ~is_kept(born))
         _add_blocks(self._flows, born)
         if chunk.ended:
             self._retire(set(chunk.ended))
+
+    def _note_gpus(self, chunk: Chunk) -> None:
+        gauges, calls = chunk["gauges"], chunk["cache_calls"]
+        for _, value, number, device, gauge in where(gauges, gauges["device"] != CPU).tolist():
+            self._gpu_gauges[number][device, Gauge(gauge)] = value
+        for number, device in where(calls, calls["call"] == CacheCall.RETRY)[["process", "device"]].tolist():
+            self._retries[number][device] += 1
+
+    def _add_gpus(self, snapshot: Snapshot, jobs: dict[int, Job]) -> None:
+        for (number, device), common in common_numbers(self._definitions.processes).items():
+            snapshot.common_devices[jobs[number], device] = common
+            snapshot.retries[jobs[number], device] += self._retries[number][device]
+        for number, job in jobs.items():
+            for (device, gauge), value in self._gpu_gauges.get(number, {}).items():
+                snapshot.gpu_gauges[job, device][gauge] += value
 
     def _flow(self, key: Key, sums: dict[str, int]) -> tuple[StackKey, Level]:
         (number, stack, device), evidence = key, self._evidence.get(key[0])
@@ -121,7 +150,8 @@ class Watch:
         for place in [place for place in self._earlier if place.job.pid not in running]:
             del self._earlier[place]
         for number in ended:
-            self._evidence.pop(number, None)
+            for state in (self._evidence, self._gpu_gauges, self._retries):
+                state.pop(number, None)
 
     def _current_sites(self) -> Sites:
         """Native frames get their names later than their stacks."""
@@ -137,11 +167,19 @@ class Watch:
             own = where(live, live["process"] == number)
             if evidence := self._evidence.get(number):
                 judge = ProcessJudge(stacks_of(evidence, own), snapshot.sites, job.pid)
-                leaks[job] += judge.leaks()
+                leaks[job] += (found := judge.leaks())
+                if self._definitions.processes[number].has_heap:
+                    snapshot.with_heap.add(job)
+                elif judge.stacks.clock.span_ns > self._history_ns / 4 and grows_unexplained(judge.stacks, found):
+                    snapshot.unexplained.add(number)
                 work[job].append(work_of(judge, snapshot.sites))
                 own = judge.estimate(own)
+            snapshot.pinned[job] += int(estimated_bytes(where(own, own["domain"] == Domain.PINNED)).sum())
             estimates.append(own)
         snapshot.findings = {job: Findings(by_site(leaks[job]), work[job], DEFAULT_MIN_GROWTH) for job in work}
+        for number, job in jobs.items():
+            if job in snapshot.findings and (unseen := self._definitions.processes[number].unseen_allocator):
+                snapshot.findings[job].unseen_allocator = unseen
         return distinct_blocks(join(estimates, ALLOCATION))
 
     def snapshot(self) -> Snapshot:
@@ -165,6 +203,7 @@ class Watch:
                 snapshot.overhead[job] = max(snapshot.overhead.get(job, 0), overhead)
                 snapshot.coverage[job] = min(snapshot.coverage.get(job, 1), 1 / ledger.scale)
         self._add_allocation_rates(snapshot)
+        self._add_gpus(snapshot, jobs)
         return snapshot
 
     def _add_allocation_rates(self, snapshot: Snapshot) -> None:

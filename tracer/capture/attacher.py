@@ -13,7 +13,7 @@ from probes.layouts import Detail
 from tracer.capture import descriptors
 from tracer.capture.bpf.features import PERF_UPROBES_NEED
 from tracer.capture.collector import Collector
-from tracer.capture.processes.traced import Pace, Traced
+from tracer.capture.processes.traced import Pace, ProbeSet, Traced
 from tracer.capture.processes.tree import RESCAN_NS, End, Exec, Fork, Tree
 from tracer.capture.sources.base import Source
 from tracer.capture.stacks.python import describe_walk
@@ -155,16 +155,19 @@ class Attacher:
         """A process that was running anyway goes live with all of its probes. One in a gap cannot wait for that."""
         traced, due = member.traced, member.due
         assert traced
+        found: list[ProbeSet] = []
         for source, pattern in due:
             if (in_gap and source.can_wait) or (sets := source.probes(traced, pattern)) is None:
                 break
             member.unlinked.remove((source, pattern))
-            for each in sets:
-                traced.link(each)
+            found += sets
+        # All are found before any is linked, as a probe traps even while it is silent.
+        for each in found:
+            traced.link(each)
         if not traced.record.attached_ns and (in_gap or not member.due):
             self._go_live(member, traced)
         elif member.due != due:
-            traced.renew_stacks()
+            self._capture.renew_stacks(traced)
 
     def _go_live(self, member: _Member, traced: Traced) -> None:
         record, parent = traced.record, self._traced(member.parent_pid)

@@ -71,7 +71,7 @@ class Collector:
         capture = self.capture
         for number, process in capture.processes.items():
             if process.enabled_ns and not process.settings["loader_state"] and capture.stacks.has_replaced_code(number):
-                process.renew_stacks()
+                capture.renew_stacks(process)
         for source in self.sources:
             source.before_drain()
         now, pending = time.monotonic_ns(), capture.programs.events.pending
@@ -87,12 +87,13 @@ class Collector:
     def batches(self, now_ns: int, pending: int, last: bool = False) -> Iterator[EventBatch]:
         """Takes the events that were pending at a time from the ring, and sorts them by type."""
         capture = self.capture
+        # Their stacks were all sent before them. Reading on between batches could hold them up without end.
+        self.read_details()
+        capture.stacks.define_stacks()
         while True:
             wanted = min(pending, self._batch_events)
             events = capture.programs.events.take(wanted)
             pending, is_stuck = pending - len(events), len(events) < wanted
-            self.read_details()
-            capture.stacks.define_stacks()
             horizon_ns = int(events["time"].max(initial=self.time_ns)) if pending else now_ns
             events = capture.losses.with_lost_frees(events, horizon_ns)
             events = where(events, np.isin(events["process"], list(capture.processes)))
@@ -126,7 +127,11 @@ class Collector:
             source.settle(batch)
 
     def checkpoint(self) -> dict[str, Table]:
-        return {name: rows for source in self.sources for name, rows in source.checkpoint().items()}
+        live = Chunk(0, 0)
+        for source in self.sources:
+            for name, rows in source.checkpoint().items():
+                live.add(name, rows)
+        return live.tables
 
     def close(self) -> None:
         for source in self.sources:

@@ -6,7 +6,7 @@ import resource
 from tracer.failures import Failure
 
 # The maps, the programs and one process.
-_TO_START = 56
+_TO_START = 96
 # For the libraries that stacks run through, the helpers, the trace and the agent's clients.
 _RESERVE = 80
 

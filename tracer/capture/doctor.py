@@ -146,6 +146,8 @@ def abilities(checks: Sequence[Check]) -> list[Ability]:
         "record, top, agent": failed,
         "record --cpu": [name for name in failed if name != "links"] + no_clock,
         "census, why, tls -p": [name for name in failed if name in ("Yama", "files", "target")],
+        "record --wall": failed + no_clock,
+        "stacks": [name for name in failed if name in ("Yama", "target")],
         "reports and exports of traces": [],
     }
     return [Ability(commands, not names, names) for commands, names in blockers.items()]

@@ -12,10 +12,11 @@ import numpy as np
 from probes.events import BLOCK_EVENT
 from tracer.capture.collector import Collector
 from tracer.failures import Failure, log
-from tracer.model.census import Holder, Holders, Storage
-from tracer.model.codes import Domain
+from tracer.model.census import Holder, Holders
+from tracer.model.codes import TENSOR_DOMAINS
 from tracer.model.definitions import Holding
 from tracer.model.schema import ALLOCATION
+from tracer.model.storages import Storage
 from tracer.model.tables import Table, join, project, where
 from tracer.target.holders import find_holders
 from tracer.target.process.live import LiveProcess
@@ -43,7 +44,7 @@ class _Births:
         self._room = _MOST_RECENT
 
     def add(self, blocks: Table) -> None:
-        self._tables.append(project(where(blocks, blocks["domain"] == Domain.TENSOR), _BIRTH))
+        self._tables.append(project(where(blocks, np.isin(blocks["domain"], TENSOR_DOMAINS)), _BIRTH))
         self._room -= len(self._tables[-1])
         if self._room < 0:
             # Only the last at each address is kept. Those before it then have no stack, and never a wrong one.
@@ -89,7 +90,7 @@ def find_holdings(collector: Collector) -> list[Holding]:
     """Is called after the last chunk. It goes on pairing blocks, as a buffer may be replaced in every step."""
     capture, births, holdings = collector.capture, _Births(), list[Holding]()
     births.add(live := capture.blocks.live())
-    processes = set(live["process"][(live["census"] == 0) & (live["domain"] == Domain.TENSOR)].tolist())
+    processes = set(live["process"][(live["census"] == 0) & np.isin(live["domain"], TENSOR_DOMAINS)].tolist())
     subjects = {number: each.live for number, each in capture.processes.items() if number in processes}
     with ThreadPoolExecutor(1) as thread:
         searches = {number: thread.submit(_find, live) for number, live in subjects.items()}

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tracer.capture.containers import GrowingContainers
 from tracer.capture.holders import find_holdings
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
 from tracer.failures import Failure
 from tracer.model.losses import lost_events
+from tracer.model.schema import BLOCKS
 from tracer.model.tables import Chunk
 from tracer.store.output import Output
 from tracer.store.writer import Writer
@@ -20,6 +22,7 @@ from tracer.target.process.interpreter import is_python, is_shutting_down
 from tracer.target.process.live import LiveProcess
 
 _FLUSH_SECONDS = 0.5
+_LIMIT_SECONDS = 0.05
 _STARTING_SECONDS = 1.0
 _NAMING_SECONDS = 20.0
 _DEFAULT_WAIT_SECONDS = 30.0
@@ -42,10 +45,13 @@ class Console(Protocol):
 
 
 class Recorder(Sink):
-    def __init__(self, output: Output, options: Options, console: Console) -> None:
+    def __init__(self, output: Output, options: Options, console: Console, limit: Sink | None = None) -> None:
+        """`limit` may end the recording, and is told sooner than the file needs to be."""
         self._output, self._options, self._console = output, options, console
         self._session = Session(options, console.say)
-        self._session.sinks.append(self)
+        self._session.sinks += [self, limit] if limit else [self]
+        self._period = _LIMIT_SECONDS if limit else _FLUSH_SECONDS
+        self._containers = GrowingContainers(self._session.capture)
         self._writer: Writer | None = None
         self._began = 0.0
         self._said: set[str] = set()
@@ -58,9 +64,10 @@ class Recorder(Sink):
         self.recording.launched, self._began = launched, time.monotonic()
         with self._session as session, contextlib.ExitStack() as cleanup:
             cleanup.callback(lambda: self._writer.close() if self._writer else None)
+            cleanup.callback(self._containers.close)
             session.follow(root, is_root=True)
             self.update()
-            reason = session.run(lambda: interruptions() > 0, _FLUSH_SECONDS)
+            reason = session.run(lambda: interruptions() > 0, self._period)
             if not self._writer:
                 what = _NEVER_LOADED.get(reason, "had not loaded")
                 raise Failure(
@@ -85,9 +92,11 @@ class Recorder(Sink):
             each.record.is_exiting = bool(each.image.python and is_shutting_down(each.live, each.image.python))
         session.flush(last=True)
         if finds_holders:
-            self._console.say("finding what holds the tensors")
+            self._console.say("finding what holds the memory")
+            live = session.collector.checkpoint()[BLOCKS[0]]
             session.definitions.holdings, self.recording.holders = find_holdings(session.collector), True
             session.silence()
+            self._containers.finish(live)
         elif self._options.holders:
             advice = "use -d or Ctrl-C with --holders"
             session.capture.warn(f"the process exited, so nothing holds its tensors any more; {advice}")
@@ -98,6 +107,8 @@ class Recorder(Sink):
         if not self._writer and session.definitions.processes:
             live = session.collector.checkpoint
             self._writer = Writer(self._output, session.definitions, live, self._options.max_size)
+        if session.ready_at and self._options.holders:
+            self._containers.update()
         if session.ready_at and not self._has_announced:
             self._announce()
         elif not session.ready_at and not session.tree.root_ended:

@@ -43,7 +43,7 @@ class Session:
         descriptors.require_enough_to_start()
         sources = wanted_sources(options)
         self.recording = options.recording([each.name.lower() for source in sources for each in source.domains])
-        self._programs = Programs(assembly_of(sources), options.ring_bytes)
+        self._programs = Programs(assembly_of(sources), options.ring_bytes, is_sampled=options.sample_bytes > 0)
         self.capture = Capture(self._programs, options, self.recording, say)
         self.definitions = self.capture.definitions
         self.collector = Collector(self.capture, sources)

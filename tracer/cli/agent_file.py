@@ -77,6 +77,7 @@ _KEYS: dict[str, dict[str, tuple[str, Callable[[object], Any]]]] = {
         "sample_bytes": ("sample_bytes", _typed(SAMPLE_BYTES)),
         "native": ("native", _flag),
         "census": ("census", _flag),
+        "heap": ("heap", _flag),
         "scan_every": ("scan_seconds", _typed(Seconds())),
     },
     "targets": {
@@ -94,6 +95,7 @@ _KEYS: dict[str, dict[str, tuple[str, Callable[[object], Any]]]] = {
         "listen": ("listen", _address),
         "top_sites": ("top_sites", _typed(click.IntRange(1, 100))),
         "growth_over": ("growth_seconds", _typed(Seconds())),
+        "stall_after": ("stall_seconds", _typed(Seconds())),
     },
 }
 
@@ -171,6 +173,8 @@ def read_settings(path: str) -> Settings:
     file, entries = _File(path, text), document.pop("targets", [])
     tables = {name: document.pop(name, {}) for name in ("traces", "metrics")} | {"": document}
     settings = {name: value for table, values in tables.items() for name, value in file.read(table, values).items()}
+    if settings.get("heap") and not settings.get("native", True):
+        raise file.mistake("", "heap", "it tells whose a block is by its native frames, so it needs native = true")
     rules = []
     for at, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         if not (parts := file.read("targets", entry, at)):

@@ -11,13 +11,14 @@ from typing import Any
 import click
 
 from tracer.cli.limits import limit_behind
+from tracer.cli.oom import offer_to_the_oom_killer
 from tracer.cli.output import say
 from tracer.cli.pager import no_pager_option
 from tracer.cli.verbose import verbose_option
 from tracer.failures import Failure
 
 COMMANDS = (
-    *("record", "top", "agent", "why", "census"),
+    *("record", "top", "agent", "stacks", "why", "census"),
     *("leaks", "peak", "report", "steps", "stat", "script", "diff", "query", "export"),
     *("tls", "doctor"),
 )
@@ -86,6 +87,9 @@ def tensorsnoop() -> None:
       sudo tensorsnoop record -p PID -d 10
       tensorsnoop leaks
     """
+    # Reports count too, as they are often run on the job's host. `record` may have a command to start first.
+    if click.get_current_context().invoked_subcommand != "record":
+        offer_to_the_oom_killer()
     # The command has been imported by now. From here on, Ctrl-C lets it clean up.
     if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,8 +1,11 @@
 """Declares the options that several commands share."""
 
+from typing import Any
+
 import click
 
 from tracer.cli.quantities import Percent, Size
+from tracer.model.definitions import DEFAULT_HEAP_BUDGET
 
 SAMPLE_BYTES = Size(0, 1 << 32)
 
@@ -27,3 +30,18 @@ limit_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 follow_option = click.option("--follow/--no-follow", default=True, help="Cover its children too. [default: on]")
+
+heap_option = click.option(
+    "--heap", is_flag=True, help="Follow memory that is no tensor too: NumPy's, Python's, malloc's and mmap's."
+)
+heap_budget_option = click.option(
+    "--heap-budget", type=Percent(), help="What --heap may cost, besides NumPy's probes. [default: 10%]"
+)
+
+
+def settle_heap(chosen: dict[str, Any]) -> None:
+    """--heap-budget implies --heap."""
+    if chosen["budget"] and chosen["heap_budget"]:
+        raise click.UsageError("with --budget, --heap has a share of that, so leave out --heap-budget")
+    chosen["heap"] |= bool(chosen["heap_budget"])
+    chosen["heap_budget"] = chosen["heap_budget"] or DEFAULT_HEAP_BUDGET

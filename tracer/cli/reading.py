@@ -38,7 +38,7 @@ def _ids(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tupl
 
 def require_memory(view: View) -> None:
     if not view.definitions.recording.memory:
-        raise Failure(f"{view.trace.path} has clock samples only", "Record again without --cpu, or add --memory.")
+        raise Failure(f"{view.trace.path} has clock samples only", "Record again with --memory.")
 
 
 @dataclass(frozen=True)

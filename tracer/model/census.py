@@ -2,43 +2,35 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from tracer.model.codes import Category, Provider
-from tracer.model.definitions import Process
-from tracer.model.names import Part
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.model.codes import Trait
+from tracer.model.definitions import Container, Gpu, Process
+from tracer.model.storages import Storage, Storages
 
 Result = TypeVar("Result")
-Shape = tuple[tuple[int, ...] | None, str | None]  # With its dtype.
 
 
-@dataclass(slots=True)
-class Storage:
-    """Storages that overlap, as several wrappers of one array do, are one of these."""
-
+class Segment(NamedTuple):
     address: int
     bytes: int
     device: int
-    source: Provider
-    tensors: list[Shape] = field(default_factory=list)
-    share: int = 0
-    name: str | None = None
-    category: Category = Category.UNKNOWN
-    owner: int = 0  # The address of one of its StorageImpls.
-    parts: list[Part] = field(default_factory=list)  # If several named tensors share it.
-    seen_ns: int = 0  # For one that has a holder: a moment, by the monotonic clock, at which that held it.
-
-    @property
-    def block_address(self) -> int:
-        """A shared storage may begin after a header, within the mapping that the probes report."""
-        return self.address & ~0xFFF if self.source is Provider.SHARED else self.address
+    stream: int  # Its handle.
+    traits: Trait
 
 
 @dataclass
 class Census:
     pid: int
-    storages: list[Storage] = field(default_factory=list)  # By device, then address.
-    tensors: list[int] = field(default_factory=list)  # The addresses of its TensorImpls.
+    storages: Storages = field(default_factory=Storages)
+    # The addresses of its TensorImpls.
+    tensors: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
+    segments: list[Segment] | None = None  # None if they could not all be read.
+    cuda_state: int = 0  # As its storages have it.
+    gpus: tuple[Gpu, ...] = ()
     scanned_bytes: int = 0
     seconds: float = 0.0
     cost_ns: int = 0  # To the process, as a budget reckons it.
@@ -74,6 +66,18 @@ class Holders:
     pid: int
     holders: list[Holder] = field(default_factory=list)  # Largest first.
     objects: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Containers:
+    """Holds the Python objects of one process that retain the most memory, or that have grown."""
+
+    containers: list[Container] = field(default_factory=list)
+    bytes: int = 0  # Of all its objects.
+    objects: int = 0
+    gpus: tuple[Gpu, ...] = ()
     warnings: list[str] = field(default_factory=list)
 
 

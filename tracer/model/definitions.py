@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,7 @@ class Origin(enum.StrEnum):
     GENERATED = "generated"  # By torch.compile or torch.fx.
     UNKNOWN = "unknown"
     CENSUS = "census"  # Stands in for the stack of a block that was there before the recording.
+    COLLECTOR = "collector"  # Stands for Python's cyclic collector, which runs at whichever line makes a container.
     NATIVE = "native"
     INTERPRETER = "interpreter"  # CPython's own native code.
 
@@ -45,6 +46,9 @@ class Frame:
     passes_through: bool = False  # It only hands a call on, as a decorator's wrapper does.
 
 
+COLLECTOR = Frame("[Python's cyclic collector]", None, None, Origin.COLLECTOR)
+
+
 def with_places(frame: Frame, places: Sequence[Place]) -> Frame:
     """Returns a native frame with what the symbolizer found, whose last place is the function that was called."""
     name, file, line = places[-1]
@@ -59,9 +63,14 @@ class Stack:
     node: str | None = None  # The autograd node that was running.
     scanned: bool = False  # The callers of generated code were found by scanning, and not by rules.
     module: Int64 = 0  # The innermost nn.Module that was being called, as an index into Definitions.names.
+    domain: Int64 = 0  # That of its blocks, if it is one of HEAP_DOMAINS.
+    type: str | None = None  # The Python or C++ type of the blocks that have this stack.
+    is_guess: bool = False  # It took more room for Python's objects, which another line may have filled.
 
 
 NO_STACK = 0
+# The first scan is the baseline, the second finds the containers that grow, and the judge needs several gains.
+ENOUGH_SCANS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +104,34 @@ class Signature:
         return self._by_argument("dtype", None)
 
 
+class Gpu(NamedTuple):
+    """Describes a GPU that a process has used."""
+
+    device: Annotated[int, msgspec.Meta(ge=0, lt=1 << 15)]  # As that process numbers it.
+    uuid: str | None
+    name: str | None
+    bytes: Int64 | None
+    visible_as: str  # Its entry in CUDA_VISIBLE_DEVICES, or else its index.
+
+
+class Line(NamedTuple):
+    """Describes a line of the program that is known by other means than a stack."""
+
+    name: str | None
+    file: str
+    line: Int64
+    source: str | None
+
+
+class Recompiled(NamedTuple):
+    """Describes a function that Dynamo has compiled more than once since its process began."""
+
+    function: Line
+    compilations: Int64 | None
+    guard: str  # The last that failed.
+    guard_line: Line | None
+
+
 @dataclass
 class Process:
     """A process runs one program: a PID that execs, or is used again, gets another of these."""
@@ -109,6 +146,7 @@ class Process:
     ops_attached_ns: Int64 | None = None
     forked: bool = False  # From another process of the recording.
     has_census: bool = False
+    has_names: bool = False  # Those of its modules and parameters were read, in a recording without `tensors`.
     role: str = "main"  # Or "launcher", "rank", "worker" or "child".
     rank: Int64 | None = None  # A worker has its parent's.
     host: str = ""
@@ -118,6 +156,21 @@ class Process:
     ending: str | None = None  # "exit", "signal", "oom_kill", "exec" or "unknown".
     status: Int64 | None = None  # The exit status or the signal's number.
     is_exiting: bool = False  # Its Python was shutting down when the recording stopped.
+    last_refusal_ns: Int64 | None = None
+    gpus: tuple[Gpu, ...] = ()
+    has_segments: bool = False  # All of its segments are known.
+    unseen_allocator: str | None = None  # Names what its GPU tensors come from, if the probes cannot see that.
+    has_tensor_heap: bool = False  # Its CPU tensors do not come from glibc's malloc.
+    has_heap: bool = False  # Its memory besides tensors was traced.
+    heap_scans: Int64 = 0  # How often its Python objects have been scanned, up to ENOUGH_SCANS.
+    malloc_arenas: Int64 = 0  # Those of glibc's arenas for threads that have had a mebibyte free and resident.
+    # The rest is known only with --wall.
+    cores: Int64 = 0  # How many it may run on.
+    quota: float | None = None  # Its cgroup's limit, in cores.
+    periods: Int64 = 0  # Those of that limit during the recording, and those in which it was reached.
+    throttled_periods: Int64 = 0
+    recompiled: tuple[Recompiled, ...] = ()
+    sets_threads: Line | None = None  # Where the program's own files call set_num_threads, if in one place.
 
 
 @dataclass(frozen=True)
@@ -133,6 +186,23 @@ class Holding:
     viewed_bytes: Int64
 
 
+@dataclass(frozen=True)
+class Container:
+    """Describes a Python object by the memory that it retains, and by how that grew between two moments."""
+
+    process: Int64
+    path: str
+    type: str
+    items: Int64 | None
+    bytes: Int64
+    grown_items: Int64 = 0
+    grown_bytes: Int64 = 0
+    span_ns: Int64 = 0
+
+
+DEFAULT_HEAP_BUDGET = 0.1
+
+
 @dataclass
 class Recording:
     start_ns: Int64 = 0
@@ -145,10 +215,13 @@ class Recording:
     ops: bool = False
     native: bool = False
     cpu_hertz: Int64 = 0
+    wall: bool = False
     holders: bool = False
     tensors: bool = False
     sample_bytes: Int64 = 0
     budget: float = 0.0  # As a fraction.
+    device: str = ""  # The one kind of device whose memory is recorded, if not all are.
+    ops_matching: str = ""  # The pattern of the ops that are recorded, if not all are.
     domains: list[str] = field(default_factory=list)  # Those besides tensors whose blocks are recorded.
     stopped_by: str | None = None  # None while it runs, and if the recorder was killed.
     losses: dict[str, Int64] = field(default_factory=dict)
@@ -163,6 +236,7 @@ class Definitions:
     processes: dict[int, Process] = field(default_factory=dict)
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # By process and thread ID.
     holdings: list[Holding] = field(default_factory=list)
+    containers: list[Container] = field(default_factory=list)
     revised_frames: list[int] = field(default_factory=list)
     # The first of each stands for "not known".
     signatures: list[Signature | None] = field(default_factory=lambda: [None])

@@ -5,9 +5,15 @@ from collections.abc import Mapping
 LOSSES = {
     "allocations": "allocations were lost to a full buffer",
     "frees": "frees were lost to a full buffer; their blocks count as unknown, never as leaks",
+    "segments": "changes to a GPU's segments were lost to a full buffer",
+    "pinned_blocks": "pinned blocks are missing, as this build of PyTorch lays them out in an unknown way",
     "ops": "ops were lost to a full buffer",
     "tensors": "events of tensor objects were lost to a full buffer; those then alive count as unknown",
     "samples": "samples were lost to a full buffer",
+    "waits": "samples or context switches were lost to a full buffer, so some time has the wrong state",
+    "steps": "starts of backward passes were lost to a full buffer",
+    "heap": "events of malloc or of mappings were lost to a full buffer",
+    "mappings": "mappings were left out, to stay within --heap-budget",
     "unplaced_frees": "lost frees could not be tied to a block, so all blocks then live count as unknown",
     "stacks": "events have no stack",
     "cut_stacks": "stacks are cut: too deep, or through code that has no unwind rules",
@@ -17,7 +23,17 @@ LOSSES = {
     "processes": "child processes ended before their probes were live",
 }
 # Any other loss is one of events, also where a source names it and it is not listed above.
-_NOT_EVENTS = ("unplaced_frees", "stacks", "cut_stacks", "scanned_stacks", "op_names", "deep_ops", "processes")
+_NOT_EVENTS = (
+    "pinned_blocks",
+    "mappings",
+    "unplaced_frees",
+    "stacks",
+    "cut_stacks",
+    "scanned_stacks",
+    "op_names",
+    "deep_ops",
+    "processes",
+)
 
 
 def lost_events(losses: Mapping[str, int]) -> int:

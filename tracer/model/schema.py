@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.model.codes import Domain, Gauge, Outcome, Provider, State, WindowState
+from tracer.model.codes import CacheCall, Domain, Gauge, Outcome, Provider, State, WindowState
 
 # The `end_ns` of a block that has not ended.
 OPEN = np.iinfo(np.int64).max
@@ -52,6 +52,7 @@ _PROCESS, _TID = Column("process", "u4", Role.PROCESS), Column("tid", "u4")
 _STATE = Column("state", "u1", codes=len(State), unknown_code=State.UNKNOWN)
 _OUTCOME = Column("outcome", "u1", codes=len(Outcome), unknown_code=Outcome.UNKNOWN)
 _GAUGE = Column("gauge", "u1", codes=len(Gauge))
+_DOMAIN = Column("domain", "u1", codes=len(Domain))
 _LIFETIME = (
     *(_ID, Column("alloc_ns", "i8", Role.MOMENT), Column("end_ns", "i8", Role.END)),
     *(_ADDRESS, Column("bytes", "i8", bounds=(0, 1 << 56)), _STACK, _SIGNATURE, _PROCESS, _TID),
@@ -61,7 +62,10 @@ _LIFETIME = (
     Column("source", "u1", codes=len(Provider)),
     _STATE,
     Column("census", "u1"),  # The block was there before the recording.
-    Column("domain", "u1", codes=len(Domain)),
+    _DOMAIN,
+    # Only segments have a stream. Each process numbers its streams as they appear, and the default one is 0.
+    *(Column("stream", "u1"), Column("traits", "u1")),
+    Column("module", "u4", Role.NAME),  # The one that was being called. With `--tensors`, the stack has it instead.
 )
 _WINDOW = (
     *(_START, _ENDED),
@@ -70,6 +74,11 @@ _WINDOW = (
     Column("seen_ns", "i8"),  # The part of that which the probes saw.
     *(Column("hits", "i8"), Column("net_blocks", "i8"), _PROCESS),  # `net_blocks` is allocations less frees.
     Column("stretch", "u1", codes=len(WindowState)),
+)
+NOT_KNOWN = -1
+# What a GPU's allocator had when it refused, and what the driver said was free.
+_TOTALS = tuple(
+    Column(name, "i8", bounds=(NOT_KNOWN, 1 << 56), default=NOT_KNOWN) for name in ("allocated", "reserved", "free")
 )
 
 # docs/format.md says what a row of each table is.
@@ -80,6 +89,8 @@ SCHEMA: dict[str, tuple[Column, ...]] = {
     "endings": (_ID, _ENDED, _STATE),
     "ops": (_ENDED, _START, Column("self_ns", "i8"), _STACK, _SIGNATURE, _PROCESS, _TID, _OUTCOME),
     "spans": (_ENDED, _START, _STACK, Column("kind", "u4", Role.NAME), _PROCESS, _TID),
+    # `caller` is a hash of the Python stack, and `depth` the number of its frames.
+    "backward_passes": (_TIME, _PROCESS, _TID, Column("caller", "u4"), Column("depth", "u2")),
     "tensors": _LIFETIME,
     "tensor_endings": (_ID, _ENDED, _STATE),
     "tensor_devices": (_ID, _DEVICE),
@@ -90,9 +101,12 @@ SCHEMA: dict[str, tuple[Column, ...]] = {
     "windows": _WINDOW,
     "reuses": (_ID,),
     # `bytes` is 0 where the allocator does not tell. Where malloc does, it is true to within malloc's rounding.
-    "older_frees": (_TIME, _ADDRESS, _BYTES, _PROCESS, _TID, _DEVICE),
+    "older_frees": (_TIME, _ADDRESS, _BYTES, _PROCESS, _TID, _DEVICE, _DOMAIN),
+    "mapped_files": (Column("read_ns", "i8", Role.READING), _BYTES, _NAME, _PROCESS),
+    "gains": (Column("read_ns", "i8", Role.READING), _START, Column("block", "i8", Role.BLOCK), _PROCESS),
     "collected_frees": (_TIME, _PROCESS),
-    "out_of_memory": (_TIME, _BYTES, _STACK, _PROCESS, _TID, _DEVICE),
+    "out_of_memory": (_TIME, _BYTES, _STACK, _PROCESS, _TID, _DEVICE, *_TOTALS),
+    "cache_calls": (_TIME, _STACK, _PROCESS, _TID, _DEVICE, Column("call", "u1", codes=len(CacheCall))),
 }
 # Each pair is a table of things that begin, and the table of the ends that fall in a later chunk.
 BLOCKS, OBJECTS = ("allocations", "endings"), ("tensors", "tensor_endings")

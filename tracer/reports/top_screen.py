@@ -103,8 +103,10 @@ class TopScreen(App[None]):
         for (name, values), colour in zip(self._charts.items(), ("cyan", "yellow"), strict=True):
             head.append(f"{name:<8}{text.size(values[-1]):>10}  ", style="not bold")
             head.append(_chart(values, self.size.width - _LABEL_WIDTH) + "\n", style=colour)
-        note = self._notes[-1] if self._notes else report.totals() if len(report.live) > 1 else ""
-        note = note or headline(*report.verdict())
+        if report.live.keys() - {"cpu"} or report.snapshot.with_heap:
+            head.append(f"{report.totals()}\n", style="not bold")
+            self._head.styles.height = 5
+        note = self._notes[-1] if self._notes else headline(*report.verdict())
         self._head.update(head.append(text.clean(note), style="not bold"))
 
         table, chosen = self._table, self._chosen()

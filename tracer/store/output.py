@@ -1,5 +1,6 @@
 """Creates the trace file safely. Root is often writing into a folder that someone else controls."""
 
+import errno
 import os
 import secrets
 import stat
@@ -101,7 +102,8 @@ class Output:
                 raise Failure(f"cannot write {shown}: it is {what}", "Name another file with -o.")
 
     def failure(self, error: OSError) -> Failure:
-        return Failure(f"cannot write {self.path}: {error.strerror}", "Name another file with -o.")
+        remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else "Name another file with -o."
+        return Failure(f"cannot write {self.path}: {error.strerror}", remedy)
 
     def draft(self) -> Draft:
         return Draft(self._folder, self._owner)

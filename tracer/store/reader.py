@@ -1,15 +1,18 @@
 """Opens a trace, whole or not, and gives its chunks one at a time."""
 
 import errno
+import functools
 import itertools
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tracer.failures import Failure
+from tracer.failures import Failure, survived
 from tracer.model.codes import State
 from tracer.model.definitions import Definitions
 from tracer.model.lifetimes import distinct_ids
@@ -17,6 +20,9 @@ from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OPEN, SCHEMA, TIME_C
 from tracer.model.tables import Chunk, Table, empty, join, project, where
 from tracer.store.format import columns, notes, packets
 from tracer.store.format.packets import Damaged, Kind, Packet
+
+_WORTH_A_THREAD = 1 << 19  # In a packet's bytes before compression.
+_LARGE_TABLES = ("allocations", "tensors", "ops")
 
 
 class Trace:
@@ -116,15 +122,20 @@ class Trace:
         earlier = [packet for packet in self._checkpoints if packet.start_ns < min(since_ns, self.end_ns + 1)]
         packet = checkpoint = earlier[-1] if earlier else self._checkpoints[0]
         rest = packets.scan(self._descriptor, checkpoint.offset + checkpoint.size, self._whole_size)
+        chosen = itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK))
+        thread = ThreadPoolExecutor(1, "decode")
+        begun = ((each, self._read_soon(each, tables, thread)) for each in chosen if each.end_ns > after_ns)
         try:
-            for packet in itertools.chain([checkpoint], (each for each in rest if each.kind == Kind.CHUNK)):
+            # Taking them in pairs begins each packet while the caller works on the one before.
+            for (packet, read), _ in itertools.pairwise(itertools.chain(begun, [(checkpoint, lambda: Chunk(0, 0))])):
                 if packet.end_ns > self.end_ns:
                     return
-                if packet.end_ns > after_ns:
-                    self.progress(packet.end_ns)
-                    yield self._read(packet, tables)
+                self.progress(packet.end_ns)
+                yield read()
         except Damaged as damage:
             self._note(damage, packet)
+        finally:
+            thread.shutdown(wait=False, cancel_futures=True)
 
     def found_later(self, time_ns: int) -> Table:
         """Returns the blocks that were live at a time, and that a census found only after it."""
@@ -144,11 +155,20 @@ class Trace:
         self.end_ns = min(self.end_ns, packet.start_ns)
 
     def _read(self, packet: Packet, wanted: frozenset[str] | None) -> Chunk:
-        tables = columns.decode(packets.Payload(self._descriptor, packet), wanted)
-        checked = {name: self._checked(name, table, packet) for name, table in tables.items()}
-        return Chunk(packet.start_ns, packet.end_ns, checked)
+        return self._decoded(packet, packets.Payload(self._descriptor, packet), wanted)
 
-    def _checked(self, name: str, table: Table, packet: Packet) -> Table:
+    def _read_soon(self, packet: Packet, wanted: frozenset[str] | None, thread: Executor) -> Callable[[], Chunk]:
+        """Begins to decode a large packet on another core. Any damage is met only when the chunk is asked for."""
+        if packet.raw_size >= _WORTH_A_THREAD and (wanted is None or not wanted.isdisjoint(_LARGE_TABLES)):
+            with survived("decode a packet ahead of its turn", Damaged, RuntimeError):
+                return thread.submit(self._decoded, packet, packets.Payload(self._descriptor, packet), wanted).result
+        return functools.partial(self._read, packet, wanted)
+
+    def _decoded(self, packet: Packet, payload: packets.Payload, wanted: frozenset[str] | None) -> Chunk:
+        tables = {each[0]: self._checked(packet, *each) for each in columns.decode(payload, wanted)}
+        return Chunk(packet.start_ns, packet.end_ns, tables)
+
+    def _checked(self, packet: Packet, name: str, rows: int, decoded: columns.Columns) -> Table:
         """Raises Damaged for what no recorder writes. Returns the rows whose codes this version understands."""
         earliest = packet.start_ns if packet.kind == Kind.CHUNK else 0
         bounds_by_role = {
@@ -158,18 +178,17 @@ class Trace:
             Role.MOMENT: (earliest, packet.end_ns),
             Role.START: (0, packet.end_ns),
         }
-        understood = np.ones(len(table), bool)
+        understood = np.ones(rows, bool)
         for column in SCHEMA[name]:
-            values = table[column.name]
+            values = decoded[column.name]
             if bounds := column.bounds or bounds_by_role.get(column.role):
-                values = np.ascontiguousarray(values)
                 if not bounds[0] <= values.min() <= values.max() <= bounds[1]:
                     raise Damaged(f"a packet has an impossible {column.name}")
-            elif column.role is Role.ID and not (values[0] >= 0 and (np.diff(values) > 0).all()):
+            elif column.role is Role.ID and (len(values) < rows or values[0] < 0 or (np.diff(values) <= 0).any()):
                 raise Damaged("a packet's IDs are out of order")
-            elif column.role is Role.END and (values < table[TIME_COLUMNS[name]]).any():
+            elif column.role is Role.END and (values < decoded[TIME_COLUMNS[name]]).any():
                 raise Damaged("an allocation ends before it begins")
-            elif column.role is Role.PROCESS and not np.isin(values, self._processes).all():
+            elif column.role is Role.PROCESS and not self._are_defined(values):
                 raise Damaged("a packet names a process that is not defined")
             elif column.codes and values.max() >= column.codes:
                 self.has_unknown_codes = True
@@ -177,7 +196,10 @@ class Trace:
                     understood &= values < column.codes
                 else:
                     values[values >= column.codes] = column.unknown_code
-        return where(table, understood)
+        return where(columns.as_table(name, rows, decoded), understood)
+
+    def _are_defined(self, processes: NDArray[np.uint32]) -> bool:
+        return bool(np.isin(processes[:1] if processes.min() == processes.max() else processes, self._processes).all())
 
 
 def _open(path: str) -> int:

@@ -13,6 +13,7 @@ from tracer.store.output import Draft, Output
 
 CHECKPOINT_ROWS = 200_000
 _CHUNK_COST_IN_ROWS = 500
+_CENSUS_ROWS = 100_000  # In one packet, as encoding makes several copies.
 
 
 class _File:
@@ -115,8 +116,9 @@ class Writer:
     def _write(self, chunk: Chunk) -> None:
         data = [packets.pack(Kind.CHUNK, chunk.start_ns, chunk.end_ns, columns.encode(chunk.tables))]
         if chunk.census is not None:
-            census = columns.encode({"allocations": chunk.census})
-            data.append(packets.pack(Kind.CENSUS, chunk.end_ns, chunk.end_ns, census))
+            for first in range(0, max(1, len(chunk.census)), _CENSUS_ROWS):
+                census = columns.encode({"allocations": chunk.census[first : first + _CENSUS_ROWS]})
+                data.append(packets.pack(Kind.CENSUS, chunk.end_ns, chunk.end_ns, census))
         self._rows_until_checkpoint -= _CHUNK_COST_IN_ROWS + sum(map(len, chunk.tables.values()))
         if self._rows_until_checkpoint <= 0:
             data.append(self._checkpoint(chunk.end_ns))

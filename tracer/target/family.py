@@ -6,18 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from tracer.failures import Failure, log
-from tracer.model.census import Family, Storage
+from tracer.model.census import Family
 from tracer.model.codes import Provider
 from tracer.model.definitions import Process
-from tracer.model.devices import CPU
+from tracer.model.storages import STORAGE, OwnershipTest, have_equals
+from tracer.model.tables import Mask, Table, join
 from tracer.target.image import lineage_of
 from tracer.target.process.live import FIND_THE_PID, LiveProcess
 from tracer.target.process.roles import rank_of, role_of
 
 Result = TypeVar("Result")
-# It is given a process, and a test for the storages that count as that process's own.
-Reader = Callable[[LiveProcess, Callable[[Storage], bool]], Result]
+Reader = Callable[[LiveProcess, OwnershipTest], Result]
 
 
 @dataclass
@@ -26,18 +28,22 @@ class _Member:
     lineage: tuple[bytes, int] | None
     forked_from: "_Member | None"
     first_mappers: dict[int, int]  # The whole family's: by a shared file, the PID that was first seen to map it.
-    seen: set[tuple[int, int]] = field(default_factory=set)
-    uses_gpu: bool = False
+    seen: list[Table] = field(default_factory=list)
+    cuda_state: int = 0
 
-    def owns(self, storage: Storage) -> bool:
-        self.seen.add((storage.address, storage.bytes))
-        self.uses_gpu |= storage.device != CPU
-        if storage.source is Provider.SHARED:
-            return self.first_mappers.setdefault(storage.share, self.record.pid) == self.record.pid
-        if (parent := self.forked_from) is None:
-            return True
-        # A fork shares its parent's pages. It has the objects of the parent's GPU tensors, and none of their memory.
-        return not parent.uses_gpu if storage.device != CPU else (storage.address, storage.bytes) not in parent.seen
+    def owns(self, rows: Table) -> Mask:
+        self.seen.append(rows)
+        self.cuda_state = int(rows["cuda_state"].max(initial=0)) or self.cuda_state
+        is_own = np.ones(len(rows), bool)
+        if parent := self.forked_from:
+            if len(parent.seen) != 1:
+                parent.seen = [join(parent.seen, STORAGE)]
+            # A fork shares its parent's pages. Of the parent's GPU tensors it has the objects, and no memory.
+            states = rows["cuda_state"]
+            is_own = np.where(states != 0, states != parent.cuda_state, ~have_equals(rows, parent.seen[0]))
+        for at in np.flatnonzero(rows["source"] == Provider.SHARED).tolist():
+            is_own[at] = self.first_mappers.setdefault(rows["share"].item(at), self.record.pid) == self.record.pid
+        return is_own
 
 
 class _Walk(Generic[Result]):

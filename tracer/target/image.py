@@ -14,7 +14,7 @@ from tracer.target.process.interpreter import Interpreter, UnknownPython, find_i
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
 # A library is known by a pattern for the start of its file's name.
-C10, LIBTORCH = r"libc10\.so", r"libtorch_cpu\.so"
+C10, LIBTORCH, LIBC = r"libc10\.so", r"libtorch_cpu\.so", r"libc(\.so|-2)"
 
 
 class LoadedLibrary(NamedTuple):

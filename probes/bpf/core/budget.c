@@ -2,6 +2,8 @@
 
 /* What a hit costs beyond the trap and the time that is measured here. */
 #define UNTIMED_NS 100
+/* A walk that seems to take longer was preempted, and that time is another process's. */
+#define LONGEST_WALK_NS 500000
 
 BPF_F_TABLE("hash", u32, struct meter, meters, 32768, BPF_F_NO_PREALLOC);
 
@@ -34,7 +36,7 @@ INLINE void charge_time(u32 number, u64 nanoseconds)
 {
     struct meter *meter = meters.lookup(&number);
     if (meter)
-        __sync_fetch_and_add(&meter->spent_ns, nanoseconds);
+        __sync_fetch_and_add(&meter->spent_ns, nanoseconds < LONGEST_WALK_NS ? nanoseconds : LONGEST_WALK_NS);
 }
 
 /* Of all blocks in a window, sampled or not. A queue that frees as many as it keeps is then told from a leak. */

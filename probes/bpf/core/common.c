@@ -81,6 +81,17 @@ INLINE u64 kernel_value(u64 address, u32 size)
     return value;
 }
 
+/* The types of c10::Device. */
+#define DEVICE_CPU 0
+#define DEVICE_CUDA 1
+#define DEVICE_HIP 6
+
+/* As in tracer/model/devices.py. */
+INLINE u16 one_name(u16 device)
+{
+    return (u8)device == DEVICE_CPU ? DEVICE_CPU : (u8)device == DEVICE_HIP ? (device & 0xff00) | DEVICE_CUDA : device;
+}
+
 INLINE u64 mix(u64 hash, u64 word)
 {
     hash = (hash ^ word) * MULTIPLIER;

@@ -8,6 +8,14 @@ INLINE u32 visible_pid(u64 task)
     return visible_id(kernel_value(task + TASK_GROUP_LEADER, 8));
 }
 
+/* For programs that have no cookie to tell them. It gives 0 for a process that is not traced. */
+INLINE u32 current_process(void)
+{
+    u32 pid = visible_pid(bpf_get_current_task());
+    u32 *number = followed.lookup(&pid);
+    return number ? *number : 0;
+}
+
 INLINE void send_lifecycle(u32 kind, u32 pid, u32 value, bool oom_killed)
 {
     struct lifecycle_record record = {kind, pid, bpf_ktime_get_ns(), value, oom_killed};

@@ -42,12 +42,20 @@ INLINE bool is_sampled(struct process *process, struct thread *thread, u64 size)
     return hit;
 }
 
+/* An address means one block on all of a process's GPUs, and some frees do not name theirs. */
+INLINE struct block_key key_of_block(struct event *event)
+{
+    u16 device = (u8)event->block_device == DEVICE_CUDA ? DEVICE_CUDA : event->block_device;
+    struct block_key block = {event->block_address, event->process, device, event->block_pool};
+    return block;
+}
+
 /* Shared and wrapped blocks are few, and all are recorded, so that each can be counted once. */
 INLINE bool passes_sampling(struct process *process, struct thread *thread, struct event *event)
 {
-    if (!process->sample_bytes || event->block_pool % (1 << POOL_BITS) || event->kind == EVENT_BLOCK_OUT_OF_MEMORY)
+    if (!process->sample_bytes || event->block_pool % (1 << POOL_BITS) || event->kind >= EVENT_BLOCK_OUT_OF_MEMORY)
         return true;
-    struct block_key block = {event->block_address, event->process, event->block_device, event->block_pool};
+    struct block_key block = key_of_block(event);
     if (event->kind == EVENT_BLOCK_FREE)
         return watched.lookup(&block) && watched.delete(&block) == 0;
     if (thread && !is_sampled(process, thread, event->block_size))

@@ -1,6 +1,7 @@
 /* State and scratch space per thread. Per-CPU scratch would be overwritten under preemption. */
 
 #define WINDOW_BYTES 12288
+#define TEXT_PT_AUTOG 0x676f7475615f7470ULL /* "pt_autog", as autograd names the threads of devices. */
 
 struct open_op {
     u64 sp, chain, start, children_time, signature;
@@ -23,18 +24,28 @@ struct input_cursor {
     u8 stride, tagged, indirect, in_list, stages;
 };
 
+/* The arguments of a call whose result is read where it returns. See sources/cuda.c. */
+struct pending_call {
+    u64 sp, result_address, size, device;
+};
+
 struct thread {
     u32 process, tid;
-    u64 key, pthread, python_state, waiting_frame, stack_top;
+    u64 key, pthread, python_state, own_frame, waiting_frame, stack_top;
     u64 wrapped, wrapped_size, wrap_has_deleter;
     u64 op_depth, too_deep_sp, differentiable;
     u64 bytes_to_sample;
+    struct pending_call driver_call, async_call, pinned_call;
+    u64 is_growing_cache, device_free, created_bytes, created_device;
+    u64 serves_backward;
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
     /* What one stage of capture_stack hands to the next. */
     struct event event;
-    u64 loss, codes_announced, next_pc, next_sp;
+    u64 account; /* Where the walk is charged, if that is not to the budget. */
+    u64 loss, wants_native, codes_announced, next_pc, next_sp;
     u64 walk_start, walk_slots;
+    u64 blocking_place; /* See recall_blocked_stack. */
     struct remembered walked;
     struct pt_regs registers;
     struct stack_record stack;
@@ -104,6 +115,7 @@ INLINE struct thread *thread_with_key(u64 key, u32 process)
 
     struct thread_record record = {.kind = DETAIL_THREAD, .process = process, .tid = thread->tid};
     bpf_get_current_comm(record.name, sizeof(record.name));
+    thread->serves_backward = *(u64 *)record.name == TEXT_PT_AUTOG;
     details.ringbuf_output(&record, sizeof(record), BPF_RB_NO_WAKEUP);
     return thread;
 }
@@ -120,6 +132,13 @@ INLINE void forget_thread(u64 key)
     key |= SAMPLER_KEY;
     if (threads.lookup(&key))
         threads.delete(&key);
+}
+
+/* Copies the registers that the thread had in user space, also when it is in a system call. */
+INLINE struct pt_regs *user_registers(struct thread *thread)
+{
+    read_kernel(&thread->registers, sizeof(thread->registers), (void *)bpf_task_pt_regs(bpf_get_current_task_btf()));
+    return &thread->registers;
 }
 
 /* A thread's descriptor lies at the top of its stack, except in the first thread. */

@@ -5,6 +5,35 @@ struct device_total {
     u64 allocated, reserved;
 };
 BPF_HASH(device_totals, u64, struct device_total, 4096);
+/* Under a budget: the least that it has had allocated since the collector last took the entry. */
+BPF_HASH(device_floors, u64, u64, 4096);
+
+INLINE void lower_floor(u64 key, u64 allocated)
+{
+    u64 *floor = device_floors.lookup(&key);
+    if (!floor)
+        device_floors.insert(&key, &allocated);
+    else if (allocated < *floor)
+        *floor = allocated;
+}
+
+/* The collector is woken, so that it can ask the driver who else has the GPU before the process has gone. */
+INLINE void describe_refusal(struct event *event, u64 size, s64 allocated, s64 reserved, u16 device)
+{
+    struct thread *thread = current_thread(event->process);
+    event->kind = EVENT_REFUSAL_ON_DEVICE;
+    event->refusal_size = size;
+    event->refusal_allocated = allocated;
+    event->refusal_reserved = reserved;
+    event->refusal_device = device;
+    if (thread) {
+        event->refusal_free_kib = thread->device_free >> 10;
+        event->refusal_knows_free = thread->device_free & 1;
+        thread->device_free = 0;
+    }
+    struct lifecycle_record record = {.kind = DETAIL_REFUSAL};
+    details.ringbuf_output(&record, sizeof(record), BPF_RB_FORCE_WAKEUP);
+}
 
 /* glibc keeps a chunk's size in the word before it. Other allocators do not, so the first blocks are checked. */
 #define HEADERS_CHECKED 16
@@ -33,6 +62,12 @@ INLINE u64 size_from_header(struct process *process, u64 address)
     return header & HEADER_IS_MAPPED ? size & -SMALLEST_PAGE : size;
 }
 
+/* One site serves every GPU and the CPU's shared memory. */
+INLINE bool is_recorded(struct process *process, u16 device)
+{
+    return !process->only_device || process->only_device == (u8)device + 1;
+}
+
 /* reportMemoryUsageToProfiler(address, signed size, allocated, reserved, device) */
 INLINE bool decode_report(struct pt_regs *ctx, struct hit *hit, struct process *process, struct event *event)
 {
@@ -40,7 +75,9 @@ INLINE bool decode_report(struct pt_regs *ctx, struct hit *hit, struct process *
     event->kind = change < 0 ? EVENT_BLOCK_FREE : EVENT_BLOCK_ALLOCATE;
     event->block_address = ARGUMENT_1(ctx);
     event->block_size = change < 0 ? -change : change;
-    event->block_device = ARGUMENT_5(ctx);
+    event->block_device = one_name(ARGUMENT_5(ctx));
+    if (!is_recorded(process, event->block_device))
+        return false;
     if ((u8)event->block_device != DEVICE_CPU) {
         u64 key = hit->process | (u64)event->block_device << 32;
         struct device_total now = {ARGUMENT_3(ctx), ARGUMENT_4(ctx)}, *known = device_totals.lookup(&key);
@@ -48,11 +85,12 @@ INLINE bool decode_report(struct pt_regs *ctx, struct hit *hit, struct process *
             *known = now;
         else
             device_totals.insert(&key, &now);
+        if (process->metered && change < 0)
+            lower_floor(key, now.allocated);
         return change != 0;
     }
     /* While the target runs its own profiler, the CPU allocator in libc10 reports its blocks here too. */
     u64 caller = RETURN_ADDRESS(ctx, hit->entry_sp);
-    event->block_device = DEVICE_CPU;
     event->block_pool = PROVIDER_SHARED;
     return change != 0 && (caller < process->c10_start || caller >= process->c10_end);
 }
@@ -83,10 +121,10 @@ INLINE bool decode_event(struct pt_regs *ctx, struct hit *hit, struct process *p
         event->block_size = second;
         return second != 0;
     case HOOK_DEVICE_OUT_OF_MEMORY:
-        event->kind = EVENT_BLOCK_OUT_OF_MEMORY;
-        event->block_size = first;
-        event->block_device = fourth;
-        return (u8)fourth != DEVICE_CPU;
+        if ((u8)fourth == DEVICE_CPU || !is_recorded(process, one_name(fourth)))
+            return false;
+        describe_refusal(event, first, second, third, one_name(fourth));
+        return true;
     case HOOK_DEVICE_REPORT:
         return decode_report(ctx, hit, process, event);
     default:

@@ -5,7 +5,7 @@ BPF_F_TABLE("hash", struct block_key, struct lost_free, lost_frees, 262144, BPF_
 
 INLINE void remember_lost_free(struct event *event)
 {
-    struct block_key block = {event->block_address, event->process, event->block_device, event->block_pool};
+    struct block_key block = key_of_block(event);
     struct lost_free *earlier = lost_frees.lookup(&block);
     struct lost_free times = {.first = earlier ? earlier->first : event->time, .last = event->time};
     if (lost_frees.update(&block, &times))
@@ -13,23 +13,27 @@ INLINE void remember_lost_free(struct event *event)
     count(COUNT_FREES);
 }
 
-INLINE void send_block(struct pt_regs *ctx, struct process *process, struct event *event)
+/* It also sends events of other types that want a stack. Any that is no free counts as `loss` if it is lost. */
+INLINE void send_block_or(struct pt_regs *ctx, struct process *process, struct event *event, int loss)
 {
     struct thread *thread = current_thread(event->process);
     count_block(process, event);
     if (!passes_sampling(process, thread, event))
         return;
     event->tid = thread ? thread->tid : visible_id(bpf_get_current_task());
-    if (thread && process->sizes_word) {
+    bool is_block = REREAD(event->kind) <= EVENT_BLOCK_BORROW;
+    if (thread && process->sizes_word && is_block) {
         event->block_scope = current_scope(thread);
         event->block_signature = outermost_signature(thread);
     }
     if (REREAD(event->kind) != EVENT_BLOCK_FREE) {
-        if (REREAD(event->block_pool) == PROVIDER_SHARED)
+        if (REREAD(event->block_pool) == PROVIDER_SHARED && is_block)
             event->block_share = shared_file_at(event->block_address);
         if (thread) {
             thread->event = *event;
-            return capture_stack(ctx, process, thread, ctx, COUNT_ALLOCATIONS, true, false);
+            /* Arrays are made from a great many places, and NumPy's own frames would tell nothing. */
+            bool native = !is_block || event->block_pool != DOMAIN_NUMPY << POOL_BITS;
+            return capture_stack(ctx, process, thread, ctx, loss, native, UPROBE);
         }
         count(COUNT_STACKS);
     } else {
@@ -41,5 +45,10 @@ INLINE void send_block(struct pt_regs *ctx, struct process *process, struct even
     if (REREAD(event->kind) == EVENT_BLOCK_FREE)
         remember_lost_free(event);
     else
-        count(COUNT_ALLOCATIONS);
+        count(loss);
+}
+
+INLINE void send_block(struct pt_regs *ctx, struct process *process, struct event *event)
+{
+    send_block_or(ctx, process, event, COUNT_ALLOCATIONS);
 }

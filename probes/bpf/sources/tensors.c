@@ -64,7 +64,7 @@ INLINE void handle_tensor(struct pt_regs *ctx)
     u64 storage = hit.argument ? user_word(hit.argument == 2 ? second : third) : 0;
     begin_tensor_event(thread, EVENT_TENSOR_CREATE, tensor, data_of_storage(storage));
     /* It has its ops from their probes, so it needs native frames only where there are no others. */
-    capture_stack(ctx, process, thread, ctx, COUNT_TENSORS, !process->python.threads_head, false);
+    capture_stack(ctx, process, thread, ctx, COUNT_TENSORS, !process->python.threads_head, UPROBE);
 }
 
 int on_tensor(struct pt_regs *ctx)

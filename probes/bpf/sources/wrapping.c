@@ -1,6 +1,5 @@
 /* Buffers that tensors wrap and PyTorch did not allocate: from_numpy, frombuffer, from_blob. */
 
-#define DEVICE_CPU 0
 /* In at::TensorMaker: the data, and the part of its deleter, a std::function, that is null if there is none. */
 #define MAKER_DATA 0
 #define MAKER_DELETER 80
@@ -41,7 +40,7 @@ INLINE bool decode_wrapping(struct pt_regs *ctx, struct hit *hit, struct event *
         break;
     case HOOK_WRAP_OWN:
         event->kind = EVENT_BLOCK_ALLOCATE;
-        event->block_device = (u8)ARGUMENT_3_AFTER_RESULT(regs) == DEVICE_CPU ? DEVICE_CPU : ARGUMENT_3_AFTER_RESULT(regs);
+        event->block_device = one_name(ARGUMENT_3_AFTER_RESULT(regs));
         if (ARGUMENT_1_AFTER_RESULT(regs) != thread->wrapped)
             return false;
         break;

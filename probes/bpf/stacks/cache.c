@@ -45,3 +45,38 @@ INLINE void remember_stack(struct thread *thread)
     thread->walked.hidden_key ^= thread->stack.key;
     read_kernel(entry, sizeof(*entry), &thread->walked);
 }
+
+/*
+ * A thread may block thousands of times a second, so there the Python frames and two registers stand for the whole
+ * stack. No probe tells when code is freed, so that holds for about a second.
+ */
+struct blocked_stack {
+    u64 key, hidden_place;
+};
+BPF_ARRAY(blocked_stacks, struct blocked_stack, REMEMBERED_STACKS);
+
+INLINE struct blocked_stack *blocked_entry(struct thread *thread)
+{
+    u32 index = (thread->blocking_place >> 32) % REMEMBERED_STACKS;
+    return blocked_stacks.lookup(&index);
+}
+
+/* Just after begin_native. 0 if the stack must be unwound. */
+INLINE u64 recall_blocked_stack(struct thread *thread)
+{
+    if (!thread->blocking_place)
+        return 0;
+    thread->blocking_place = mix(thread->walk_start, bpf_ktime_get_ns() >> 30) | 1;
+    struct blocked_stack *entry = blocked_entry(thread);
+    u64 key = entry ? REREAD(entry->key) : 0;
+    return entry && (entry->hidden_place ^ key) == thread->blocking_place ? key : 0;
+}
+
+INLINE void remember_blocked_stack(struct thread *thread, u64 key)
+{
+    struct blocked_stack *entry = thread->blocking_place ? blocked_entry(thread) : NULL;
+    if (entry) {
+        entry->key = key;
+        entry->hidden_place = thread->blocking_place ^ key;
+    }
+}

@@ -4,6 +4,9 @@
 #define MAX_WAITING_THREADS 128
 #define TEXT_ENGINE_ 0x5f656e69676e655fULL /* "_engine_" */
 #define TEXT_RUN_BACK 0x6b6361625f6e7572ULL /* "run_back" */
+#define TEXT_BACKWARD 0x647261776b636162ULL /* "backward" */
+#define TEXT_GRAD 0x64617267ULL /* "grad" and its end, in five bytes. */
+#define TEXT_GRAD_INI 0x695f5f2f64617267ULL /* "grad/__i", with which the last 16 bytes of autograd's file begin. */
 #define TEXT_WRAPPED 0x646570706172775fULL /* "_wrapped" */
 #define TEXT_CALL_IM 0x6d695f6c6c61635fULL /* "_call_im" */
 #define CODES_PER_STAGE 32
@@ -37,23 +40,35 @@ INLINE u64 innermost_frame_of(struct python *python, struct thread *thread, u64 
     return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;
 }
 
-/* Autograd's own threads run no Python. If just one thread waits in backward(), they work for that one. */
+/* Before PyTorch 2.3, backward() and grad() call the engine themselves. No branches, for the verifier's sake. */
+INLINE bool calls_the_engine(struct python *python, u64 code)
+{
+    u64 name[2], file = user_word(code + python->code_filename);
+    read_user(name, sizeof(name), (void *)(user_word(code + python->code_name) + python->string_data));
+    u64 elsewhere = user_word(file + python->string_data + user_word(file + OBJECT_SIZE) - 16) ^ TEXT_GRAD_INI;
+    u64 newer = (name[0] ^ TEXT_ENGINE_) | (name[1] ^ TEXT_RUN_BACK);
+    u64 backward = (name[0] ^ TEXT_BACKWARD) | elsewhere, grad = (name[0] << 24 ^ TEXT_GRAD << 24) | elsewhere;
+    newer |= -newer, backward |= -backward, grad |= -grad;
+    OPAQUE(newer);
+    OPAQUE(backward);
+    OPAQUE(grad);
+    return (s64)(newer & backward & grad) >= 0;
+}
+
+/* If just one other thread waits in backward(), autograd's own threads work for that one. */
 INLINE u64 frame_waiting_in_backward(struct python *python, struct thread *thread)
 {
     u64 state = user_word(python->threads_head);
     thread->waiting_frame = 0;
     LOOP (int i = 0; state && i < MAX_WAITING_THREADS; i++) {
-        u64 frame = frame_of_state(python, state);
-        u64 code = frame ? user_word(frame + python->frame_code) & ~7ULL : 0;
-        u64 name = code ? user_word(code + python->code_name) + python->string_data : 0;
-        if (name && user_word(name) == TEXT_ENGINE_ && user_word(name + 8) == TEXT_RUN_BACK) {
+        u64 frame = state == REREAD(thread->python_state) ? 0 : frame_of_state(python, state);
+        if (frame && calls_the_engine(python, user_word(frame + python->frame_code) & ~7ULL)) {
             if (REREAD(thread->waiting_frame))
                 return 0;
             thread->waiting_frame = frame;
         }
         state = user_word(state + python->thread_next);
     }
-    thread->stack.borrowed = REREAD(thread->waiting_frame) != 0;
     return REREAD(thread->waiting_frame);
 }
 
@@ -73,7 +88,24 @@ INLINE u64 innermost_frame(struct python *python, struct thread *thread)
     }
     thread->python_state = 0;
     thread->stack.cut = state != 0;
-    return frame_waiting_in_backward(python, thread);
+    return 0;
+}
+
+/* Returns the first frame of the walk. Hooks and checkpoints run Python on autograd's threads, within backward(). */
+INLINE u64 first_frame(struct python *python, struct thread *thread)
+{
+    thread->own_frame = innermost_frame(python, thread);
+    thread->waiting_frame = 0;
+    if (!REREAD(thread->own_frame) || REREAD(thread->serves_backward))
+        thread->waiting_frame = frame_waiting_in_backward(python, thread);
+    if (REREAD(thread->own_frame))
+        return REREAD(thread->own_frame);
+    u64 frame = REREAD(thread->waiting_frame);
+    thread->waiting_frame = 0;
+    thread->stack.borrowed = frame != 0;
+    /* Older releases, such as 2.2, do not name their threads. */
+    thread->serves_backward |= REREAD(thread->stack.borrowed);
+    return frame;
 }
 
 /* Brings a frame into the window, and returns where it is there. A frame's callers mostly lie just below it. */
@@ -104,7 +136,7 @@ INLINE u64 walk_python(struct process *process, struct thread *thread, u64 sp, u
 {
     struct python *python = &process->python;
     thread->stack.python_frames = thread->stack.module = 0;
-    u64 frame = python->threads_head ? innermost_frame(python, thread) : 0;
+    u64 frame = python->threads_head ? first_frame(python, thread) : 0;
     thread->window_size = 0;
     LOOP (u32 i = 0; frame && i < MAX_PYTHON_FRAMES; i++) {
         u64 at = load_frame(thread, frame, python->frame_size, sp);
@@ -126,12 +158,20 @@ INLINE u64 walk_python(struct process *process, struct thread *thread, u64 sp, u
         thread->stack.module |= frame & ((differs >> 63) - 1);
         hash = mix(mix(hash, code), position);
         frame = window_word(thread, at + python->frame_previous);
+        /* After the last of its own frames come those of the waiting thread, again without a branch. */
+        u64 goes_on = frame | -frame, waiting = REREAD(thread->waiting_frame), waits = waiting | -waiting;
+        OPAQUE(goes_on);
+        OPAQUE(waits);
+        u64 turns = (s64)(waits & ~goes_on) >> 63;
+        thread->stack.borrowed |= (i + 2) & turns;
+        thread->waiting_frame = waiting & ~turns;
+        frame |= waiting & turns;
     }
     if (frame)
         thread->stack.cut = 1;
     if (thread->stack.module)
         thread->stack.module = first_local(python, thread->stack.module);
-    return mix(hash, thread->stack.module);
+    return mix(hash, thread->stack.module & ~process->module_mask);
 }
 
 /* Up to 3.11, each call of the interpreter's loop has a cframe on the native stack. */
@@ -222,6 +262,16 @@ INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 prin
     return sampled || codes.lookup(&key) != NULL;
 }
 
+/* Puts the module in the event, so that a model's layers share their stacks. No branches, for the verifier's sake. */
+INLINE void note_module(struct process *process, struct thread *thread)
+{
+    u64 differs = (thread->event.kind ^ EVENT_BLOCK_ALLOCATE) | thread->event.block_pool % (1 << POOL_BITS);
+    OPAQUE(differs);
+    u64 is_allocation = (s64)(differs - 1) >> 63;
+    OPAQUE(is_allocation);
+    thread->event.block_module |= thread->stack.module >> 4 & process->module_mask & is_allocation;
+}
+
 /* Every call of an nn.Module passes through this function, whose first local is the module. */
 INLINE void look_for_module_code(struct process *process, struct thread *thread, struct python_frame *frame)
 {
@@ -230,6 +280,7 @@ INLINE void look_for_module_code(struct process *process, struct thread *thread,
     if (text[0] == TEXT_WRAPPED && text[1] == TEXT_CALL_IM) {
         process->module_code = frame->code;
         thread->stack.module = first_local(&process->python, frame->anchor);
+        note_module(process, thread);
     }
 }
 
@@ -239,7 +290,7 @@ INLINE bool announce_codes(struct process *process, struct thread *thread, const
     struct python *python = &process->python;
     LOOP (int i = 0; i < CODES_PER_STAGE && REREAD(thread->codes_announced) < thread->stack.python_frames; i++) {
         struct python_frame *frame = &thread->frames[thread->codes_announced++ % MAX_PYTHON_FRAMES];
-        if (!sampled && process->sizes_word && !process->module_code)
+        if (!sampled && (process->sizes_word | process->module_mask) && !process->module_code)
             look_for_module_code(process, thread, frame);
         u64 code = frame->code, print = 0;
         if (sampled && user_word(code + OBJECT_TYPE) == python->code_type)

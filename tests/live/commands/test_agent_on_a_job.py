@@ -1,11 +1,13 @@
 """The agent with its default rules, in a PID namespace that has only the processes which the test starts."""
 
+import functools
+import json
 import sys
 from types import SimpleNamespace
 
 import pytest
 from consumers import samples
-from harness import COMMAND, TARGETS, TESTS, Started, eventually, marked_line
+from harness import CASES, COMMAND, TARGETS, TESTS, Started, eventually, marked_line, output_of
 
 WEIGHTS = 200 << 20
 
@@ -17,9 +19,11 @@ def start_agent(live, tmp_path):
     settings = (TESTS.parent / "deploy/agent.toml").read_text()
     for default, own in (("/var/lib/tensorsnoop", f"{tmp_path}/traces"), (":9877", ":0"), ('"10m"', '"3s"')):
         settings = settings.replace(default, own)
-    (tmp_path / "agent.toml").write_text(settings)
 
-    def start(job, command=COMMAND[0]):
+    def start(job, command=COMMAND[0], changes=()):
+        (tmp_path / "agent.toml").write_text(
+            functools.reduce(lambda text, pair: text.replace(*pair), changes, settings)
+        )
         pid = first.ask(f"start {job}")
         assert first.ask(f"read {pid}") == "READY\n"
         first.ask(f"start {command} agent -c {tmp_path / 'agent.toml'}")
@@ -68,3 +72,40 @@ def test_after_an_unforeseen_error_the_agent_starts_afresh(start_agent, c10_shim
     agent.first.ask(f"tell {agent.job} leak 100")
     assert eventually(lambda: samples(agent, "live_bytes"))[0].labels["pid"] == str(agent.job)
     assert samples(agent, "restarts_total")[0].value == 1
+
+
+def test_the_heap_is_followed_once_a_job_grows_by_more_than_its_tensors(start_agent):
+    changes = [("heap = false", "heap = true"), ('"1%"', '"10%"'), ('"3s"', '"24s"')]
+    agent = start_agent(f"{sys.executable} {CASES / 'tokenizer_cache.py'} 600", changes=changes)
+    assert eventually(lambda: samples(agent, "heap_followed"))[0].value == 0
+    assert "its heap is now followed" in agent.first.err.until(f"tensorsnoop: process {agent.job}")
+    growing = eventually(lambda: [s for s in samples(agent, "heap_site_growth_bytes_per_second") if s.value])
+    worst = max(growing, key=lambda each: each.value).labels
+    assert worst["domain"] == "python"
+    assert f"tokenizer_cache.py:{marked_line(CASES / 'tokenizer_cache.py')} " in worst["site"]
+    assert sum(each.value for each in samples(agent, "live_bytes")) < 4 << 20
+
+
+def test_steps_are_timed_and_split_and_when_they_stop_the_stacks_are_saved(start_agent, tmp_path):
+    (job := tmp_path / "job.py").write_text(
+        "import os, threading, time, torch\n"
+        "class Slow(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self):\n"
+        f"        while not os.path.exists({str(tmp_path / 'stop')!r}):\n"
+        "            yield time.sleep(0.1) or torch.ones(8)\n"
+        "model, lock = torch.nn.Linear(8, 8), threading.Lock()\n"
+        "print('READY', flush=True)\n"
+        "for batch in torch.utils.data.DataLoader(Slow()):\n"
+        "    model(batch).sum().backward()\n"
+        "with lock, lock:  # CULPRIT\n"
+        "    pass\n"
+    )
+    agent = start_agent(f"{sys.executable} {job}", changes=[('"5m"', '"2s"')])
+    parts = {each.labels["part"]: each.value for each in eventually(lambda: samples(agent, "step_part_ratio"))}
+    assert max(parts, key=parts.get) == "data_wait" and sum(parts.values()) == pytest.approx(1)
+    assert 0.1 <= samples(agent, "step_seconds")[0].value < 0.2
+    assert samples(agent, "steps_stalled")[0].value == 0
+    (tmp_path / "stop").touch()
+    path = agent.first.err.until(f"tensorsnoop: the steps of process {agent.job} have stopped").split()[-1]
+    assert json.loads(output_of("stacks", "--json", "-i", path))["findings"][0]["line"] == marked_line(job)
+    assert eventually(lambda: samples(agent, "steps_stalled")[0].value) == 1

@@ -60,7 +60,7 @@ def test_a_wheel_under_another_python_finds_a_leak_with_no_bcc_and_no_cache(live
 def test_an_install_from_a_git_url_records_without_torch(live, bare, source, tmp_path):
     environment = tmp_path / "environment"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    subprocess.run([environment / "bin/pip", "install", "-q", f"git+file://{source}"], check=True)
+    subprocess.run([environment / "bin/pip", "install", "-q", "--no-compile", f"git+file://{source}"], check=True)
     shutil.rmtree(source)
     assert not list(environment.glob("lib/*/site-packages/torch"))
     target = bare()

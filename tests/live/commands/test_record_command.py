@@ -7,9 +7,10 @@ import stat
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from harness import COMMAND, TARGETS, Reports, Started, assert_refused, run
+from harness import COMMAND, TARGETS, Reports, Started, assert_refused, children_of, run
 
 NOBODY = pwd.getpwnam("nobody")
 AS_IF_BY_SUDO = {"SUDO_UID": str(NOBODY.pw_uid), "SUDO_GID": str(NOBODY.pw_gid)}
@@ -41,6 +42,16 @@ def test_a_commands_status_is_passed_on_and_its_first_tensor_seen(live, code, st
     assert recording.wait() == status
     assert len(recording.trace.of_size(4 * 1234)) == 1
     assert "gap:" in recording.err.rest()
+
+
+def test_the_recorder_is_the_oom_killers_first_choice_and_its_command_is_not(live, c10_shim):
+    def scores(pids):
+        return sorted(int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids)
+
+    command = [sys.executable, TARGETS / "bare.py", c10_shim]
+    recording = live.launch("--", *command, prefix=["choom", "-n", "900", "--"]).attached()
+    job, *helpers = scores(children_of(recording.pid))
+    assert (job, {*helpers, *scores([recording.pid])}) == (900, {1000})
 
 
 def test_a_command_outlives_the_duration(live, c10_shim):

@@ -12,7 +12,7 @@ def limited(limit):
     return ["bash", "-c", f'ulimit {limit} && exec "$@"', "-", *COMMAND]
 
 
-@pytest.mark.parametrize("limit", ["-n 8", "-n 16", "-n 64", "-v 120000", "-v 200000", "-v 300000"])
+@pytest.mark.parametrize("limit", ["-n 8", "-n 16", "-n 64", "-n 104", "-v 120000", "-v 200000", "-v 300000"])
 def test_under_a_limit_a_command_works_or_names_the_limit(live, bare, tmp_path, limit):
     target = bare()
     target.ask("make_older_tensor")

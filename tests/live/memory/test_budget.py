@@ -56,4 +56,4 @@ def test_every_refusal_is_recorded_and_what_was_live_is_marked_as_an_estimate(li
     report = trace.json("stat")
     assert report["budget"]["coverage"] < 0.5
     assert [(each["device"], each["bytes"]) for each in report["out_of_memory"]] == [("cuda:0", 1 << 30)] * 20
-    assert [(each["cause"], each["estimate"]) for each in report["post_mortems"]] == [("out_of_memory", True)]
+    assert (report["out_of_memory"][-1]["diagnosis"]["estimate"], report["post_mortems"]) == (True, [])

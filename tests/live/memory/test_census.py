@@ -1,13 +1,15 @@
 """The process's own list of storages is the oracle."""
 
 import json
+import mmap
 import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from building import tool
-from harness import COMMAND, SLOWDOWN, TARGETS, Started, assert_refused, marked_line, output_of, run
+from harness import COMMAND, TARGETS, Started, assert_refused, marked_line, output_of, run
 
 
 def census(pid):
@@ -50,21 +52,35 @@ def test_a_busy_census_has_what_stays_and_nothing_impossible(target):
         assert len(found) <= 60
 
 
-def memory_of(pid):
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return [line for line in lines if line.startswith(("Rss:", "Private_Dirty:"))]
+def mapped_pages(pid):
+    """The numbers of the pages that are present or being moved. Their count can fall, as the kernel reclaims files."""
+    pages = set()
+    with open(f"/proc/{pid}/pagemap", "rb") as pagemap:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            start, end = (int(address, 16) // mmap.PAGESIZE for address in line.split()[0].split("-"))
+            entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * (end - start), 8 * start), np.uint64)
+            pages.update((start + np.flatnonzero(entries >> 62)).tolist())
+    return pages
+
+
+def private_memory(pid):
+    (line,) = (each for each in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines() if "Private_Dirty:" in each)
+    return line
 
 
 def test_looking_raises_neither_rss_nor_a_forked_childs_private_memory(target):
     target.ask("reserve")
-    child = target.ask("fork_sleeper")
+    pids = (target.pid, target.ask("fork_sleeper"))
     time.sleep(0.3)
-    before = [memory_of(pid) for pid in (target.pid, child)]
-    for pid in (target.pid, child):
+    before = {pid: (mapped_pages(pid), private_memory(pid)) for pid in pids}
+    for pid in pids:
         found = census(pid)
         assert found["storages"][0]["bytes"] == 1 << 30 > found["scanned_bytes"]
         assert "__main__.untouched" in output_of("why", "-p", pid)
-    assert [memory_of(pid) for pid in (target.pid, child)] == before
+    for pid, (pages, private) in before.items():
+        assert pages
+        assert mapped_pages(pid) - pages == set()
+        assert private_memory(pid) == private
 
 
 @pytest.mark.parametrize("command", ["census", "why"])
@@ -86,16 +102,10 @@ def test_a_process_without_torch_gets_one_message(live):
     assert_refused(run("census", "-p", live.keep(Started(["sleep", "100"])).pid), "not loaded PyTorch")
 
 
-def until_census(recording):
-    deadline = time.monotonic() + 30 * SLOWDOWN
-    while not recording.trace.json("stat")["census_blocks"]:
-        assert time.monotonic() < deadline
-
-
 def test_a_recording_starts_from_the_census_and_its_peak_is_absolute(live, target):
     expected = {int(address): size for address, (size, _) in own_list(target).items()}
     recording = live.record(target)
-    until_census(recording)
+    recording.await_census()
     target.ask("replace_base")
     trace = recording.stop()
     older = [row for row in trace.events("allocation") if row["origin"] == "census"]
@@ -123,7 +133,7 @@ def test_wrapped_buffers_belong_to_the_wrapping_line_and_count_once(live, target
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch_folder}/include", "-o", tmp_path / "blobs.so"]
     tool("g++", *flags, TARGETS / "blobs.cpp", *libraries)
     recording = live.record(target)
-    until_census(recording)
+    recording.await_census()
     checkpoint_bytes = target.ask("wrap")
     target.ask(f"from_blob {tmp_path}/blobs.so")
     trace = recording.stop()
@@ -144,4 +154,4 @@ def test_the_verdict_sets_allocated_beside_reserved_and_the_drivers_total(live, 
     report = trace.json("leaks")
     assert [(each["allocated_bytes"], each["reserved_bytes"]) for each in report["devices"]] == [(1 << 30, 3 << 30)]
     assert report["driver_bytes"] == 5 << 30
-    assert "The GPU driver counts 5.0 GiB" in trace.text("leaks")
+    assert "3.0 GiB reserved, 2.0 GiB outside PyTorch" in trace.text("leaks")

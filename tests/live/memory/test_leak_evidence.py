@@ -1,11 +1,13 @@
 """What capture tells the judge besides lifetimes: the sizes of older blocks, and the cyclic collector's frees."""
 
+import os
 import platform
 import sys
 
 import pytest
+from building import tool
 from conftest import other_python
-from harness import TESTS, Started
+from harness import TARGETS, TESTS, Started
 
 from tracer.analysis.leaks.leak import OBJECT_BYTES
 from tracer.analysis.replay.view import View
@@ -75,3 +77,34 @@ def test_a_leak_is_found_although_the_recording_stops_while_python_shuts_down(li
     target.out.until("EXITING")
     (site,) = recording.stop().json("leaks")["sites"]
     assert (site["line"], site["kind"]) == (8, "never_freed")
+
+
+def record_steps(live, statement, **options):
+    (job := live.folder / "job.py").write_text(
+        "import mmap, time, torch\n"
+        "torch.set_num_threads(1); kept = []\n"
+        "print('READY', flush=True); input()\n"
+        "for _ in range(150):\n"
+        f"    torch.ones(1 << 18); {statement}; time.sleep(0.02)\n"
+        "print('ANSWER null', flush=True); input()\n"
+    )
+    return live.trace(live.start(job, **options), "go")[0]
+
+
+def test_what_an_allocator_of_tensors_alone_keeps_is_not_called_a_leak_of_other_memory(live, tmp_path):
+    tool("gcc", "-O2", "-shared", "-fPIC", TARGETS / "tensor_heap.c", "-o", tmp_path / "heap.so")
+    trace = record_steps(live, "pass", env=os.environ | {"LD_PRELOAD": str(tmp_path / "heap.so")})
+    # Where PyTorch has mimalloc, the library is passed by and nothing grows.
+    grew = trace.json("leaks")["growth"]["heap_in_use"] > 100 << 20
+    assert grew or platform.machine() == "aarch64"
+    assert trace.json("leaks")["answer"] == ("undecided" if grew else "no_leak")
+    assert "do not come from glibc's malloc" in trace.text("leaks")
+    assert "--heap" not in trace.text("leaks")
+
+
+def test_shared_memory_that_no_probe_sees_counts_in_the_verdict(live):
+    report = record_steps(live, "kept.append(mmap.mmap(-1, 1 << 20)); kept[-1].write(bytes(1 << 20))").json("leaks")
+    assert (report["answer"], report["sites"]) == ("leak", [])
+    assert "pinned or other shared memory" in report["evidence"]
+    for growth in (report["growth_within"]["untraced_shared"], report["growth"]["total"]):
+        assert growth == pytest.approx(150 << 20, rel=0.2)

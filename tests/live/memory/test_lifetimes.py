@@ -32,7 +32,8 @@ def test_each_device_has_its_own_addresses_peak_and_failures(live, bare):
     target = bare()
     recording = live.record(target)
     for change, kind, index in [(512, CUDA, 0), (2048, CUDA, 1), (1024, XPU, 0), (-512, CUDA, 0)]:
-        target.ask(f"report {0x7000_0000_0000} {change} {kind} {index}")
+        # CUDA's unified addressing keeps a process's GPUs from sharing an address.
+        target.ask(f"report {0x7000_0000_0000 + (index << 20)} {change} {kind} {index}")
     target.ask(f"report 4096 -64 {CUDA} 0")
     target.ask(f"report_failure {5 << 30} {CUDA} 1")
     trace = recording.stop()

@@ -79,3 +79,19 @@ def test_garbage_is_what_the_collector_frees_and_nothing_else(live):
     assert not cases["storage_also_in_cpp"][1]
     assert holders[cases["gradient"][0]].path == "<unreachable cycle> Ring.value.grad"
     assert not found.warnings
+
+
+def test_a_tensor_that_takes_a_freed_gradients_address_is_not_that_gradient(live, tmp_path):
+    (job := tmp_path / "job.py").write_text(
+        "import time, torch\n"
+        "torch.set_num_threads(1)\n"
+        "model, kept = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(20))), []\n"
+        "while True:\n"
+        "    model(torch.ones(4, 32)).sum().backward(); time.sleep(0.003); model.zero_grad()\n"
+        "    kept += [torch.empty(3), torch.empty(3)]\n"
+        "    if len(kept) == 20: print('READY', flush=True)\n"
+    )
+    target = live.start(job)
+    for _ in range(3):
+        gradients = [each for each in why(target.pid) if each["path"].endswith(".grad")]
+        assert [each["bytes"] for each in gradients] == [each["count"] * 32 * 32 * 4 for each in gradients]

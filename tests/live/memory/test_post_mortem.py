@@ -29,8 +29,20 @@ def test_a_refusal_gives_what_was_live_on_that_device_at_that_moment(live, bare)
     recording = live.record(target)
     for request in ("hold 1 500", "report 4096 2048 1 0", f"report_failure {1 << 30} 1 0", "report 4096 -2048 1 0"):
         target.ask(request)
-    (refusal,) = recording.stop().json("leaks")["post_mortems"]
-    assert (refusal["cause"], refusal["bytes"], refusal["sites"][0]["device"]) == ("out_of_memory", 2048, "cuda:0")
+    report = recording.stop().json("leaks")
+    (refusal,) = report["out_of_memory"]
+    assert (refusal["diagnosis"]["bytes"], refusal["diagnosis"]["sites"][0]["device"]) == (2048, "cuda:0")
+    assert (refusal["survived"], report["post_mortems"]) == (True, [])
+
+
+def test_rocms_two_names_are_one_device(live, bare):
+    target = bare()
+    recording = live.record(target)
+    for request in ("report 4096 2048 6 1", "report 8192 512 1 1", "report 4096 -2048 1 1"):
+        target.ask(request)
+    assert [(each["device"], each["live_bytes"]) for each in recording.stop().json("stat")["devices"]] == [
+        ("cuda:1", 512)
+    ]
 
 
 @pytest.fixture

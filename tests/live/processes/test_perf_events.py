@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from harness import code_of, names, python_frames, run
@@ -29,7 +30,8 @@ def test_blocks_and_op_counts_equal_the_profilers_from_a_dozen_sites(live):
     profiled = target.ask("profile 2")
     trace = recording.stop()
     assert "uprobe_multi" not in links
-    assert 0 < links["perf"] <= 12
+    sites_for_gpus = 20 if "libtorch_cuda" in Path(f"/proc/{target.pid}/maps").read_text() else 0
+    assert 0 < links["perf"] <= 12 + sites_for_gpus
     assert code_of(target.pid, "libc10.so") == pristine
 
     rows, ops = trace.allocations(), trace.events("op")

@@ -1,10 +1,11 @@
 import ctypes
 import random
 import struct
+import subprocess
 import time
 from collections import Counter
 
-from harness import python_frames
+from harness import code_of, eventually, python_frames
 
 from tracer.capture.bpf import syscall
 from tracer.capture.bpf.programs import Programs
@@ -19,7 +20,9 @@ def test_results_are_the_same_when_tracers_are_killed_at_random_moments(live):
     expected = target.ask("train 300")
     chance = random.Random(2)
     for round_ in range(8):
-        recording = live.launch("-p", target.pid, *["--ops"] * (round_ % 2))
+        recording = live.launch(
+            "-p", target.pid, *([], ["--ops"], ["--heap-budget", "50%"], ["--ops", "--heap"])[round_ % 4]
+        )
         # Half are killed around the moment of attaching, and half once the probes are live.
         kill_at = time.monotonic() + chance.uniform(0.3, 1.5)
         if round_ >= 4:
@@ -32,6 +35,23 @@ def test_results_are_the_same_when_tracers_are_killed_at_random_moments(live):
         assert target.answer() == expected
         if round_ >= 4:
             assert not recording.trace.json("stat")["complete"]
+
+
+def links_of(pid):
+    """Returns what the kernel says of each BPF link that a process has."""
+    return subprocess.run(["grep", "-rhs", "_type:", f"/proc/{pid}/fdinfo"], capture_output=True, text=True).stdout
+
+
+def test_a_tracer_that_is_killed_in_a_window_leaves_the_c_library_as_it_was(live):
+    target = live.start("steps.py", "errors")
+    expected, code = target.ask("train 300"), code_of(target.pid, "libc.so")
+    recording = live.record(target, "--heap-budget", "90%")
+    assert target.ask("train 300") == expected
+    links = eventually(lambda: (found := links_of(recording.pid)) and code_of(target.pid, "libc.so") != code and found)
+    assert "retprobe" not in links
+    recording.kill()
+    eventually(lambda: code_of(target.pid, "libc.so") == code)
+    assert target.ask("train 300") == expected
 
 
 def test_threads_that_preempt_each_other_inside_the_probes_keep_their_own_stacks(live, bare):

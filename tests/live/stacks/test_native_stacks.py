@@ -5,7 +5,7 @@ import sys
 import pytest
 from building import build_plugin, split_debug
 from conftest import TARGET_PYTHON, need_program, other_python
-from harness import TARGETS, Started, assert_in_order, marked_line, names, python_frames
+from harness import TARGETS, Started, assert_in_order, marked_line, names, output_of, python_frames
 
 PLUGIN = TARGETS / "plugin.cpp"
 
@@ -32,20 +32,14 @@ def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload, torch_fold
     recording = live.record(target)
     target.ask("run_for_gdb 1")
     # By now the kernel has the rules, so the second step is unwound there and the first here.
-    recording.trace.json("stat")
+    output_of("stat", "-i", recording.trace.path)
     target.ask("run_for_gdb 1")
     rows = recording.stop().allocations("--native")
     probed, _ = live.trace(target, "run 1", "--ops")
     assert [row["ops"] for row in rows] == 2 * [row["ops"] for row in probed.allocations()]
 
-    quiet = [
-        "-iex",
-        "set debuginfod enabled off",
-        "-iex",
-        "set auto-load off",
-        "-iex",
-        "set debug-file-directory /none",
-    ]
+    settings = ["debuginfod enabled off", "auto-load off", "debug-file-directory /none", "demangle-style none"]
+    quiet = [f"-iex=set {each}" for each in settings]
     gdb = live.keep(Started(["gdb", "-batch", "-nx", *quiet, "-p", target.pid, "-x", TARGETS / "gdb_stacks.py"]))
     live.ready(gdb)
     target.tell("run_for_gdb 1")
@@ -80,7 +74,7 @@ def test_realigned_and_inlined_frames_have_their_names_and_lines(live, bare, plu
     recording = live.record(target)
     for _ in range(3):
         target.ask(f"plugin_work {plugin} 555")
-        recording.trace.json("stat")
+        output_of("stat", "-i", recording.trace.path)
     for row in recording.stop().of_size(555):
         frames = [frame for frame in row["stack"] if frame.get("library") == str(plugin)]
         expected = ["plugin::Box::fill", "plugin::inner", "plugin::realigned", "plugin::untouched_pages", "work"]

@@ -30,13 +30,19 @@ def test_recordings_of_15_seconds_get_the_right_answer_line_and_rate():
     assert (found["healthy, called a leak"], found["leaks, called no leak"]) == (0, 0), faults("contended")
     assert found["undecided"] <= 0.1, faults("contended")
     assert found["right line first"] >= 0.95, faults("contended")
-    assert found["rate within 20%"] == 1, faults("contended")
+    assert found["rate within tolerance"] == 1, faults("contended")
 
 
 def test_recordings_under_a_budget_raise_no_false_alarm_and_find_the_leaks():
     found = shares("budget")
     assert found["healthy, called a leak"] == 0, faults("budget")
     assert found["right line first"] >= 0.9, faults("budget")
+
+
+def test_recordings_of_the_heap_that_had_few_scans_are_undecided_and_never_wrong():
+    found = shares("heap")
+    assert (found["healthy, called a leak"], found["leaks, called no leak"]) == (0, 0), faults("heap")
+    assert found["right line first"] == found["leaks found"] > 0 and found["rate within tolerance"] == 1
 
 
 @pytest.mark.parametrize("condition", ["contended", "budget"])
@@ -51,7 +57,7 @@ def test_the_headline_agrees_with_the_list_and_a_healthy_job_gets_no_advice(cond
         assert report["growth"]["tensors"] >= listed / 2 or not listed, each.name
         if each.truth["label"] == "healthy":
             words = printed("leaks", "-i", TRACES / condition / f"{each.name}.data")
-            assert not {"jemalloc", "memray", "DataLoader"} & set(words.split()), each.name
+            assert not {"jemalloc", "--heap`", "DataLoader"} & set(words.split()), each.name
 
 
 @pytest.mark.parametrize("seed", range(20))

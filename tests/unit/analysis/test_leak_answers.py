@@ -197,9 +197,9 @@ def with_readings(path, blocks, **parts):
 
 def test_advice_on_the_heap_needs_evidence(tmp_path):
     assert "Leak: the heap in use grew" in (words := with_readings(tmp_path / "t", [], in_use=lambda at: 100 * at))
-    assert "memray" in words
+    assert "record --heap" in words
     assert "No leak" in (words := with_readings(tmp_path / "t", [], in_use=lambda at: 100 * min(at, 0.2)))
-    assert "memray" not in words
+    assert "record --heap" not in words
     assert "No leak" in (words := with_readings(tmp_path / "t", [], free=lambda at: 100 * at))
     assert "jemalloc" not in words
     small = [Block(at, None, 512) for at in range(7, 3000, 20)]

@@ -92,6 +92,14 @@ def test_sites_are_ranked_and_given_their_kinds(verdicts):
     ]
 
 
+@pytest.mark.parametrize("older_mib", [0, 4, 8, 12, 16, 100, 1000])
+@pytest.mark.parametrize("step", [0.1, 0.3])
+def test_what_a_buffer_had_before_the_recording_is_not_counted_in_its_rate(verdicts, older_mib, step):
+    starts = np.arange(0.01, SECONDS, step)
+    buffer = [(time, time + step + 0.002, int((older_mib + 5 * time) * MIB), 1) for time in starts]
+    assert verdicts(buffer) == [(1, "growing_buffer", pytest.approx(5, rel=0.05))]
+
+
 def test_a_range_after_the_last_allocation_is_not_given_the_growth_from_before_it():
     trace = Reports(TESTS / "released/traces/workers.data")
     assert trace.json("leaks")["growth"]["total"] > 0

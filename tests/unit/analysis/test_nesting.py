@@ -73,15 +73,18 @@ def test_tensors_that_leak_are_blamed_and_not_the_blocks_around_them(tmp_path, o
     assert (totals["allocated_bytes"], totals["live_bytes"]) == (240 * MIB, 240 * MIB)
 
 
-def test_tensors_that_reuse_a_segment_each_count_as_allocated(tmp_path):
-    rows = [block(1, BlockEvent.ALLOCATE, 16, 16, 1, Domain.SEGMENT, 1)]
+@pytest.mark.parametrize(
+    ("outer", "expected"), [(Domain.MMAP, (12 + 10 * 4, 16, 16)), (Domain.SEGMENT, (10 * 4, 0, 4))]
+)
+def test_tensors_that_reuse_a_block_each_count_as_allocated_and_a_segment_never_counts(tmp_path, outer, expected):
+    rows = [block(1, BlockEvent.ALLOCATE, 16, 16, 1, outer, 1)]
     for step in range(2, 12):
         rows.append(block(step, BlockEvent.ALLOCATE, 16, 4, 2, Domain.TENSOR, 1))
         rows.append(block(step + 0.5, BlockEvent.FREE, 16, 4, 0, Domain.TENSOR, 1))
     trace = Reports(write_trace(tmp_path / "trace", rows, 5))
     totals = trace.json("stat")
-    assert (totals["allocated_bytes"], totals["live_bytes"]) == ((12 + 10 * 4) * MIB, 16 * MIB)
-    assert totals["devices"][0]["peak_bytes"] == 16 * MIB
+    found = totals["allocated_bytes"], totals["live_bytes"], totals["devices"][0]["peak_bytes"]
+    assert found == tuple(size * MIB for size in expected)
 
 
 def test_blocks_of_another_process_or_device_are_not_inside(tmp_path):

@@ -19,8 +19,17 @@ def test_the_compiled_programs_are_those_of_the_source(machine):
     shipped = compiled.read_shipped(compiled.shipped_path(architecture))
     digest = compiled.digest_of(compiled.source_of(assembly_of(SOURCES), architecture))
     assert shipped.source_digest == digest, "probes/compiled is stale: run scripts/build-probes"
-    wanted = {name for each in SOURCES for name in (*each.bpf.uprobes, *each.bpf.clock_programs)}
+    wanted = {name for each in SOURCES for name in (*each.bpf.uprobes, *each.bpf.clock_programs, *each.bpf.tracepoints)}
     assert wanted <= shipped.compiled.programs.keys()
+
+
+@pytest.mark.parametrize("machine", BY_ELF_MACHINE)
+def test_no_program_can_write_to_a_process_signal_it_or_change_a_result(machine):
+    probe_read_user, probe_write_user, override_return, send_signal, send_signal_thread = 112, 36, 58, 109, 117
+    programs = compiled.read_shipped(compiled.shipped_path(BY_ELF_MACHINE[machine])).compiled.programs
+    called = {value for code in programs.values() for op, value in struct.iter_unpack("<B3xi", code) if op == 0x85}
+    assert probe_read_user in called
+    assert not called & {probe_write_user, override_return, send_signal, send_signal_thread}
 
 
 @given(st.data())

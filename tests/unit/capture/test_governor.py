@@ -18,17 +18,20 @@ MINUTE_NS = 60_000_000_000
 class Meters(dict):
     set = dict.__setitem__
 
-    def close_window(self):
+    def meter(self):
+        return np.frombuffer(*self.values(), METER)[0]
+
+    def close_window(self, spent_ns=0):
         ((key, value),) = self.items()
         meter = np.frombuffer(value, METER).copy()
-        meter["closed_ns"] = time.monotonic_ns()
+        meter["closed_ns"], meter["spent_ns"] = time.monotonic_ns(), spent_ns
         self[key] = meter.tobytes()
 
 
 class Process:
     number, is_single_stepped, reading_cost_ns, windows_opened = 1, False, 0, 0
     live = SimpleNamespace(pid=os.getpid())
-    is_linked, error = True, None
+    is_linked, wants_heap, error = True, False, None
 
     def pause(self, *_):
         self.is_linked = False
@@ -59,3 +62,18 @@ def test_a_window_that_cannot_be_opened_is_a_longer_rest(monkeypatch, error):
     process.error, now_ns = None, now_ns + MINUTE_NS
     governor.resume_if_due()
     assert (process.is_linked, process.windows_opened) == (True, 1)
+
+
+@pytest.mark.parametrize(("ran_ns", "trap_ns"), [(15_000_000, 1000), (90_000_000, 4000), (200_000_000, 4000)])
+def test_a_trap_is_not_taken_to_cost_more_than_the_process_ran(monkeypatch, ran_ns, trap_ns):
+    now_ns = cpu_ns = MINUTE_NS
+    monkeypatch.setattr(time, "monotonic_ns", lambda: now_ns)
+    monkeypatch.setattr(time, "clock_gettime_ns", lambda _: cpu_ns)
+    meters = Meters()
+    governor = Governor(meters, Process(), 0.01, 4000, lambda: None)
+    meters.close_window(spent_ns=100_000_000)
+    cpu_ns += ran_ns
+    governor.take_rows(now_ns)
+    now_ns += MINUTE_NS
+    governor.resume_if_due()
+    assert meters.meter()["trap_ns"] == trap_ns

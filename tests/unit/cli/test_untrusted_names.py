@@ -54,7 +54,7 @@ def trace_with(name, path):
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
     folder = tmp_path_factory.mktemp("names")
-    named = {name: trace_with(name, folder / f"{n}") for n, name in enumerate([*NAMES.values(), "plain"])}
+    named = {name: trace_with(name, folder / f"{n}") for n, name in enumerate([*NAMES.values(), "harmless"])}
     return named | {None: Job().write(folder / "empty")}
 
 
@@ -67,14 +67,14 @@ def report(command, path, empty, *arguments):
 @pytest.mark.parametrize("name", NAMES.values(), ids=NAMES)
 @pytest.mark.parametrize("command", REPORTS)
 def test_a_name_stays_text(traces, command, name):
-    plain, shown = (report(command, traces[each], traces[None]) for each in ("plain", name))
+    plain, shown = (report(command, traces[each], traces[None]) for each in ("harmless", name))
     assert all(line.isprintable() for line in shown.split("\n"))
     assert shown.count("\n") == plain.count("\n")
-    assert shown.count(text.clean(name)) == plain.count("plain") > 1
+    assert shown.count(text.clean(name)) == plain.count("harmless") > 1
 
-    plain, shown = (report(command, traces[each], traces[None], "--json") for each in ("plain", name))
+    plain, shown = (report(command, traces[each], traces[None], "--json") for each in ("harmless", name))
     assert shown.isascii()
-    expected = plain.replace("plain", json.dumps(name)[1:-1])
+    expected = plain.replace("harmless", json.dumps(name)[1:-1])
     for ours, theirs in zip(*(s.splitlines() if command == "script" else [s] for s in (shown, expected)), strict=True):
         assert json.loads(ours) == json.loads(theirs)
 

@@ -25,7 +25,8 @@ def rewritten(path, change):
         for packet in packets.scan(file.fileno(), len(content), path.stat().st_size):
             raw = packets.unpack(file.fileno(), packet)
             if packet.kind == Kind.CHUNK and not is_changed:
-                tables, is_changed = columns.decode(packets.Payload(file.fileno(), packet)), True
+                decoded, is_changed = columns.decode(packets.Payload(file.fileno(), packet)), True
+                tables = {each[0]: columns.as_table(*each) for each in decoded}
                 change(tables)
                 raw = columns.encode(tables)
             content += packets.pack(packet.kind, packet.start_ns, packet.end_ns, raw)

@@ -260,7 +260,8 @@ def test_every_column_is_renumbered_or_known_to_need_nothing():
     renumbered = {column.name for columns in SCHEMA.values() for column in columns if column.role is not Role.NUMBER}
     amounts = {"bytes", "weight", "value", "self_ns", "cost_ns", "work_ns", "seen_ns", "hits", "net_blocks"}
     codes = {"address", "tid", "device", "source", "state", "census", "outcome", "gauge", "evidence", "stretch"}
-    codes |= {"domain", "tensor", "owner_tensor"}
+    codes |= {"domain", "tensor", "owner_tensor", "stream", "traits", "call", "caller", "depth"}
+    amounts |= {"allocated", "reserved", "free"}
     assert {column for layout in LAYOUTS.values() for column in layout.names} <= renumbered | amounts | codes
 
 
@@ -326,3 +327,13 @@ def test_samples_at_different_rates_give_the_same_time(tmp_path):
     report = answer("report", paths)
     assert [line["self_ns"] for line in report["cpu"]["lines"]] == pytest.approx([1e9, 1e9], rel=0.1)
     assert "op times are in only 1 of the 2 recordings" in report["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("devices", "is_shared"), [(["cuda", "cuda"], True), (["cuda", ""], False), (["cuda", "cpu"], False)]
+)
+def test_a_limit_to_one_device_is_that_of_the_whole_only_if_all_have_it(tmp_path, devices, is_shared):
+    jobs = [Job(host=host, options={"device": device}) for host, device in zip("ab", devices, strict=True)]
+    warnings = answer("stat", [job.write(tmp_path / job.host) for job in jobs])["warnings"]
+    assert ("only the memory of cuda was recorded (--device)" in warnings) == is_shared
+    assert any("differ in --device" in each for each in warnings) != is_shared

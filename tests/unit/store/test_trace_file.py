@@ -3,6 +3,7 @@ import os
 import struct
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from harness import TESTS, Reports, assert_refused, run
@@ -18,6 +19,7 @@ from tracer.reports.commands.peak import PeakReport
 from tracer.reports.commands.script import ScriptReport
 from tracer.reports.commands.stat import StatReport
 from tracer.reports.commands.usage import UsageReport
+from tracer.store import reader
 from tracer.store.format import packets
 from tracer.store.reader import Trace
 
@@ -185,3 +187,12 @@ def test_a_trace_of_format_version_2_opens_whole():
     totals = trace.json("stat")
     assert (totals["complete"], totals["allocations"], totals["live_bytes"]) == (True, 4, 8 << 20)
     assert trace.json("query", "SELECT kind, line FROM spans") == {"kind": "arena wait", "line": 25}
+
+
+@given(st.data())
+def test_decoding_ahead_gives_the_same_rows_and_the_same_damage(sample, data):
+    content = bytearray(sample.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(0, 1))
+    in_turn = read_everything(sample.with_name("changed"), content)
+    with mock.patch.object(reader, "_WORTH_A_THREAD", 0):
+        assert read_everything(sample.with_name("changed"), content) == in_turn

@@ -78,12 +78,12 @@ class _Names:
 class Labels:
     """Each method takes allocation rows. Without `record --tensors`, all is unknown, which is 0."""
 
-    def __init__(self, trace: Trace, sites: Sites) -> None:
+    def __init__(self, trace: Trace, sites: Sites, has_marks: bool = False) -> None:
         self._definitions: Definitions = trace.definitions
         self._sites = sites
         ids, evidence, special, links, parts = [np.zeros(0, np.int64)], [np.zeros(0, np.uint8)], [], [], []
         # What is learned of a block at any time holds for all of its life.
-        if trace.definitions.recording.tensors:
+        if trace.definitions.recording.tensors or has_marks:
             for chunk in trace.chunks(0, frozenset({"marks", "links", "parts"})):
                 marks = chunk["marks"]
                 ids.append(marks["id"].copy())
@@ -126,6 +126,9 @@ class Labels:
     def _module_of_stack(self) -> Integers:
         return np.array([stack.module for stack in self._definitions.stacks], np.int64)
 
+    def _called(self, rows: Table) -> Integers:
+        return self._module_of_stack[rows["stack"]]
+
     def tensor_ids(self, rows: Table) -> Integers:
         """The ID is 0 for a library's scratch space: a block that came and went with no tensor on it."""
         if not self._definitions.recording.tensors:
@@ -138,7 +141,7 @@ class Labels:
         if not self._definitions.recording.tensors:
             return np.zeros(len(rows), np.int64)
         seen = self._evidence[rows["id"]] | self._roles[self._ids.of(rows["id"])]
-        phases, in_module = self._sites.phases[rows["stack"]], self._module_of_stack[rows["stack"]] != 0
+        phases, in_module = self._sites.phases[rows["stack"]], self._called(rows) != 0
         in_model = in_module | self._sites.in_graph[rows["stack"]]
         is_temporary = seen & Evidence.TEMPORARY != 0
         before_backward = ~is_temporary & (phases != Phase.BACKWARD) & (phases != Phase.OPTIMIZER)
@@ -162,7 +165,7 @@ class Labels:
     def modules(self, rows: Table, names: Integers | None = None) -> Integers:
         """Returns the module that a named block belongs to; for any other, the one that was being called."""
         names = self.names(rows) if names is None else names
-        called = self._converted(self._module_of_stack[rows["stack"]], lambda module: module)
+        called = self._converted(self._called(rows), lambda module: module)
         return np.where(names, self._converted(names, module_of), called)
 
     def layers(self, rows: Table, names: Integers | None = None) -> Integers:

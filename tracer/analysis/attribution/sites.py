@@ -3,13 +3,15 @@
 import dataclasses
 import enum
 import functools
+import itertools
 import os
 import re
 from collections.abc import Hashable
 
 import numpy as np
 
-from tracer.model.definitions import NATIVE_ORIGINS, Definitions, Frame, Origin
+from tracer.model.codes import HEAP_DOMAINS, Domain
+from tracer.model.definitions import COLLECTOR, NATIVE_ORIGINS, Definitions, Frame, Origin, Stack
 from tracer.model.tables import Integers, Mask
 
 _SITE_ORIGINS = (Origin.USER, Origin.PACKAGE, Origin.GENERATED)
@@ -64,6 +66,32 @@ def _is_own_native(frame: Frame) -> bool:
     return frame.origin == Origin.NATIVE and not os.path.basename(frame.library or "ld-").startswith(_RUNTIME_LIBRARIES)
 
 
+def is_system(frame: Frame) -> bool:
+    return os.path.basename(frame.library or "").startswith(("libc.", "libc-", "libstdc++", "libpthread", "[vdso"))
+
+
+def _is_allocating(frame: Frame) -> bool:
+    return is_system(frame) or (frame.name or "").startswith(("operator new", "std::", "__gnu_cxx::"))
+
+
+def phase_of(definitions: Definitions, stack: Stack) -> Phase:
+    frames = [definitions.frames[number] for number in stack.frames]
+    # Innermost first, so that a closure's forward pass is not taken for the optimizer that calls it.
+    for frame in frames:
+        file = (frame.file or "") if frame.origin == Origin.TORCH else ""
+        if frame.name == "_engine_run_backward" or (frame.name == "backward" and "/autograd/" in file):
+            return Phase.BACKWARD
+        if frame.name == "_call_impl" and file:
+            return Phase.BACKWARD if stack.node else Phase.FORWARD
+        if "/torch/optim/" in file:
+            return Phase.OPTIMIZER_SETUP if frame.name == "_init_group" else Phase.OPTIMIZER
+        if "/torch/utils/data/" in file:
+            return Phase.DATA
+    if stack.node:
+        return Phase.BACKWARD
+    return Phase.FORWARD if frames and frames[0].origin != Origin.CENSUS else Phase.NONE
+
+
 class Sites:
     """With `plumbing`, the interpreter's and the dispatcher's own frames are shown too."""
 
@@ -76,7 +104,7 @@ class Sites:
         of_stack = []
         for stack in range(len(definitions.stacks)):
             frame = self._site(stack)
-            place = (frame.file, frame.line, frame.library and frame.name) if frame else ()
+            place = (frame.file, frame.line, frame.library and frame.name, frame is COLLECTOR) if frame else ()
             if place not in numbers:
                 numbers[place] = len(self.all)
                 self.all.append(frame)
@@ -100,7 +128,17 @@ class Sites:
         frames = (self._definitions.frames[number] for number in self._definitions.stacks[stack].frames)
         return next((frame for frame in frames if frame.origin in origins and frame.passes_through == wrappers), None)
 
+    def _is_collecting(self, stack: int) -> bool:
+        return any(
+            self._definitions.frames[n].origin == Origin.COLLECTOR for n in self._definitions.stacks[stack].frames[:1]
+        )
+
     def _site(self, stack: int) -> Frame | None:
+        if self._is_collecting(stack):
+            return COLLECTOR
+        # A library spreads such memory over hundreds of its lines, and what can be changed is the call.
+        if self._definitions.stacks[stack].domain and (call := self._innermost(stack, (Origin.USER,))):
+            return call
         # A wrapper is the site only if it is all that there is of the program, as when a thread begins in one.
         program = self._innermost(stack, _SITE_ORIGINS) or self._innermost(stack, _SITE_ORIGINS, wrappers=True)
         if python := program or self._innermost(stack, _FALLBACK_ORIGINS):
@@ -108,32 +146,19 @@ class Sites:
         frames = (self._definitions.frames[number] for number in self._definitions.stacks[stack].frames)
         native = [frame for frame in frames if frame.origin in NATIVE_ORIGINS and not _is_plumbing(frame)]
         own = [f for f in native if _is_own_native(f) and not (f.name or "").startswith(("at::", "torch::", "c10::"))]
-        return next(iter(own or native), None)
+        return next(iter(own or [frame for frame in native if not is_system(frame)] or native), None)
 
     def frame(self, stack: int) -> Frame | None:
         return self.all[int(self.of_stack[stack])]
 
-    def _phase(self, stack: int) -> Phase:
-        frames = [self._definitions.frames[number] for number in self._definitions.stacks[stack].frames]
-        # Innermost first, so that a closure's forward pass is not taken for the optimizer that calls it.
-        for frame in frames:
-            file = (frame.file or "") if frame.origin == Origin.TORCH else ""
-            if frame.name == "_engine_run_backward" or (frame.name == "backward" and "/autograd/" in file):
-                return Phase.BACKWARD
-            if frame.name == "_call_impl" and file:
-                return Phase.BACKWARD if self._definitions.stacks[stack].node else Phase.FORWARD
-            if "/torch/optim/" in file:
-                return Phase.OPTIMIZER_SETUP if frame.name == "_init_group" else Phase.OPTIMIZER
-            if "/torch/utils/data/" in file:
-                return Phase.DATA
-        if self._definitions.stacks[stack].node:
-            return Phase.BACKWARD
-        return Phase.FORWARD if frames and frames[0].origin != Origin.CENSUS else Phase.NONE
+    def heap_domain(self, stack: int) -> Domain | None:
+        """Tells which kind of memory a stack took, unless that is a tensor's."""
+        return Domain(code) if (code := self._definitions.stacks[stack].domain) in HEAP_DOMAINS else None
 
     @functools.cached_property
     def phases(self) -> Integers:
         """Gives the phase of each stack."""
-        return np.array([self._phase(stack) for stack in range(len(self._definitions.stacks))], np.int64)
+        return np.array([phase_of(self._definitions, stack) for stack in self._definitions.stacks], np.int64)
 
     @functools.cached_property
     def in_graph(self) -> Mask:
@@ -153,11 +178,32 @@ class Sites:
     def caller(self, stack: int) -> Frame | None:
         """Returns the user's own line, where the site is inside a package or generated code."""
         site = self.frame(stack)
-        return None if site is None or site.origin == Origin.USER else self._innermost(stack, (Origin.USER,))
+        return (
+            None
+            if site is None or site.origin in (Origin.USER, Origin.COLLECTOR)
+            else self._innermost(stack, (Origin.USER,))
+        )
+
+    def names(self, stack: int) -> list[str | None]:
+        """Returns the type of a stack's blocks, and the names and files of all its frames."""
+        own = self._definitions.stacks[stack]
+        frames = (self._definitions.frames[number] for number in own.frames)
+        return [own.type, *(text for frame in frames for text in (frame.name, frame.file))]
+
+    def inside(self, stack: int) -> Frame | None:
+        """Returns the innermost frame of a package, where that lies within the site."""
+        frames, site = self.frames(stack), self._site(stack)
+        inner = frames[: frames.index(site)] if site in frames else []
+        return next((each for each in inner if each.origin == Origin.PACKAGE and not each.passes_through), None)
+
+    def allocator_caller(self, stack: int) -> Frame | None:
+        """Returns the native function that called malloc, mmap or operator new."""
+        native = itertools.takewhile(lambda each: each.origin == Origin.NATIVE, self.frames(stack))
+        return next((each for each in native if not _is_allocating(each)), None)
 
     def callers(self, stack: int) -> list[Frame]:
         """Returns the frames outside the site, innermost first, without PyTorch's, the system's and decorators'."""
         frames, site = self.frames(stack), self._site(stack)
-        outside = frames[frames.index(site) + 1 :] if site in frames else []
+        outside = frames[frames.index(site) + 1 :] if site in frames and site is not COLLECTOR else []
         own = (frame for frame in outside if frame.origin in _SITE_ORIGINS or _is_own_native(frame))
         return [frame for frame in own if not frame.passes_through]

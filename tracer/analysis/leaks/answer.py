@@ -48,15 +48,19 @@ def work_of(judge: ProcessJudge, sites: Sites) -> Work:
 class Findings:
     def __init__(self, found: list[Leak], work: list[Work], min_growth: int) -> None:
         self.min_growth = min_growth
+        self.unseen_allocator: str | None = None  # With one, there is no all-clear.
         self.work = max(work, key=lambda each: each.allocations, default=Work(0, 0, 0, False, None, 0, 0))
         self.warm_up_bytes = sum(each.warm_up_bytes for each in work)
         self.growing = [each for each in found if each.trend is Trend.GROWING]  # However slowly.
         self.sites = [each for each in found if each.trend in _LISTED and each.cost >= min_growth]
         self.leaks = [each for each in self.sites if each.trend is Trend.GROWING]
-        listed = {(each.site, each.device) for each in self.sites}
+        listed = {(each.site, device) for each in self.sites for device in each.devices}
         self.suspects = [each for each in found if (each.site, each.device) not in listed and self._is_suspect(each)]
 
     def _is_suspect(self, leak: Leak) -> bool:
+        # Every job's logs and caches of names grow a little.
+        if not leak.is_of_tensors and 2 * leak.cost < min(self.min_growth, DEFAULT_MIN_GROWTH):
+            return False
         if leak.trend is Trend.GROWING:
             return leak.cost_per_second * _PATIENCE_SECONDS >= min(self.min_growth, DEFAULT_MIN_GROWTH)
         return leak.trend.answer is Answer.UNDECIDED and leak.cost >= max(self.min_growth, DEFAULT_MIN_GROWTH)
@@ -69,7 +73,8 @@ class Findings:
     def answer(self) -> Answer:
         if self.leaks:
             return Answer.LEAK
-        return Answer.UNDECIDED if self.doubts or self.work.rounds < LEAST_RISES else Answer.NO_LEAK
+        is_unsure = self.unseen_allocator or self.doubts or self.work.rounds < LEAST_RISES
+        return Answer.UNDECIDED if is_unsure else Answer.NO_LEAK
 
     @property
     def needed_ns(self) -> int:

@@ -7,15 +7,24 @@ import numpy as np
 from tracer.analysis.leaks.footprint import Footprint
 from tracer.analysis.leaks.history import History
 from tracer.analysis.leaks.ledger import Ledger
-from tracer.model.codes import State
+from tracer.analysis.replay.nesting import is_kept
+from tracer.model.codes import Domain, State
+from tracer.model.devices import ARRAYS
 from tracer.model.schema import ALLOCATION, LAYOUTS
 from tracer.model.tables import Chunk, Table, empty, join, project, sorted_by, where
 
-TABLES = ("windows", "reuses", "gauges", "older_frees", "collected_frees")
+TABLES = ("windows", "reuses", "gauges", "older_frees", "collected_frees", "gains")
 _FREE = LAYOUTS["older_frees"]
 _MOST_ROWS = 1_000_000
 # A block that lived for this share of the history is remembered after its free.
 LONG_LIFE = 1 / 32
+
+
+def with_arrays_apart(rows: Table) -> Table:
+    if (is_array := rows["domain"] == Domain.NUMPY).any():
+        rows = rows.copy()
+        rows["device"][is_array] = ARRAYS
+    return rows
 
 
 class _Recent:
@@ -41,19 +50,26 @@ class Evidence:
     def __init__(self, history: History, saw_start: bool) -> None:
         self.saw_start = saw_start  # The process began during the recording.
         self.history, self.ledger, self.footprint = history, Ledger(), Footprint()
+        self.pinned_stacks: set[int] = set()
         self._older = _Recent(_FREE, "time_ns", 4 * _MOST_ROWS)
         self._long_lived, self._collected = (_Recent(ALLOCATION, "end_ns", _MOST_ROWS) for _ in range(2))
         # There are no more of these than were once live together.
         self._census, self._outlasting = (_Recent(ALLOCATION, "end_ns") for _ in range(2))
+        self._kept = _Recent(ALLOCATION, "end_ns", _MOST_ROWS)
+        self._gains = _Recent(LAYOUTS["gains"], "read_ns", _MOST_ROWS)
 
     def add(self, chunk: Chunk, ended: Table) -> None:
         """Takes the process's own rows of TABLES, and its blocks whose ends are now known."""
         history, start_ns = self.history, self.history.start_ns
         self.footprint.add(chunk["gauges"], start_ns)
-        self._older.add(chunk["older_frees"], start_ns)
+        self._older.add(with_arrays_apart(chunk["older_frees"]), start_ns)
+        self._gains.add(chunk["gains"], start_ns)
+        self._kept.add(where(ended, lasted := is_kept(ended)), start_ns)
+        ended = with_arrays_apart(where(ended, ~lasted))
         if (is_census := ended["census"] != 0).any():
             self._census.add(where(ended, is_census & (ended["state"] != State.LIVE)), start_ns)
             ended = where(ended, ~is_census)
+        self.pinned_stacks.update(ended["stack"][ended["domain"] == Domain.PINNED].tolist())
         self.ledger.add(chunk["windows"], ended, chunk["reuses"]["id"])
         if (outlasts := (ended["end_ns"] > history.end_ns) | (ended["state"] == State.LIVE)).any():
             self._outlasting.add(where(ended, outlasts), start_ns)
@@ -68,6 +84,16 @@ class Evidence:
     def outlasting(self) -> Table:
         """Gives the blocks of a trace that ended after the history did, or never."""
         return self._outlasting.rows(self.history.start_ns)
+
+    @property
+    def kept(self) -> Table:
+        """Gives the rows of lasting memory from `record --heap` whose ends are known."""
+        return self._kept.rows(self.history.start_ns)
+
+    @property
+    def gains(self) -> Table:
+        """Tells between which scans the rows of Python's objects were gained."""
+        return sorted_by(self._gains.rows(0), "block")
 
     @property
     def long_lived(self) -> Table:

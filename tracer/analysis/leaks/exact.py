@@ -90,7 +90,11 @@ class ExactStacks(Stacks):
             found = NO_GROWTH
         if found.judgement.trend is Trend.GROWING:
             return found
-        floors = self._by_floors(rows, live[:settled])
+        # Until its first block, what the stack holds is from before the recording, so that its level of 0 is no floor.
+        first = int((live.levels > 0).argmax())
+        floors = self._by_floors(
+            rows, live[first if first <= min(self.caches.first_moment, settled - 1) else 0 : settled]
+        )
         if life_ns < _BRIEF * live.span_ns and not self._mean_rises(rows, floors.judgement):
             return found
         return floors if floors.judgement.trend is Trend.GROWING or found.judgement.trend is Trend.FLAT else found

@@ -8,18 +8,23 @@ from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, Work, wor
 from tracer.analysis.leaks.gathering import Gathering
 from tracer.analysis.leaks.judge import Answer, Trend
 from tracer.analysis.leaks.leak import Leak, by_site
+from tracer.analysis.leaks.mapped_files import MappedFile, MappedFiles
 from tracer.analysis.leaks.objects import Fate, ObjectLives, Objects, judge_objects
+from tracer.analysis.leaks.outside import OutsideGrowth, outside_growth
 from tracer.analysis.leaks.post_mortem import Failures, Incident, Overview
 from tracer.analysis.leaks.readings import HostParts, MemoryReadings
 from tracer.analysis.leaks.sites import ProcessJudge
 from tracer.analysis.leaks.verdict import Verdict, added, verdict_of
 from tracer.analysis.leaks.working import working_times
+from tracer.analysis.memory.gpus import Gpus, find_gpus, uses_gpus
 from tracer.analysis.memory.totals import RowCounts
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.scan import Analysis, LiveAt, scan
 from tracer.analysis.replay.view import View
+from tracer.model.codes import Domain
+from tracer.model.devices import CPU
 from tracer.model.schema import WINDOW
-from tracer.model.tables import Table, join
+from tracer.model.tables import Table, join, where
 
 
 @dataclass
@@ -32,6 +37,10 @@ class Leaks:
     within: str | None
     is_filtered: bool  # By thread, device or function.
     hidden: list[Leak]  # The leaks that those filters leave out.
+    gpus: Gpus
+    outside: list[OutsideGrowth]
+    mapped_files: list[MappedFile]
+    device: str  # The one kind that was recorded, if not all were.
 
     @property
     def sites(self) -> list[Leak]:
@@ -40,6 +49,18 @@ class Leaks:
     @property
     def leaked_bytes(self) -> int:
         return round(sum(leak.cost for leak in self.findings.leaks))
+
+    def listed_growth(self, *domains: Domain) -> int:
+        """Sums what the listed lines gained on the host in some domains, with the objects of tensors."""
+        own = (each for each in (*self.sites, *self.findings.suspects) if each.domain in domains)
+        return round(sum(each.cost if each.device == CPU else each.cost - each.grown_bytes for each in own))
+
+    @property
+    def explained_bytes(self) -> int:
+        """Gives the part of the host's growth that the lines have. Estimates cannot explain more than was measured."""
+        parts = self.verdict.growth if self.verdict else {}
+        in_use = sum(size for part, size in parts.items() if part not in ("heap_free", "other"))
+        return max(0, min(self.listed_growth(*Domain), in_use, sum(parts.values())))
 
     @property
     def leaked_objects(self) -> int:
@@ -54,7 +75,7 @@ class Leaks:
 
     @property
     def answer(self) -> Answer:
-        answers = {self.findings.answer, *self.host_answers.values()}
+        answers = {self.findings.answer, *self.host_answers.values(), *(each.answer for each in self.outside)}
         return Answer.LEAK if self.leaked_objects else next(each for each in Answer if each in answers)
 
 
@@ -69,6 +90,18 @@ class _Windows(Analysis):
 
     def add(self, batch: Batch) -> None:
         self.rows.append(batch.chunk["windows"])
+
+
+def _own_parts(view: View, readings: Table) -> dict[int, HostParts]:
+    """Each process whose heap was followed has its estimates checked against its own readings."""
+    followed = (number for number, each in view.processes.items() if each.has_heap and not view.has_gaps_in(number))
+    return {number: HostParts(view, where(readings, readings["process"] == number)) for number in followed}
+
+
+def _with_rests(judges: dict[int, ProcessJudge], parts: dict[int, HostParts]) -> dict[int, ProcessJudge]:
+    for number in judges.keys() & parts.keys():
+        judges[number].rest = judges[number].stacks.clock.at(parts[number].times_ns, parts[number].rest())
+    return judges
 
 
 @dataclass
@@ -87,14 +120,15 @@ class _Judged:
         whole, working = part.derive(tids=(), devices=()), working_times(part)
         everything, parts = Gathering(whole, working), HostParts(whole, readings.rows(of_devices=False))
         selected = everything if whole.selection == part.selection else Gathering(part, working)
-        scan(part, *{everything, selected}, parts, *others)
-        judges = everything.judges()
+        heaps = _own_parts(whole, readings.rows(of_devices=False))
+        scan(part, *{everything, selected}, parts, *heaps.values(), *others)
+        judges = _with_rests(everything.judges(), heaps)
         leaks = [leak for each in judges.values() for leak in each.leaks()]
         self.unfiltered += leaks
         if len(parts.times_ns) > 1:
             self.verdicts.append(verdict_of(parts, readings.rows(of_devices=True), judges, leaks, self.min_growth))
         if selected is not everything or self.is_chosen:
-            judges = judges if selected is everything else selected.judges()
+            judges = judges if selected is everything else _with_rests(selected.judges(), heaps)
             leaks = [leak for each in judges.values() for leak in each.leaks(self.is_chosen)]
         self.chosen += leaks
         self.judges |= judges
@@ -104,17 +138,21 @@ class _Judged:
 def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | None = None) -> Leaks:
     parts, windows, failures, frees = view.parts(), _Windows(view), Failures(view), RowCounts(view, "older_frees")
     readings = [MemoryReadings(view, part) for part in parts]
-    scan(windows.view, windows, failures, frees, *readings)
+    scan(windows.view, windows, failures, frees, files := MappedFiles(view), *readings)
     view.windows = join(windows.rows, WINDOW)
 
     lives = ObjectLives(view, working_times(view), within) if view.definitions.recording.tensors else None
     incidents, examined = failures.incidents(), dict[Incident, LiveAt]()
     judged = _Judged(min_growth, (lambda stack: view.sites.is_within(stack, within)) if within else None)
+    # The segments of several recordings must be read in the order of time.
+    gpus = Gpus(view) if len(parts) == 1 else find_gpus(view)
+    riding = [lives, gpus if len(parts) == 1 and uses_gpus(view) else None]
     for part, own_readings in zip(parts, readings, strict=True):
         own = {each: each.analysis(part) for each in incidents if each.process in part.processes}
-        judged.add(part, own_readings, [*own.values(), *filter(None, [lives])])
+        judged.add(part, own_readings, [*own.values(), *filter(None, riding)])
         examined |= own
-    findings = Findings(by_site(judged.chosen), judged.work, min_growth)
+    findings = Findings(by_site(judged.chosen, across_ranks=True), judged.work, min_growth)
+    findings.unseen_allocator = next(filter(None, (each.unseen_allocator for each in view.processes.values())), None)
     shown = {stack for leak in findings.leaks for stack in leak.bytes_by_stack}
     hidden = (each for each in by_site(judged.unfiltered) if each.trend is Trend.GROWING and each.stack not in shown)
     return Leaks(
@@ -126,4 +164,8 @@ def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | N
         within,
         bool(within or view.selection.tids or view.selection.devices),
         [each for each in hidden if each.cost >= min_growth],
+        gpus,
+        [] if within or view.selection.tids else list(outside_growth(gpus, min_growth)),
+        files.grown(),
+        view.definitions.recording.device,
     )

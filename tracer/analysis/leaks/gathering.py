@@ -37,7 +37,7 @@ class Gathering(Analysis):
 
     def add(self, batch: Batch) -> None:
         view, chunk = self.view, batch.chunk
-        tables = {name: view.within(chunk, name) for name in ("windows", "gauges", "collected_frees")}
+        tables = {name: view.within(chunk, name) for name in ("windows", "gauges", "collected_frees", "gains")}
         tables |= {"older_frees": batch.rows("older_frees"), "reuses": chunk["reuses"]}
         share_out(self.evidence, Chunk(chunk.start_ns, min(chunk.end_ns, view.end_ns), tables), batch.settled)
 

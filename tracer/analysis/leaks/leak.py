@@ -4,16 +4,21 @@ import dataclasses
 import enum
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tracer.analysis.leaks.judge import Trend
 from tracer.analysis.replay.estimates import Z_95, skewed_interval
+from tracer.model.causes import Cause
+from tracer.model.codes import TENSOR_DOMAINS, Domain
 from tracer.model.definitions import Holding
+from tracer.model.devices import CPU
 
 # The host memory of one more tensor besides its data: its TensorImpl, StorageImpl and Python object, and the
 # alignment of its block. It is the growth of RSS for each kept scalar, which the tests measure.
 OBJECT_BYTES = 600
+_BRIEF_NS = 50_000_000
+_LEADING_SHARE = 0.1
 
 
 class LeakKind(enum.StrEnum):
@@ -42,6 +47,9 @@ class Leak:
     rival: int | None = None  # The stack of a full cache that could be the leak instead.
     holdings: list[Holding] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)
+    domain: Domain = Domain.TENSOR
+    cause: Cause | None = None
+    more_devices: set[int] = field(default_factory=set)  # Where it is joined from several GPUs.
     bytes_by_stack: Counter[int] = field(default_factory=Counter)
 
     @property
@@ -49,8 +57,16 @@ class Leak:
         return self.bytes_by_stack.most_common(1)[0][0]
 
     @property
+    def devices(self) -> list[int]:
+        return sorted({self.device, *self.more_devices})
+
+    @property
+    def is_of_tensors(self) -> bool:
+        return self.domain in TENSOR_DOMAINS
+
+    @property
     def object_bytes_per_second(self) -> float:
-        return OBJECT_BYTES * self.blocks_per_second
+        return OBJECT_BYTES * self.blocks_per_second * self.is_of_tensors
 
     @property
     def cost_per_second(self) -> float:
@@ -60,6 +76,15 @@ class Leak:
     def cost(self) -> float:
         """Gives the growth with that of the tensors' objects."""
         return self.grown_bytes * self.cost_per_second / self.bytes_per_second if self.bytes_per_second else 0.0
+
+    @property
+    def growing_ns(self) -> int:
+        return round(1e9 * self.grown_bytes / self.bytes_per_second) if self.bytes_per_second else 0
+
+    @property
+    def is_brief(self) -> bool:
+        """Tells whether it grew for so short a time that bytes a second would be far more than it ever took."""
+        return self.kind is not LeakKind.FREED_LATE and self.growing_ns < _BRIEF_NS
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -107,15 +132,30 @@ def _joined(leaks: list[Leak]) -> Leak:
         variance=sum(each.variance * share**2 for each, share in shares),
         burst_bytes=max(each.burst_bytes for each in leaks),
         holdings=[holding for each in runs[-1] for holding in each.holdings],
+        more_devices={each.device for each in leaks},
         pids=list(dict.fromkeys(pid for each in leaks for pid in each.pids)),
         bytes_by_stack=sum((each.bytes_by_stack for each in leaks), Counter()),
     )
 
 
-def by_site(leaks: Iterable[Leak]) -> list[Leak]:
-    """Makes one leak of those that do the same at the same site, and puts the worst first."""
-    groups = defaultdict(list)
+def by_site(leaks: Sequence[Leak], across_ranks: bool = False) -> list[Leak]:
+    """Makes one leak of those that do the same at the same site, and puts the worst first.
+
+    With `across_ranks`, that includes processes which each do it on a GPU of their own.
+    """
+    groups, gpus = defaultdict(list), defaultdict(set)
+    for leak in (each for each in leaks if each.device != CPU):
+        gpus[leak.site, leak.pids[0]].add(leak.device)
     for leak in leaks:
-        groups[leak.site, leak.device, leak.kind, leak.trend.answer].append(leak)
-    joined = map(_joined, groups.values())
-    return sorted(joined, key=lambda leak: (leak.kind is LeakKind.LEVELLED_OFF, -leak.cost_per_second))
+        is_rank = across_ranks and leak.device != CPU and len(gpus[leak.site, leak.pids[0]]) == 1
+        kind = (leak.kind,) if leak.is_of_tensors else (leak.domain, leak.cause, leak.kind is LeakKind.LEVELLED_OFF)
+        groups[leak.site, None if is_rank else leak.device, kind, leak.trend.answer].append(leak)
+    joined = list(map(_joined, groups.values()))
+    # A known cause keeps much else alive, as a figure does its image, so it leads unless it is small.
+    least = _LEADING_SHARE * max((each.cost_per_second for each in joined), default=0)
+
+    def rank(leak: Leak) -> tuple[bool, bool, float]:
+        leads = leak.cause is not None and leak.cost_per_second >= least
+        return leak.kind is LeakKind.LEVELLED_OFF, not leads, -leak.cost_per_second
+
+    return sorted(joined, key=rank)

@@ -6,7 +6,7 @@ from tracer.analysis.leaks.working import working_times
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.scan import Analysis
 from tracer.analysis.replay.view import View
-from tracer.model.codes import DEVICE_GAUGES, Domain, Gauge, Provider
+from tracer.model.codes import DEVICE_GAUGES, RESIDENT_GAUGES, Domain, Gauge, Provider
 from tracer.model.devices import CPU
 from tracer.model.schema import GAUGE, OPEN
 from tracer.model.tables import Integers, Table, estimated_bytes, join, where
@@ -30,12 +30,19 @@ class MemoryReadings(Analysis):
         end_ns = min(max((each.end_ns for each in working), default=OPEN), part.end_ns)
         self._end_ns = end_ns + (_SLACK_NS if end_ns >= part.trace.end_ns else 0)
         self._processes = list(part.processes)
+        # A refusal has the GPUs read at once, and that reading comes just after the work which it ended.
+        self._awaits_refusal = any(each.last_refusal_ns == end_ns for each in part.processes.values())
         self._rows: list[Table] = []
 
     def add(self, batch: Batch) -> None:
         rows = batch.chunk["gauges"]
-        in_range = (rows["read_ns"] >= self._start_ns) & (rows["read_ns"] <= self._end_ns)
-        self._rows.append(where(rows, in_range & np.isin(rows["process"], self._processes)))
+        rows = where(rows, (rows["read_ns"] >= self._start_ns) & np.isin(rows["process"], self._processes))
+        self._rows.append(where(rows, rows["read_ns"] <= self._end_ns))
+        if self._awaits_refusal:
+            later = where(rows, (rows["read_ns"] > self._end_ns) & np.isin(rows["gauge"], DEVICE_GAUGES))
+            if len(later):
+                self._rows.append(where(later, later["read_ns"] == later["read_ns"].min()))
+                self._awaits_refusal = False
 
     def rows(self, of_devices: bool) -> Table:
         rows = join(self._rows, GAUGE)
@@ -53,11 +60,14 @@ class HostParts(Analysis):
         self.times_ns = np.unique(readings["read_ns"])
         self.knows_heap = Gauge.HEAP_FREE in readings["gauge"]
         self.workers = np.unique(readings["process"][readings["gauge"] == Gauge.PRIVATE]).tolist()
+        self.has_tensor_heap = self.knows_heap and any(each.has_tensor_heap for each in view.processes.values())
+        self.arenas = max((each.malloc_arenas for each in view.processes.values()), default=0)
         self.has_loader = any(each.role == "worker" for each in view.processes.values())
         # Between windows nothing is known of a step's own blocks.
         self._exact = [n for n in np.unique(readings["process"]).tolist() if not view.has_gaps_in(n)]
-        # The changes before each reading: in the tensors of other processes, in those of workers, and in shared memory.
-        self._changes = np.zeros((3, len(self.times_ns) + 1), np.int64)
+        # The changes before each reading: in the tensors of other processes, in those of workers, in shared memory,
+        # in pinned tensors and in arrays.
+        self._changes = np.zeros((5, len(self.times_ns) + 1), np.int64)
         self._census_ends: list[Integers] = []
         self._older: list[Table] = []
 
@@ -72,9 +82,13 @@ class HostParts(Analysis):
     def add(self, batch: Batch) -> None:
         born, ended = (np.searchsorted(self.times_ns, batch.settled[name]) for name in ("alloc_ns", "end_ns"))
         rows = where(batch.settled, born != ended)
+        pinned = self._on_host(where(rows, rows["domain"] == Domain.PINNED))
+        arrays = self._on_host(where(rows, rows["domain"] == Domain.NUMPY))
         rows = self._on_host(where(rows, (rows["domain"] == Domain.TENSOR) & (rows["source"] != Provider.SHARED)))
-        for times_ns, sign in ((rows["alloc_ns"], 1), (rows["end_ns"], -1)):
-            self._change(rows, times_ns, sign * estimated_bytes(rows))
+        for time, sign in (("alloc_ns", 1), ("end_ns", -1)):
+            self._change(rows, rows[time], sign * estimated_bytes(rows))
+            for changes, own in ((self._changes[3], pinned), (self._changes[4], arrays)):
+                np.add.at(changes, np.searchsorted(self.times_ns, own[time]), sign * estimated_bytes(own))
         if any((each["source"] == Provider.SHARED).any() for each in (batch.carried, batch.born, batch.ended)):
             changed = batch.changes
             shared = (changed["source"] == Provider.SHARED) & np.isin(changed["process"], self._exact)
@@ -85,24 +99,33 @@ class HostParts(Analysis):
             # These were freed before the census reached them.
             older = join(self._older, self._older[0].dtype)
             older = where(older, ~np.isin(older["time_ns"], np.concatenate(self._census_ends)))
+            older, arrays = (where(older, (older["domain"] == Domain.NUMPY) == wanted) for wanted in (False, True))
             self._change(older, older["time_ns"], -older["bytes"])
+            np.add.at(self._changes[4], np.searchsorted(self.times_ns, arrays["time_ns"]), -arrays["bytes"])
 
-    def _total(self, *gauges: Gauge) -> Integers:
+    def total(self, *gauges: Gauge) -> Integers:
         rows, totals = where(self._readings, np.isin(self._readings["gauge"], gauges)), np.zeros_like(self.times_ns)
         np.add.at(totals, np.searchsorted(self.times_ns, rows["read_ns"]), rows["value"])
         return totals
 
     @property
     def resident(self) -> int:
-        return int(self._total(Gauge.ANONYMOUS, Gauge.FILE, Gauge.PRIVATE)[-1])
+        return int(self.total(*RESIDENT_GAUGES)[-1])
+
+    def rest(self) -> Integers:
+        """Gives the memory in use that is neither a tensor, an array nor a file."""
+        levels = self.levels()
+        in_use: Integers = levels["heap_in_use"] + levels["workers_private"] + levels["untraced_shared"]
+        return in_use - self._changes[4, :-1].cumsum()
 
     def levels(self) -> dict[str, Integers]:
         """Only the differences between readings have a meaning."""
-        tensors, workers_tensors, shared = self._changes[:, :-1].cumsum(axis=1)
+        tensors, workers_tensors, shared, pinned = self._changes[:4, :-1].cumsum(axis=1)
         return {
             "shared": shared,
-            "heap_in_use": self._total(Gauge.ANONYMOUS, Gauge.SWAP) - self._total(Gauge.HEAP_FREE) - tensors,
-            "heap_free": self._total(Gauge.HEAP_FREE),
-            "workers_private": self._total(Gauge.PRIVATE) - workers_tensors,
-            "other": self._total(Gauge.FILE),
+            "heap_in_use": self.total(Gauge.ANONYMOUS, Gauge.SWAP) - self.total(Gauge.HEAP_FREE) - tensors,
+            "heap_free": self.total(Gauge.HEAP_FREE),
+            "workers_private": self.total(Gauge.PRIVATE) - workers_tensors,
+            "other": self.total(Gauge.FILE),
+            "untraced_shared": self.total(Gauge.SHARED_RESIDENT) - shared - pinned,
         }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tracer.analysis.leaks.series import Floats
-from tracer.model.devices import CPU
+from tracer.model.devices import ARRAYS, CPU
 from tracer.model.tables import Integers, Mask, Table
 
 _MOST_CLAIMS = 200
@@ -39,7 +39,7 @@ class Claim:
         if least < most:
             # A few blocks do not show the whole range of their sizes.
             least, most = least // 8, most * 8
-        small, large, least_large = _MALLOC_ROUNDING if self.blocks["device"][0] == CPU else _DEVICE_ROUNDING
+        small, large, least_large = _MALLOC_ROUNDING if self.blocks["device"][0] in (CPU, ARRAYS) else _DEVICE_ROUNDING
         rounding = large if most >= least_large else small
         return (sizes == 0) | ((sizes >= least - rounding) & (sizes <= most + rounding))
 

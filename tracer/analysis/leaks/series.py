@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tracer.model.tables import Integers
 
 Floats = NDArray[np.float64]
+_MOST_PAIRED = 200
 
 
 @functools.cache
@@ -77,6 +78,18 @@ class Series:
     def rises_by_part(self, count: int) -> Floats:
         """Returns the rise in each equal part of the work."""
         return np.diff(np.interp(np.linspace(0, 1, count + 1), self.progress, self.levels))
+
+    def median_slopes(self, deviations: float) -> tuple[float, float, float]:
+        """Returns Sen's estimate of the bytes a second, between its bounds. Single wild readings do not move it."""
+        some = self[np.unique(np.linspace(0, len(self) - 1, min(len(self), _MOST_PAIRED)).astype(np.int64))]
+        earlier, later = np.triu_indices(count := len(some), 1)
+        if count < 4:
+            return -np.inf, 0.0, np.inf
+        seconds = np.maximum(some.times_ns[later] - some.times_ns[earlier], 1) / 1e9
+        margin = min(0.5, deviations * np.sqrt(count * (count - 1) * (2 * count + 5) / 18) / 2 / len(earlier))
+        slopes = (some.levels[later] - some.levels[earlier]) / seconds
+        low, middle, high = np.quantile(slopes, [0.5 - margin, 0.5, 0.5 + margin]).tolist()
+        return low, middle, high
 
     def slope_range(self, chance: float) -> tuple[float, float]:
         """Returns bounds on the bytes a second by which the floor rises. Each is wrong with the given chance."""

@@ -12,13 +12,16 @@ from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.leaks.bursts import find_bursts
 from tracer.analysis.leaks.evidence import Evidence
 from tracer.analysis.leaks.exact import ExactStacks
+from tracer.analysis.leaks.heap import heap_leaks
 from tracer.analysis.leaks.judge import APART, LEAST_RISES, WARM_UP, Trend, count_apart
 from tracer.analysis.leaks.leak import Leak, LeakKind
-from tracer.analysis.leaks.series import Floats
+from tracer.analysis.leaks.series import Floats, Series
 from tracer.analysis.leaks.stacks import Growth, Stacks
 from tracer.analysis.leaks.windowed import WindowedStacks
 from tracer.model.census import Hold
+from tracer.model.codes import Domain
 from tracer.model.definitions import Holding
+from tracer.model.devices import ARRAYS, CPU
 from tracer.model.schema import ALLOCATION
 from tracer.model.tables import Integers, Table, join, where
 
@@ -35,6 +38,7 @@ class ProcessJudge:
     def __init__(self, stacks: Stacks, sites: Sites, pid: int, holdings: Sequence[Holding] = ()) -> None:
         self.stacks, self._sites, self._pid, self._holdings = stacks, sites, pid, holdings
         self.grown: list[tuple[list[int], Growth]] = []  # The groups of rows that the last call found.
+        self.rest: Series | None = None  # The readings of its memory without tensors and arrays, where those are known.
         self._warm_up_bytes = 0.0
         self._left_out: list[int] = []  # The rows that the last call did not choose.
 
@@ -44,6 +48,10 @@ class ProcessJudge:
         leak.bytes_by_stack, leak.holdings = by_stack, [each for each in self._holdings if each.stack in by_stack]
         rows = [history.rows[stack, device] for stack in by_stack]
         leak.live_bytes, leak.live_blocks = self.stacks.live_amounts(rows)
+        if device == ARRAYS:
+            leak.domain = Domain.NUMPY
+        elif device == CPU and leak.stack in self.stacks.evidence.pinned_stacks:
+            leak.domain = Domain.PINNED
         return leak
 
     def _of_growth(self, rows: list[int], growth: Growth) -> Leak:
@@ -141,7 +149,9 @@ class ProcessJudge:
                 leaks.remove(each)
                 garbage.grown_bytes = max(garbage.grown_bytes, each.grown_bytes)
             leaks.append(garbage)
-        return leaks
+        for leak in (each for each in leaks if each.device == ARRAYS):
+            leak.device = CPU
+        return leaks + heap_leaks(self.stacks, self._sites, self._pid, self._holdings, self.rest, leaks, is_chosen)
 
     def _found_on(self, device: int) -> list[tuple[list[int], Growth]]:
         return [(rows, growth) for rows, growth in self.grown if self.stacks.keys[rows[0]][1] == device]
@@ -168,6 +178,10 @@ class ProcessJudge:
         floors = stacks.clock.of(self._rest(device)).floors(2)
         return round(sum(each.total for each in growths) + floors.rise)
 
+    def pinned_growth(self) -> int:
+        pinned = self.stacks.evidence.pinned_stacks
+        return round(sum(each.total for rows, each in self._found_on(CPU) if self.stacks.keys[rows[0]][0] in pinned))
+
     def healthy_blocks(self) -> Counter[int]:
         """Counts the live blocks of each site where nothing keeps growing."""
         growing = {self._site_of_row[rows[0]] for rows, growth in self.grown if growth.judgement.trend is Trend.GROWING}
@@ -176,14 +190,14 @@ class ProcessJudge:
 
     def early_growth(self) -> float:
         """Returns what the tensors with no finding gained in the first quarter of the work, or as a line first ran."""
-        clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys}
+        clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys} - {ARRAYS}
         if self.stacks.evidence.ledger.closed or (self.stacks.live["weight"] > 1).any():
             return self._warm_up_bytes
         levels = (clock.of(self._rest(device)) for device in devices)
         return max(self._warm_up_bytes, sum(each.after(WARM_UP).levels.min() - each.levels[0] for each in levels))
 
     def swing(self) -> int:
-        clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys}
+        clock, devices = self.stacks.clock, {device for _, device in self.stacks.keys} - {ARRAYS}
         levels = (clock.of(self._rest(device)).after(WARM_UP).levels for device in devices)
         return round(max((np.ptp(each) / 2 for each in levels), default=0))
 
@@ -193,5 +207,6 @@ class ProcessJudge:
             return live
         sure = (each for each in self.grown if each[1].is_kept and each[1].judgement.trend is not Trend.UNEVEN)
         rows = [row for rows, growth in sure for row, size in zip(rows, growth.by_row, strict=True) if size]
-        kept = self.stacks.all_kept(rows)
+        kept = self.stacks.all_kept(rows).copy()
+        kept["device"][kept["device"] == ARRAYS] = CPU
         return join([where(live, ~np.isin(live["id"], kept["id"])), kept], ALLOCATION)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis.leaks.caches import Caches
-from tracer.analysis.leaks.evidence import Evidence
+from tracer.analysis.leaks.evidence import Evidence, with_arrays_apart
 from tracer.analysis.leaks.judge import Judgement, Trend
 from tracer.analysis.leaks.series import Floats, Series
+from tracer.analysis.replay.nesting import is_kept
 from tracer.model.codes import State
 from tracer.model.schema import ALLOCATION, OPEN
 from tracer.model.tables import Table, empty, join, where
@@ -40,7 +41,9 @@ class Stacks(abc.ABC):
 
     def __init__(self, evidence: Evidence, live: Table) -> None:
         self.evidence = evidence
-        self.live = live = join([where(live, live["census"] == 0), evidence.outlasting], ALLOCATION)
+        self.kept = join([where(live, is_kept(live)), evidence.kept], ALLOCATION)
+        live = with_arrays_apart(where(live, (live["census"] == 0) & ~is_kept(live)))
+        self.live = live = join([live, evidence.outlasting], ALLOCATION)
         live["end_ns"] = np.where(live["state"] == State.LIVE, OPEN, live["end_ns"])
         self.history = history = evidence.history.with_blocks(live)
         self.keys, self.clock, self.work = list(history.rows), history.clock(), history.work()

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracer.analysis.leaks.footprint import NOTABLE_SHARE, SERIOUS_SHARE
 from tracer.analysis.leaks.judge import Answer, Trend, judge
 from tracer.analysis.leaks.leak import Leak
 from tracer.analysis.leaks.readings import HostParts
 from tracer.analysis.leaks.series import Series
 from tracer.analysis.leaks.sites import ProcessJudge
 from tracer.model.codes import Gauge
+from tracer.model.definitions import ENOUGH_SCANS
 from tracer.model.devices import CPU
 from tracer.model.tables import Integers, Table, where
 
-GROWTH_PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "other")
-# No block of these parts is seen, so a library's cache that fills looks like a leak. These shares of the resident
-# memory are the growth that is worth a second look, and the growth that is a leak.
-_NOTABLE, _SERIOUS = 0.01, 0.05
+GROWTH_PARTS = ("tensors", "shared", "heap_in_use", "heap_free", "workers_private", "untraced_shared", "other")
+_MANY_ARENAS = 4
 _READINGS_IN_A_MEDIAN, _LEAST_MEDIANS = 3, 6
 
 
@@ -27,6 +27,9 @@ class Verdict:
     end_ns: int
     growth: dict[str, int]
     knows_heap: bool
+    has_tensor_heap: bool = False  # Beside glibc's, so what that has freed counts as in use.
+    has_many_arenas: bool = False  # The heap that was freed lies in the arenas of many threads.
+    pinned_bytes: int = 0  # The part of the growth of tensors that is in lines which keep pinned ones.
     # The parts besides tensors that keep growing beyond what the sites explain, or that may.
     answers: dict[str, Answer] = field(default_factory=dict)
     causes: set[str] = field(default_factory=set)  # The parts for whose usual cause there is evidence.
@@ -54,6 +57,9 @@ def added(whole: Verdict, part: Verdict) -> Verdict:
     whole.start_ns, whole.end_ns = min(whole.start_ns, part.start_ns), max(whole.end_ns, part.end_ns)
     whole.growth = {name: whole.growth[name] + part.growth[name] for name in GROWTH_PARTS}
     whole.knows_heap &= part.knows_heap
+    whole.has_tensor_heap |= part.has_tensor_heap
+    whole.has_many_arenas |= part.has_many_arenas
+    whole.pinned_bytes += part.pinned_bytes
     whole.causes |= part.causes
     whole.answers |= {name: each for name, each in part.answers.items() if whole.answers.get(name) is not Answer.LEAK}
     for device, levels in part.devices.items():
@@ -81,6 +87,11 @@ def _change(series: Series, rising_ns: int | None) -> int:
     return round(min(change / apart_ns, np.ptp(series.levels) / series.span_ns) * rising_ns)
 
 
+def _least_rise(levels: Integers) -> float:
+    """Returns the lesser of the steps between the medians of the thirds."""
+    return min(np.diff([np.median(each) for each in np.array_split(levels, min(3, len(levels)))]))
+
+
 def _lies_above(thirds: Sequence[Integers]) -> bool:
     return bool(thirds[-1].min() > thirds[0].max())
 
@@ -95,10 +106,12 @@ class _Host:
         self._work = self._work if np.ptp(self._work) else (times - times[0]).astype(float)
         # There are then few readings, and a leak of rare blocks may fall between all the windows.
         self._has_gaps = any(each.stacks.evidence.ledger.closed for each in judges.values())
-        self._notable, self._serious = (max(least, share * parts.resident) for share in (_NOTABLE, _SERIOUS))
+        self._least = least
+        self._notable, self._serious = (max(least, share * parts.resident) for share in (NOTABLE_SHARE, SERIOUS_SHARE))
         ends = [*times[[0, -1]], *(time for each in judges.values() for time in each.stacks.clock.times_ns[[0, -1]])]
         self._span_ns = int(np.ptp(ends))
-        self.verdict = Verdict(int(min(ends)), int(max(ends)), dict.fromkeys(GROWTH_PARTS, 0), parts.knows_heap)
+        growth = dict.fromkeys(GROWTH_PARTS, 0)
+        self.verdict = Verdict(int(min(ends)), int(max(ends)), growth, parts.knows_heap, parts.has_tensor_heap)
 
     def _series(self, levels: Integers) -> Series:
         return Series(self._parts.times_ns, self._work, levels.astype(float))
@@ -107,12 +120,24 @@ class _Host:
         times = self._parts.times_ns
         return (size * ((times - times[0]) / self._span_ns)).astype(np.int64)
 
+    def _may_have_missed(self, levels: Integers) -> bool:
+        """On a busy host the scans and malloc's windows are few, so the heap is not cleared by having no line."""
+        followed = [each for each in self._parts.view.processes.values() if each.has_heap]
+        if not followed:
+            return False
+        growth = self.verdict.growth
+        if max(each.heap_scans for each in followed) < ENOUGH_SCANS and any(each.python for each in followed):
+            return growth["heap_in_use"] + max(0, growth["heap_free"]) >= self._least
+        return growth["heap_in_use"] >= self._notable and _least_rise(levels) >= self._notable / 4
+
     def _judge(self, part: str, levels: Integers, explained: float) -> None:
         """`explained` is the growth that is the objects of listed tensors."""
         verdict, series = self.verdict, self._series(levels)
         trend, thirds = judge(_steadied(series)).trend, np.array_split(levels, min(3, len(levels)))
         # However unevenly it grew, growth that is large and went on into the last third is no all-clear.
-        goes_on = min(np.diff([np.median(each) for each in thirds])) >= self._serious / 4
+        goes_on = _least_rise(levels) >= self._serious / 4
+        # A few readings cannot show that it has stopped.
+        goes_on |= len(levels) < _LEAST_MEDIANS and _lies_above(thirds)
         rising_ns = series.span_ns if goes_on or trend is not Trend.FLAT else None
         verdict.growth[part] = _change(series, self._span_ns if trend is Trend.GROWING else rising_ns)
         rest = verdict.growth[part] - 2 * explained
@@ -129,13 +154,23 @@ class _Host:
         for number, each in self._judges.items():
             gained = each.tensor_growth(CPU)
             verdict.growth["tensors"] += gained
+            pinned = min(max(0, gained), each.pinned_growth())
+            verdict.pinned_bytes += pinned
             if each.stacks.evidence.ledger.closed:
-                levels["workers_private" if number in self._parts.workers else "heap_in_use"] -= self._steady(gained)
+                heap = "workers_private" if number in self._parts.workers else "heap_in_use"
+                levels[heap] -= self._steady(gained - pinned)
+                levels["untraced_shared"] -= self._steady(pinned)
         objects = sum(each.cost - each.grown_bytes for each in self._leaks if each.cost >= min_growth)
         for part, own in levels.items():
             self._judge(part, own, objects if part == "heap_in_use" else 0.0)
+        if self._may_have_missed(levels["heap_in_use"]):
+            verdict.answers.setdefault("heap_in_use", Answer.UNDECIDED)
+        if verdict.has_tensor_heap and "heap_in_use" in verdict.answers:
+            verdict.answers["heap_in_use"] = Answer.UNDECIDED
         # Pages of a tensor that were never touched are not resident, and that is no shrinking of the heap.
-        untouched = max(min(0, verdict.growth["heap_in_use"]), -max(0, verdict.growth["tensors"]))
+        untouched = max(
+            min(0, verdict.growth["heap_in_use"]), -max(0, verdict.growth["tensors"] - verdict.pinned_bytes)
+        )
         verdict.growth["heap_in_use"] -= untouched
         verdict.growth["other"] += untouched
         # The kernel can reclaim mapped files, and shared blocks have sites of their own.
@@ -144,13 +179,27 @@ class _Host:
         if not self._parts.has_loader:
             verdict.causes.discard("shared")
         self._judge_fragmentation()
+        self._confine_untraced_shared()
         return verdict
+
+    def _confine_untraced_shared(self) -> None:
+        """Shared blocks may be untouched or in files, and pages of a mapping that was there already are no leak."""
+        verdict, part = self.verdict, "untraced_shared"
+        resident, mapped = (self._series(self._parts.total(each)) for each in (Gauge.SHARED_RESIDENT, Gauge.MAPPED))
+        verdict.growth[part] = max(0, min(verdict.growth[part], _change(resident, self._span_ns)))
+        if verdict.growth[part] < self._notable or 2 * _change(mapped, self._span_ns) < verdict.growth[part]:
+            verdict.answers.pop(part, None)
+            verdict.causes.discard(part)
+        elif self._has_gaps and part in verdict.answers:
+            # It may be the batches of a loader's queue, which fall between the windows.
+            verdict.answers[part] = Answer.UNDECIDED
 
     def _judge_fragmentation(self) -> None:
         """Free heap also grows as a cache turns over or requests vary. It is lost only where kept blocks split it."""
         verdict = self.verdict
         rate = 1e9 * verdict.growth["heap_free"] / self._span_ns
         has_piles = any(each.blocks_per_second and each.cost_per_second < rate / 4 for each in self._leaks)
+        verdict.has_many_arenas = self._parts.arenas >= _MANY_ARENAS and verdict.growth["heap_free"] >= self._serious
         if "heap_free" in verdict.answers and (has_piles or "heap_in_use" in verdict.causes):
             verdict.causes.add("heap_free")
         else:

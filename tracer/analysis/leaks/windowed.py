@@ -14,6 +14,7 @@ from tracer.analysis.leaks.replacement import Claim
 from tracer.analysis.leaks.series import Series
 from tracer.analysis.leaks.stacks import NO_GROWTH, OVERDUE, Growth, Stacks
 from tracer.analysis.replay.nesting import is_block
+from tracer.model.devices import ARRAYS, CPU
 from tracer.model.schema import ALLOCATION
 from tracer.model.tables import Table, estimated_bytes, join, where
 
@@ -90,8 +91,13 @@ class WindowedStacks(Stacks):
         """Gives the least and the most bytes a second by which the process's memory grows on each device."""
         bounds = {}
         for device in {device for _, device in self.keys}:
-            in_use, mapped = (each.slope_range(_CHANCE) for each in self.evidence.footprint.series(device, self.clock))
-            bounds[device] = in_use[0], max(in_use[1], mapped[1])
+            series = self.evidence.footprint.series(CPU if device == ARRAYS else device, self.clock)
+            in_use, mapped = (each.slope_range(_CHANCE) for each in series)
+            most = max(in_use[1], mapped[1])
+            if device not in (CPU, ARRAYS) and np.isfinite(most):
+                # Windows may miss the low point of a step, so growth can hide in whatever the floors differ by.
+                most = max(most, 1e9 * float(np.ptp(series[0].floors(8).levels)) / series[0].span_ns)
+            bounds[device] = in_use[0], most
         return bounds
 
     def _buffer(self, row: int) -> Judgement:

@@ -29,8 +29,12 @@ def working_times(view: View) -> dict[int, WorkingTime]:
             end = min(end, process.end_ns or end)
             may_be_exiting = process.ending or process.is_exiting or view.definitions.recording.launched
             if may_be_exiting and end == (process.end_ns or view.trace.end_ns):
-                end = min(end, process.last_allocation_ns or end)
-                end -= int((end - start) * _TEARDOWN_SHARE)
+                if (process.last_allocation_ns or 0) <= (process.last_refusal_ns or -1):
+                    # It worked up to the refusal, and what it freed just before that was no leak.
+                    end = min(end, process.last_refusal_ns or end)
+                else:
+                    end = min(end, process.last_allocation_ns or end)
+                    end -= int((end - start) * _TEARDOWN_SHARE)
             if end > start:
                 working[number] = WorkingTime(start, end)
     spans = {number: time.end_ns - time.start_ns for number, time in working.items()}

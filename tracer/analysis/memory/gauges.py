@@ -6,7 +6,7 @@ import numpy as np
 
 from tracer.analysis.replay.grouping import Key, Tally
 from tracer.analysis.replay.view import View
-from tracer.model.codes import Gauge
+from tracer.model.codes import RESIDENT_GAUGES
 from tracer.model.tables import Table, where
 
 
@@ -20,6 +20,6 @@ def readings(view: View) -> Iterator[Table]:
 
 def resident(rows: Table) -> dict[Key, int]:
     """Returns the size by process and time. A forked worker has only its private pages, so none counts twice."""
-    rows, tally = where(rows, np.isin(rows["gauge"], (Gauge.ANONYMOUS, Gauge.FILE, Gauge.PRIVATE))), Tally("bytes")
+    rows, tally = where(rows, np.isin(rows["gauge"], RESIDENT_GAUGES)), Tally("bytes")
     tally.add([rows["process"], rows["read_ns"]], bytes=rows["value"])
     return {key: sums["bytes"] for key, sums in sorted(tally.items())}

@@ -1,5 +1,6 @@
 """Cuts a trace into slices of time, and sums what each group of blocks had live and allocated in each."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -7,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.analysis.memory.gauges import readings, resident
+from tracer.analysis.memory.gpus import Gpus
 from tracer.analysis.memory.stack_sums import Measure, weighed
 from tracer.analysis.replay.batch import Batch, Changes
 from tracer.analysis.replay.grouping import Key, group
 from tracer.analysis.replay.scan import Analysis
 from tracer.analysis.replay.view import View
+from tracer.model.codes import Domain
 from tracer.model.tables import Integers, Table, where
 
 SLICES = 400
@@ -158,3 +161,28 @@ def resident_history(view: View) -> list[int | None]:
         for start, stop in zip(starts, stops, strict=True):
             totals[start:stop] += sizes[start]
     return [total or None for total in totals.tolist()]
+
+
+def _highest_by_slice(view: View, times_ns: Integers, levels: Integers) -> Integers:
+    """A level holds until the next change."""
+    slices = slice_of(view, times_ns)
+    highest = np.append(0, levels)[np.searchsorted(slices, np.arange(SLICES))]
+    np.maximum.at(highest, slices, levels)
+    return highest
+
+
+def gpu_history(gpus: Gpus) -> dict[int, dict[str, list[int | None]]]:
+    """Returns for each GPU its highest reserved bytes in each slice, and those with what the driver has beyond them."""
+    view, totals = gpus.view, defaultdict[tuple[int, str], Integers](lambda: np.zeros(SLICES, np.int64))
+    for process, device in gpus.readings:
+        is_running = np.arange(SLICES) <= slice_of(view, np.array(view.processes[process].end_ns or view.end_ns))
+        for name, levels in gpus.sampled_levels(process, device).items():
+            totals[device, name] += _highest_by_slice(view, *levels) * is_running
+    history: dict[int, dict[str, list[int | None]]] = {}
+    for device in {device for device, _ in totals}:
+        reserved, outside = totals[device, "reserved"], totals[device, "outside"]
+        if gpus.has_segments(device):
+            reserved = _highest_by_slice(view, *gpus.levels(Domain.SEGMENT, device))
+        lines = {"reserved": reserved, "driver": np.where(outside, reserved + outside, 0)}
+        history[device] = {name: [each or None for each in line.tolist()] for name, line in lines.items() if line.any()}
+    return history

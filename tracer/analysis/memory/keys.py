@@ -8,13 +8,40 @@ from numpy.typing import NDArray
 from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.batch import Amounts
 from tracer.analysis.replay.view import View
-from tracer.model.codes import Category
+from tracer.model.codes import Category, Domain
 from tracer.model.devices import device_name
 from tracer.model.tables import Integers, Table
 
 _BY_NAME = ("layer", "module", "name")
 NEEDS_TENSORS = ("category", *_BY_NAME, "shape")
-SORT_KEYS = ("site", "op", "node", "phase", "thread", "pid", "role", "rank", "host", "device", *NEEDS_TENSORS)
+OWNER_KEYS = ("thread", "pid", "role", "rank", "host")  # These apply to time as well.
+SORT_KEYS = (
+    "site",
+    "op",
+    "node",
+    "phase",
+    *OWNER_KEYS,
+    "device",
+    "domain",
+    "type",
+    *NEEDS_TENSORS,
+)
+
+
+Owner = tuple[tuple[str, Hashable], ...]  # Keys with their values.
+
+
+def owner_of(view: View, keys: Sequence[str], process: int, tid: int) -> Owner:
+    """Gives the values of those among the keys that tell whose a row is."""
+    record = view.definitions.processes[process]
+    values: dict[str, Hashable] = {
+        "thread": (record.pid, tid, view.definitions.threads.get((process, tid))),
+        "pid": record.pid,
+        "role": record.role,
+        "rank": record.rank,
+        "host": record.host or view.definitions.recording.host,
+    }
+    return tuple((key, values[key]) for key in keys if key in values)
 
 
 class Keys:
@@ -36,7 +63,7 @@ class Keys:
             blocks = Amounts(rows := rows.take(at), blocks.weights[at])
             rows["bytes"], names = sizes, np.where(own, own, self._view.labels.names(rows))
         labels = [self._label(key, rows, names) for key in self._labelled]
-        return blocks, [rows["stack"], rows["process"], rows["tid"], rows["device"], *labels]
+        return blocks, [rows["stack"], rows["process"], rows["tid"], rows["device"], rows["domain"], *labels]
 
     def _label(self, key: str, rows: Table, names: Integers | None) -> NDArray[np.integer]:
         labels = self._view.labels
@@ -47,19 +74,17 @@ class Keys:
         return names if key == "name" else {"module": labels.modules, "layer": labels.layers}[key](rows, names)
 
     def values(self, numbers: Sequence[int]) -> dict[str, Hashable]:
-        view, (stack, process, tid, device, *labels) = self._view, numbers
-        definition, owner = view.definitions.stacks[stack], view.definitions.processes[process]
+        view, (stack, process, tid, device, domain, *labels) = self._view, numbers
+        definition = view.definitions.stacks[stack]
         values: dict[str, Hashable] = {
             "site": view.sites.frame(stack),
             "op": definition.ops[0] if definition.ops else None,
             "node": definition.node,
             "phase": Phase(view.sites.phases[stack]).label if "phase" in self.names else None,
-            "thread": (owner.pid, tid, view.definitions.threads.get((process, tid))),
-            "pid": owner.pid,
-            "role": owner.role,
-            "rank": owner.rank,
-            "host": owner.host or view.definitions.recording.host,
+            **dict(owner_of(view, OWNER_KEYS, process, tid)),
             "device": device_name(device),
+            "domain": Domain(domain).name.lower(),
+            "type": definition.type,
         }
         for name, number in zip(self._labelled, labels, strict=True):
             if name == "shape":

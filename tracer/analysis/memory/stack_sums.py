@@ -20,18 +20,19 @@ class Measure(enum.StrEnum):
     LIVE = "live"  # At the end of the range, or of the block's process.
     CPU = "cpu"
     OPS = "ops"
+    WALL = "wall"
 
     @property
     def is_time(self) -> bool:
-        return self in (Measure.CPU, Measure.OPS)
+        return self in (Measure.CPU, Measure.OPS, Measure.WALL)
 
     @property
     def tables(self) -> tuple[str, ...]:
-        return {Measure.CPU: ("samples",), Measure.OPS: ("ops",)}.get(self, BLOCKS)
+        return {Measure.CPU: ("samples",), Measure.OPS: ("ops",), Measure.WALL: ("spans",)}.get(self, BLOCKS)
 
 
 class Weighed(NamedTuple):
-    """Holds allocations, clock samples or ops, with what each adds to a measure."""
+    """Holds allocations, clock samples, ops or spans, with what each adds to a measure."""
 
     rows: Table
     time_ns: Integers
@@ -50,6 +51,9 @@ def weighed(view: View, batch: Batch, measure: Measure) -> Weighed:
     if measure is Measure.OPS:
         rows = batch.rows("ops")
         return Weighed(rows, rows["end_ns"], PARTS, rows["self_ns"] * (rows["outcome"] != Outcome.UNKNOWN))
+    if measure is Measure.WALL:
+        rows = view.wall_spans(batch.chunk)
+        return Weighed(rows, rows["end_ns"], PARTS, rows["end_ns"] - rows["start_ns"])
     blocks = batch.made if measure is Measure.ALLOCATED else batch.outlived
     return Weighed(blocks.rows, blocks.rows["alloc_ns"], blocks.parts, blocks.bytes)
 

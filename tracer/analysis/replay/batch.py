@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.analysis.replay.nesting import Nesting, is_block, is_covered_again
+from tracer.analysis.replay.nesting import Nesting, can_nest, is_block, is_covered_again
 from tracer.analysis.replay.sharing import SharedOnce, distinct_blocks
 from tracer.analysis.replay.view import View
 from tracer.model.codes import State
@@ -160,7 +160,7 @@ class Replay:
         self.view, self._names = view, names
         self.live, self.shared = LiveRows(), SharedOnce()
         self.shared_at_exit: list[Table] = []
-        self.has_holes = bool(view.definitions.recording.domains)
+        self.has_holes = can_nest(view.definitions.recording)
         self._nesting = Nesting(view.selection.since_ns or 0)
         self._has_started = False
 
@@ -173,7 +173,7 @@ class Replay:
         if max(chunk.start_ns, view.start_ns) > min(view.trace.end_ns, view.selection.until_ns or OPEN):
             return None
         if self.has_holes:
-            born, endings = self._nesting.with_holes(born, endings)
+            born, endings = self._nesting.with_holes(view.of_chosen_domains(born), endings)
         born = view.select(born, are_objects=self._names == OBJECTS)
         if not self._has_started:
             _, _, born, endings = self._advance(born, endings, view.start_ns - 1)

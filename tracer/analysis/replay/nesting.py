@@ -12,10 +12,26 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tracer.model.codes import Domain, State
+from tracer.model.codes import BACKING_DOMAINS, Domain, Provider, State, Trait
+from tracer.model.definitions import Recording
 from tracer.model.lifetimes import settle
 from tracer.model.schema import ALLOCATION, ENDING, OPEN
 from tracer.model.tables import Mask, Table, join, project, where
+
+
+def can_nest(recording: Recording) -> bool:
+    """Nothing lies inside a pinned block, and what backs a GPU's blocks is read apart from them."""
+    return bool(set(recording.domains) - {each.name.lower() for each in (Domain.PINNED, *BACKING_DOMAINS)})
+
+
+def is_backing(rows: Table) -> Mask:
+    domains = rows["domain"]
+    return (domains == Domain.SEGMENT) | (domains == Domain.DRIVER)
+
+
+def is_kept(rows: Table) -> Mask:
+    """These rows stand for memory that lasted, and what lies inside it was taken off when they were written."""
+    return np.not_equal(rows["traits"] & Trait.KEPT, 0)
 
 
 def is_block(rows: Table) -> Mask:
@@ -45,8 +61,26 @@ class Nesting:
         self._spaces: dict[tuple[int, int, int], list[_Outer]] = defaultdict(list)  # By process, device and domain.
         self._outers: dict[int, _Outer] = {}
         self._around: dict[int, _Outer] = {}  # By the ID of a block inside.
+        self._has_only_arrays = True  # Among the outer blocks. Nothing but a wrapped buffer can lie in an array.
+
+    def _may_nest(self, born: Table) -> Table:
+        """Leaves out the rows that are certain to be neither inside nor around another, which are nearly all."""
+        born = where(born, ~is_kept(born))
+        self._has_only_arrays &= bool((born["domain"] <= Domain.NUMPY).all())
+        if not self._has_only_arrays:
+            return born
+        is_wrapped, starts = born["source"] == Provider.WRAPPED, born["address"]
+        wraps, ends = np.sort(starts[is_wrapped]), starts + born["bytes"].astype(np.uint64)
+        may_hold = (born["end_ns"] == OPEN) | (np.searchsorted(wraps, starts) < np.searchsorted(wraps, ends))
+        return where(born, is_wrapped | (may_hold & (born["domain"] == Domain.NUMPY)))
 
     def with_holes(self, born: Table, endings: Table) -> tuple[Table, Table]:
+        known = [each in self._outers or each in self._around for each in endings["id"].tolist()]
+        rows = self._may_nest(born)
+        holes, later = self._holes(rows, where(endings, np.array(known, bool) | np.isin(endings["id"], rows["id"])))
+        return join([born, holes], ALLOCATION), join([endings, later], ENDING)
+
+    def _holes(self, born: Table, endings: Table) -> tuple[Table, Table]:
         ends = join([endings, project(where(born, born["end_ns"] != OPEN), ENDING)], ENDING)
         # Ends come first, but never ahead of their own beginning. Then outer blocks begin ahead of inner ones.
         is_instant = np.isin(ends["id"], born["id"][born["end_ns"] == born["alloc_ns"]])
@@ -60,8 +94,7 @@ class Nesting:
                 block, end_ns, state = ends[at].item()
                 hole_ends += [(-2 * inner - part, end_ns, state) for inner in self._end(block) for part in (0, 1)]
         hole_rows = join(holes, ALLOCATION)
-        later = settle(hole_rows, np.array(hole_ends, ENDING))
-        return join([born, hole_rows], ALLOCATION), join([endings, later], ENDING)
+        return hole_rows, settle(hole_rows, np.array(hole_ends, ENDING))
 
     def _begin(self, row: np.void) -> Iterator[Table]:
         block, start, size = row[["id", "address", "bytes"]].item()
@@ -91,7 +124,8 @@ class Nesting:
             outer.covered -= outer.inner.pop(block)
             closed.append(block)
         if outer := self._outers.pop(block, None):
-            outer.space.remove(outer)
+            first = bisect.bisect_left(outer.space, outer.start, key=lambda each: each.start)
+            del outer.space[outer.space.index(outer, first)]
             for inner in outer.inner:
                 del self._around[inner]
             closed += outer.inner

@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from tracer.analysis.attribution.labels import Labels
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.replay.coverage import Coverage, coverage_of
+from tracer.analysis.replay.gpu_numbers import GpuNumbers
+from tracer.analysis.replay.nesting import is_backing, is_kept
 from tracer.model.devices import device_name
-from tracer.model.schema import OBJECTS, OPEN, TENSOR_DEVICE, TIME_COLUMNS, WINDOW
-from tracer.model.tables import Chunk, Integers, Mask, Table, join, last_of_each, where
+from tracer.model.schema import ALLOCATION, OBJECTS, OPEN, TENSOR_DEVICE, TIME_COLUMNS, WINDOW
+from tracer.model.tables import Chunk, Integers, Mask, Table, join, last_of_each, project, where
+from tracer.model.threads import Span
 from tracer.store.reader import Trace
 
 
@@ -25,6 +28,8 @@ class Selection:
     devices: tuple[str, ...] = ()  # "cuda" stands for every "cuda:N".
     pids: tuple[int, ...] = ()
     tids: tuple[int, ...] = ()
+    backing: bool = False  # A GPU's segments and its libraries' memory, in place of blocks.
+    lasting: bool = True  # With the rows of lasting memory, whose times are those of readings.
 
 
 class View:
@@ -42,6 +47,10 @@ class View:
     @functools.cached_property
     def sites(self) -> Sites:
         return self._parent.sites if self._parent else Sites(self.definitions, self._plumbing)
+
+    @functools.cached_property
+    def gpus(self) -> GpuNumbers:
+        return self._parent.gpus if self._parent else GpuNumbers(self.definitions.processes)
 
     @functools.cached_property
     def labels(self) -> Labels:
@@ -72,6 +81,10 @@ class View:
         return process in self.coverage and self.coverage[process].has_gaps
 
     @property
+    def has_heap(self) -> bool:
+        return any(each.has_heap for each in self.processes.values())
+
+    @property
     def is_estimate(self) -> bool:
         return bool(self.definitions.recording.sample_bytes) or self.has_gaps
 
@@ -79,7 +92,7 @@ class View:
         """In a total over time, a block also stands for those not sampled and for those between windows."""
         weights = rows["weight"].astype(np.float64)
         for number, coverage in self.coverage.items():
-            weights[(rows["process"] == number) & (rows["census"] == 0)] /= coverage.share
+            weights[(rows["process"] == number) & (rows["census"] == 0) & ~is_kept(rows)] /= coverage.share
         return weights
 
     @property
@@ -98,7 +111,7 @@ class View:
 
     def select(self, table: Table, are_objects: bool = False) -> Table:
         """Applies every filter but time. A tensor object whose device is unknown may be on any, and so it stays."""
-        selection = self.selection
+        selection, table = self.selection, self.of_chosen_domains(table)
         if selection.pids:
             table = where(table, np.isin(table["process"], list(self.processes)))
         if selection.tids:
@@ -108,6 +121,12 @@ class View:
         elif selection.devices and "device" in (table.dtype.names or ()):
             table = where(table, self._is_chosen_device(table["device"]))
         return table
+
+    def of_chosen_domains(self, table: Table) -> Table:
+        if table.dtype != ALLOCATION or not (self.definitions.recording.domains or self.selection.backing):
+            return table
+        is_chosen = is_backing(table) == self.selection.backing
+        return where(table, is_chosen if self.selection.lasting else is_chosen & ~is_kept(table))
 
     def _is_elsewhere(self, objects: Integers) -> Mask:
         return np.searchsorted(self._objects_elsewhere, objects) < np.searchsorted(self._objects_elsewhere, objects + 1)
@@ -122,6 +141,12 @@ class View:
         """Lists in order the IDs of the tensor objects whose last block was on a device that is filtered out."""
         chunks = self.trace.chunks(0, frozenset({"tensor_devices"}))
         last = last_of_each(join([chunk["tensor_devices"] for chunk in chunks], TENSOR_DEVICE), "id")
+        if self.gpus.moved:
+            last = project(last, ALLOCATION)
+            for objects in (chunk[OBJECTS[0]] for chunk in self.trace.chunks(0, frozenset(OBJECTS[:1]))):
+                objects = where(objects, np.isin(objects["id"], last["id"]))
+                last["process"][np.searchsorted(last["id"], objects["id"])] = objects["process"]
+            self.gpus.renumber(last)
         return last["id"][~self._is_chosen_device(last["device"])]
 
     def chunks(self, wanted: Collection[str]) -> Iterator[Chunk]:
@@ -129,12 +154,27 @@ class View:
         for chunk in self.trace.chunks(self.start_ns, frozenset(wanted)):
             if chunk.start_ns > self._until_ns:
                 return
+            for rows in chunk.tables.values():
+                self.gpus.renumber(rows)
             yield chunk
 
     def within(self, chunk: Chunk, name: str) -> Table:
         """Applies the filter of time alone."""
         times = chunk[name][TIME_COLUMNS[name]]
         return where(chunk[name], (times >= self.start_ns) & (times <= self._until_ns))
+
+    @functools.cached_property
+    def thread_states(self) -> dict[int, Span]:
+        """Gives the kinds of span that tile each thread's time, by the numbers of their names."""
+        return {number: Span(name) for number, name in enumerate(self.definitions.names) if name in set(Span)}
+
+    def wall_spans(self, chunk: Chunk) -> Table:
+        """Applies every filter to a chunk's spans of those kinds, and cuts them to the range."""
+        spans = self.select(chunk["spans"])
+        spans = where(spans, np.isin(spans["kind"], list(self.thread_states))).copy()
+        for edge in ("start_ns", "end_ns"):
+            spans[edge] = np.clip(spans[edge], self.start_ns, self.end_ns)
+        return where(spans, spans["end_ns"] > spans["start_ns"])
 
     def rows(self, name: str) -> Iterator[Table]:
         """Reads one table with every filter applied, for a caller that needs nothing else."""

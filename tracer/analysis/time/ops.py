@@ -1,8 +1,10 @@
 """Finds where ops spent their time."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tracer.analysis.memory.keys import Owner, owner_of
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.grouping import Tally
 from tracer.analysis.replay.scan import Analysis
@@ -28,13 +30,19 @@ class OpTimes(Analysis):
         ops = batch.rows("ops")
         timed = ops["outcome"] != Outcome.UNKNOWN
         times = {"self_ns": ops["self_ns"] * timed, "total_ns": (ops["end_ns"] - ops["start_ns"]) * timed}
-        self._tally.add([ops["stack"], ops["signature"] * self._by_shape], calls=1, **times)
+        self._tally.add([ops["stack"], ops["signature"] * self._by_shape, ops["process"], ops["tid"]], calls=1, **times)
 
     def result(self) -> list[OpTime]:
         """Returns each op, or each op and signature, by its own time."""
-        definitions, found = self.view.definitions, defaultdict[tuple[str, Signature | None], Counter[str]](Counter)
-        for (stack, signature), sums in self._tally.items():
+        return [op for _, op in self.by_owner(())]
+
+    def by_owner(self, keys: Sequence[str]) -> list[tuple[Owner, OpTime]]:
+        definitions = self.view.definitions
+        found: dict[tuple[Owner, str, Signature | None], Counter[str]] = defaultdict(Counter)
+        for (stack, signature, process, tid), sums in self._tally.items():
             *outer, name = definitions.stacks[stack].ops or ("[unknown]",)
+            key = owner_of(self.view, keys, process, tid), name, definitions.signatures[signature]
             # An op that calls itself spends that time once.
-            found[name, definitions.signatures[signature]].update(sums | {"total_ns": 0} if name in outer else sums)
-        return sorted((OpTime(*key, sums) for key, sums in found.items()), key=lambda op: -op.sums["self_ns"])
+            found[key].update(sums | {"total_ns": 0} if name in outer else sums)
+        rows = [(owner, OpTime(name, signature, sums)) for (owner, name, signature), sums in found.items()]
+        return sorted(rows, key=lambda row: -row[1].sums["self_ns"])

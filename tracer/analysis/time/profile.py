@@ -1,19 +1,34 @@
 """Finds where clock samples fell."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tracer.analysis.memory.stack_sums import StackSums
+from tracer.analysis.memory.keys import Owner, owner_of
+from tracer.analysis.replay.batch import Batch
+from tracer.analysis.replay.grouping import Tally
+from tracer.analysis.replay.scan import Analysis
 from tracer.analysis.replay.view import View
-from tracer.model.definitions import Frame
+from tracer.analysis.time.pool_threads import PoolThreads
+from tracer.model.definitions import COLLECTOR, NATIVE_ORIGINS, Frame, Origin
+from tracer.model.tables import project
+
+Samples = Counter[tuple[Owner, int]]  # By whose they are, and by stack.
 
 
 @dataclass
 class Hotspot:
     key: Hashable = None
+    owner: Owner = ()
     own: Counter[int] = field(default_factory=Counter)  # Samples in it and in nothing that it called, by stack.
     total: int = 0
+
+    @property
+    def weight(self) -> int:
+        """The user's line is what can be changed, even if a package's code does all of its work."""
+        is_own_line = isinstance(self.key, Frame) and self.key.origin == Origin.USER and self.key.line is not None
+        return self.total if is_own_line else self.own.total()
 
 
 @dataclass
@@ -26,26 +41,54 @@ def _function(frame: Frame) -> Frame:
     return Frame(frame.name, None if frame.library else frame.file, None, frame.origin, library=frame.library)
 
 
-def _hotspots(samples: dict[int, int], path_of: Callable[[int], Sequence[Hashable]]) -> list[Hotspot]:
+def _hotspots(samples: Samples, path_of: Callable[[int], Sequence[Hashable]]) -> list[Hotspot]:
     """`path_of` gives what a stack is in, innermost first."""
     found: dict[Hashable, Hotspot] = defaultdict(Hotspot)
-    for stack, count in samples.items():
+    for (owner, stack), count in samples.items():
         path = path_of(stack) or [None]
-        found[path[0]].own[stack] += count
+        found[owner, path[0]].own[stack] += count
         for key in set(path):
-            found[key].key = key
-            found[key].total += count
-    return sorted(found.values(), key=lambda hotspot: (-hotspot.own.total(), -hotspot.total, str(hotspot.key)))
+            found[owner, key].key, found[owner, key].owner = key, owner
+            found[owner, key].total += count
+    return sorted(found.values(), key=lambda each: (-each.weight, -each.own.total(), -each.total, str(each.key)))
 
 
-def profile_of(view: View, sums: StackSums) -> Profile:
-    """`sums` are those of Measure.CPU."""
-    samples, sites, stacks = Counter[int](), view.sites, view.definitions.stacks
-    for (stack, _), (count, _) in sums.result().items():
-        samples[stack] += count
-    paths: dict[str, Callable[[int], Sequence[Hashable]]] = {
-        "op": lambda stack: [*reversed(stacks[stack].ops or ()), *filter(None, [stacks[stack].node])],
-        "line": lambda stack: [sites.frame(stack), *sites.callers(stack)],
-        "function": lambda stack: list(map(_function, sites.frames(stack))),
-    }
-    return Profile(sum(samples.values()), {name: _hotspots(samples, path) for name, path in paths.items()})
+class Profiler(Analysis):
+    tables = ("samples",)
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._tally, self._pools = Tally("samples"), PoolThreads(view.definitions)
+
+    def add(self, batch: Batch) -> None:
+        # A pool's thread may be the only one chosen, and still works for another.
+        rows = self.view.within(batch.chunk, "samples")
+        charged = project(rows, rows.dtype, stack=self._pools.charged(rows))
+        rows, charged = self.view.select(rows), self.view.select(charged)
+        self._tally.add([rows["stack"], charged["stack"], rows["process"], rows["tid"]], samples=1)
+
+    def _lines(self, stack: int) -> list[Frame | None]:
+        lines = [self.view.sites.frame(stack), *self.view.sites.callers(stack)]
+        if not self.view.definitions.stacks[stack].scanned:
+            return lines
+        return [frame for frame in lines if frame and frame.origin not in NATIVE_ORIGINS]
+
+    def _functions(self, stack: int) -> list[Frame]:
+        """Scanning begins at the first frame of generated code, and the native frames outside that are guesses."""
+        frames = self.view.sites.frames(stack)
+        if frames[:1] == [COLLECTOR]:
+            return [COLLECTOR]
+        if self.view.definitions.stacks[stack].scanned:
+            known = 1 + sum(1 for _ in itertools.takewhile(lambda frame: frame.library, frames))
+            frames = frames[:known] + [frame for frame in frames[known:] if frame.origin not in NATIVE_ORIGINS]
+        return list(map(_function, frames))
+
+    def result(self, keys: Sequence[str] = ()) -> Profile:
+        own, charged, stacks = Samples(), Samples(), self.view.definitions.stacks
+        for (stack, charged_stack, process, tid), sums in self._tally.items():
+            owner = owner_of(self.view, keys, process, tid)
+            own[owner, stack] += sums["samples"]
+            charged[owner, charged_stack] += sums["samples"]
+        ops = _hotspots(charged, lambda at: [*reversed(stacks[at].ops or ()), *filter(None, [stacks[at].node])])
+        tables = {"op": ops, "line": _hotspots(charged, self._lines), "function": _hotspots(own, self._functions)}
+        return Profile(own.total(), tables)

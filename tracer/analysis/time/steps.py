@@ -64,7 +64,9 @@ def _regular(stacks: Integers, marker: int, stack_count: int) -> Mask:
 
 
 def _find_pattern(view: View, rows: Table) -> _Pattern | None:
-    tids, busy = np.unique(rows["tid"], return_counts=True)
+    # On a GPU, backward has a thread of its own, which is often the busiest and on which no step begins.
+    forward = where(rows, view.sites.phases[rows["stack"]] != Phase.BACKWARD)
+    tids, busy = np.unique((forward if len(forward) else rows)["tid"], return_counts=True)
     device = int(np.bincount(rows["device"], rows["bytes"]).argmax())
     stacks = rows["stack"][rows["tid"] == tids[busy.argmax()]].astype(np.int64)
     counts = np.bincount(stacks, minlength=len(view.definitions.stacks))
@@ -132,6 +134,7 @@ def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
 
 def find_loops(view: View) -> list[Loop]:
     """Finds none in a recording that misses allocations, or in a process that does not repeat itself."""
+    view = view.derive(lasting=False) if view.has_heap else view
     patterns = {} if view.is_estimate else _patterns(view)
     starts = {number: rows for number, rows in _starts(view, patterns).items() if len(rows) > 1} if patterns else {}
     if not starts:

@@ -12,12 +12,12 @@ from tracer.model.tables import Chunk, Table, join, where
 
 
 class Lifetimes:
-    def __init__(self, sample_bytes: int = 0) -> None:
-        self._pairing = Pairing(sample_bytes)
+    def __init__(self, sample_bytes: int = 0, has_modules: bool = False) -> None:
+        self._pairing = Pairing(sample_bytes, has_modules)
         self._reuse = ReuseDetector()
         self._wrapping = Wrapping()
         self._batch: list[Paired] = []
-        self.live = self._pairing.live
+        self.live, self.new_ids = self._pairing.live, self._pairing.new_ids
 
     def pair(self, events: Table, chunk: Chunk) -> None:
         """Adds to the chunk the blocks that a batch of events begins and ends."""
@@ -41,7 +41,7 @@ class Lifetimes:
         """Makes live blocks of those that a census found, and returns them without any that are traced already."""
         wrapped = np.flatnonzero(rows["source"] == Provider.WRAPPED)
         traced = [self._wrapping.covers(process, int(row["address"]), int(row["bytes"])) for row in rows[wrapped]]
-        rows = np.delete(rows, wrapped[np.array(traced, bool)])
+        rows = np.delete(rows, wrapped[np.array(traced, bool)]) if any(traced) else rows
         self._pairing.adopt(rows)
         self._wrapping.adopt(where(rows, (rows["source"] == Provider.WRAPPED) & (rows["end_ns"] == OPEN)))
         return rows

@@ -7,6 +7,7 @@ import numpy as np
 
 from probes.events import POOL_BITS, BlockEvent
 from tracer.model.codes import Provider, State
+from tracer.model.devices import CPU, CUDA
 from tracer.model.lifetimes import settle
 from tracer.model.live_set import LiveSet
 from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
@@ -19,15 +20,21 @@ class Paired(NamedTuple):
     older_frees: Table
 
 
-def _pools(rows: Table) -> Integers:
+def pools_of(rows: Table) -> Integers:
     if rows.dtype != ALLOCATION:
         return rows["pool"].astype(np.int64)
     return rows["domain"].astype(np.int64) << POOL_BITS | rows["source"]
 
 
+def address_spaces(rows: Table) -> Integers:
+    """Returns the devices, but all GPUs of a process have one address space. See key_of_block in sampling.c."""
+    devices = rows["device"].astype(np.int64)
+    return np.where(devices & 0xFF == CUDA, CUDA, devices)
+
+
 def _spaces(rows: Table) -> Iterator[tuple[int, Integers]]:
     """Groups events or blocks by process, device and pool. Only within one of those does an address mean one block."""
-    keys = rows["process"].astype(np.int64) << 24 | rows["device"].astype(np.int64) << 8 | _pools(rows)
+    keys = rows["process"].astype(np.int64) << 24 | address_spaces(rows) << 8 | pools_of(rows)
     if len(keys) and (keys == keys[0]).all():
         yield int(keys[0]), np.arange(len(keys))
     elif len(keys):
@@ -37,8 +44,8 @@ def _spaces(rows: Table) -> Iterator[tuple[int, Integers]]:
 
 
 class Pairing:
-    def __init__(self, sample_bytes: int = 0) -> None:
-        self._sample_bytes = sample_bytes
+    def __init__(self, sample_bytes: int = 0, has_modules: bool = False) -> None:
+        self._sample_bytes, self._has_modules = sample_bytes, has_modules
         self._live: dict[int, LiveSet] = {}
         self._last_id = 0
 
@@ -72,34 +79,40 @@ class Pairing:
             earlier_ended.append(earlier)
             # These count as frees of older blocks too, and now their sizes are known.
             was_older = (earlier["census"] != 0) & (kinds[enders] == BlockEvent.FREE)
-            events["size"][enders[was_older]] = earlier["bytes"][was_older]
+            lacks_size = was_older & ((earlier["device"] == CPU) | (events["size"][enders] == 0))
+            events["size"][enders[lacks_size]] = earlier["bytes"][lacks_size]
+            events["device"][enders[was_older]] = earlier["device"][was_older]
             unmatched.append(enders[was_older])
             space.add(born.take(row_of[indices[allocates & np.roll(first, -1)]]))
 
             ends_previous[np.flatnonzero(first)[found]] = True
             unmatched.append(indices[~ends_previous & (kinds[indices] == BlockEvent.FREE)])
         older = events.take(np.sort(np.concatenate([np.zeros(0, np.int64), *unmatched])))
-        older_frees = project(older, LAYOUTS["older_frees"], time_ns=older["time"], bytes=older["size"])
-        return Paired(born, join(earlier_ended, ALLOCATION), older_frees)
+        columns = {"time_ns": older["time"], "bytes": older["size"], "domain": older["pool"] >> POOL_BITS}
+        return Paired(born, join(earlier_ended, ALLOCATION), project(older, LAYOUTS["older_frees"], **columns))
+
+    def new_ids(self, count: int) -> Integers:
+        self._last_id += count
+        return np.arange(self._last_id - count, self._last_id) + 1
 
     def _begin(self, events: Table) -> Table:
         born = project(events, ALLOCATION, alloc_ns=events["time"], end_ns=OPEN, bytes=events["size"], weight=1)
-        born["id"] = np.arange(1, len(born) + 1) + self._last_id
+        born["id"] = self.new_ids(len(born))
         born["domain"], born["source"] = events["pool"] >> POOL_BITS, events["pool"] & (1 << POOL_BITS) - 1
         if self._sample_bytes:
             chance = -np.expm1(-born["bytes"] / self._sample_bytes)
             born["weight"] = np.where(born["source"] == Provider.ALLOCATOR, 1 / chance, 1)
         born["share"][born["source"] != Provider.SHARED] = 0
-        self._last_id += len(born)
+        born["module"] *= self._has_modules and born["source"] == Provider.ALLOCATOR
         return born
 
     def adopt(self, rows: Table) -> None:
         """Gives a census's blocks their IDs, and lets frees pair with them."""
-        rows["id"] = np.arange(1, len(rows) + 1) + self._last_id
-        self._last_id += len(rows)
+        rows["id"] = self.new_ids(len(rows))
         live = where(rows, rows["end_ns"] == OPEN)
         for key, indices in _spaces(live):
-            self._live.setdefault(key, LiveSet(ALLOCATION, "address")).add(live.take(indices))
+            own = live if len(indices) == len(live) else live.take(indices)
+            self._live.setdefault(key, LiveSet(ALLOCATION, "address")).add(own)
 
     def end_some(self, rows: Table, time_ns: int) -> Table:
         """Ends live blocks as unknown, and returns their endings."""

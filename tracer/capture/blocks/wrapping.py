@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probes.events import BlockEvent
-from tracer.model.codes import Domain, Provider
+from tracer.model.codes import TENSOR_DOMAINS, Provider
 from tracer.model.tables import Mask, Table, sorted_by, where
 
 _REMEMBERED_BORROWS = 10_000
@@ -75,7 +75,7 @@ class _Buffers:
 
 def inside_blocks(wraps: Table, blocks: Table) -> Mask:
     """Tells which wraps are of memory that PyTorch itself had allocated, as in from_numpy(tensor.numpy())."""
-    is_owned = (blocks["source"] != Provider.WRAPPED) & (blocks["domain"] == Domain.TENSOR)
+    is_owned = (blocks["source"] != Provider.WRAPPED) & np.isin(blocks["domain"], TENSOR_DOMAINS)
     blocks = sorted_by(where(blocks, is_owned), "address")
     starts = np.ascontiguousarray(blocks["address"])
     ends = starts + blocks["bytes"].astype(np.uint64)

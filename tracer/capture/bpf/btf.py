@@ -13,6 +13,9 @@ _OFFSETS = {
     "TASK_SIGNAL": "task_struct.signal",
     "TASK_EXIT_CODE": "task_struct.exit_code",
     "TASK_MM": "task_struct.mm",
+    "TASK_FLAGS": "task_struct.flags",
+    "TASK_STATE": "task_struct.__state",
+    "TASK_CPU_TIME": "task_struct.se.sum_exec_runtime",
     "TASK_THREAD_POINTER": f"task_struct.{host.THREAD_POINTER_FIELD}",
     "PID_LEVEL": "pid.level",
     "PID_NUMBERS": "pid.numbers",
@@ -33,7 +36,7 @@ _OFFSETS = {
 }
 _MAPLE_TREE = ("mm_struct.mm_mt.ma_root", "maple_range_64.pivot", "maple_range_64.slot", "maple_arange_64.slot")
 _MAPLE_VALUES = ("MM_TREE_ROOT", "NODE_PIVOT", "NODE_PIVOTS", "WIDE_NODE_PIVOTS")
-KERNEL_VALUES = (*_OFFSETS, "UPID_SIZE", *_MAPLE_VALUES)
+KERNEL_VALUES = (*_OFFSETS, "TASK_QUEUED_TIME", "UPID_SIZE", *_MAPLE_VALUES)
 
 _HEADER = struct.Struct("<HxxIIIII")
 _MAGIC = 0xEB9F
@@ -129,6 +132,8 @@ def values_of(types: Types) -> dict[str, int]:
         if (offset := types.offset(path)) is None:
             raise Failure(f"this kernel has no {path}", "See docs/limits.md for the kernels that work.")
         values[name] = offset
+    # A kernel without CONFIG_SCHED_INFO does not count the wait for a core.
+    values["TASK_QUEUED_TIME"] = types.offset("task_struct.sched_info.run_delay") or 0
     return values | {"UPID_SIZE": types.size("upid")} | dict(zip(_MAPLE_VALUES, _maple_values(types), strict=True))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from probes.assembly import PLACEHOLDER
 
@@ -11,10 +12,20 @@ _LOAD_64, _FROM_MAP = 0x18, 1
 _JUMP_CLASSES, _CALL, _EXIT, _GOTO = (5, 6), 0x85, 0x95, 0x05
 
 
+def _loads_of_maps(code: NDArray[np.void]) -> NDArray[np.bool_]:
+    return np.logical_and(code["opcode"] == _LOAD_64, code["registers"] >> 4 == _FROM_MAP)
+
+
+def maps_of(program: bytes) -> set[int]:
+    """Returns the numbers of the maps that a program refers to."""
+    code = np.frombuffer(program, _INSTRUCTION)
+    return set(code["immediate"][_loads_of_maps(code)].tolist())
+
+
 def with_maps(program: bytes, descriptors: Mapping[int, int]) -> bytes:
     """Gives each reference to a map another number."""
     code = np.frombuffer(program, _INSTRUCTION).copy()
-    uses = (code["opcode"] == _LOAD_64) & (code["registers"] >> 4 == _FROM_MAP)
+    uses = _loads_of_maps(code)
     code["immediate"][uses] = [descriptors[number] for number in code["immediate"][uses].tolist()]
     return code.tobytes()
 

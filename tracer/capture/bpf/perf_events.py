@@ -1,23 +1,24 @@
-"""Takes clock samples through perf events. They need no hardware counters and no uprobe."""
+"""Takes clock samples, follows context switches and sets watchpoints, with no hardware counters and no uprobe."""
 
 import errno
 import fcntl
 import os
 import struct
 
-from tracer.capture.bpf.syscall import open_perf_event
+from tracer.capture.bpf.syscall import link_perf_event, open_perf_event
 from tracer.failures import Failure, log
 from tracer.target.process.access import kernel_setting
 from tracer.target.process.live import LiveProcess
 
-_SOFTWARE, _TASK_CLOCK = 1, 1
+_SOFTWARE, _TASK_CLOCK, _CONTEXT_SWITCHES = 1, 1, 3
 _DISABLED, _INHERIT = 1, 2
 _ENABLE, _SET_BPF = 0x2400, 0x40042408
 _ATTRIBUTE_BYTES = 64
+_BREAKPOINT, _ON_WRITE, _USER_ONLY, _ENABLE_FOR_HITS = 5, 2, 0x60, 0x2402
 
 
-def _open_clock(thread: int, hertz: int) -> int:
-    fields = (_SOFTWARE, _ATTRIBUTE_BYTES, _TASK_CLOCK, 10**9 // hertz, 0, 0, _DISABLED | _INHERIT)
+def _open_counter(thread: int, counter: int, period: int) -> int:
+    fields = (_SOFTWARE, _ATTRIBUTE_BYTES, counter, period, 0, 0, _DISABLED | _INHERIT)
     return open_perf_event(struct.pack("IIQQQQQ", *fields).ljust(_ATTRIBUTE_BYTES, b"\0"), thread)
 
 
@@ -33,23 +34,32 @@ def _refusal(error: OSError) -> Failure:
         return Failure("there are more threads to sample than files that may be open", "Raise `ulimit -n`.")
     return Failure(
         f"the kernel refuses clock samples: {error.strerror}",
-        "In a container, allow perf_event_open; or record without --cpu.",
+        "In a container, allow perf_event_open; or record without --cpu and --wall.",
     )
 
 
 def require_clock() -> None:
     try:
-        os.close(_open_clock(os.getpid(), 1))
+        os.close(_open_counter(os.getpid(), _TASK_CLOCK, 10**9))
     except OSError as error:
         raise _refusal(error) from None
 
 
 def sample_threads(process: LiveProcess, program: int, hertz: int) -> list[int]:
     """Returns a perf event for each thread. Threads and processes that they start inherit the sampling."""
+    return _on_threads(process, program, _TASK_CLOCK, 10**9 // hertz)
+
+
+def follow_switches(process: LiveProcess, program: int) -> list[int]:
+    """Runs a program whenever one of the threads leaves its core. This is inherited too."""
+    return _on_threads(process, program, _CONTEXT_SWITCHES, 1)
+
+
+def _on_threads(process: LiveProcess, program: int, counter: int, period: int) -> list[int]:
     events = []
     for thread in process.threads():
         try:
-            events.append(_open_clock(thread, hertz))
+            events.append(_open_counter(thread, counter, period))
         except ProcessLookupError as error:
             log.debug("could not sample a thread: %s", error)
             continue
@@ -58,3 +68,16 @@ def sample_threads(process: LiveProcess, program: int, hertz: int) -> list[int]:
         fcntl.ioctl(events[-1], _SET_BPF, program)
         fcntl.ioctl(events[-1], _ENABLE, 0)
     return events
+
+
+def watch_word(thread: int, address: int, program: int, hits: int) -> int:
+    """Runs a program when a thread writes a word, until it has done that so many times. Returns the link."""
+    layout = struct.Struct("IIQQQQQIIQQ")
+    fields = (_BREAKPOINT, layout.size, 0, 1, 0, 0, _DISABLED | _USER_ONLY, 0, _ON_WRITE, address, 8)
+    event = open_perf_event(layout.pack(*fields), thread)
+    try:
+        link = link_perf_event(program, event, address)
+        fcntl.ioctl(event, _ENABLE_FOR_HITS, hits)
+        return link
+    finally:
+        os.close(event)

@@ -20,6 +20,7 @@ _TRACEPOINTS = {"on_fork": "sched_process_fork", "on_exec": "sched_process_exec"
 # The kernel memory that a map may take where all of it is allocated at once. A thread's entry has its scratch space.
 _PREALLOCATED_BYTES, _PREALLOCATED_THREAD_BYTES = 8 << 20, 64 << 20
 _ENTRY_HEADER_BYTES = 64
+_HASH_MAP = 1
 
 
 def preallocated(name: str, shape: MapShape) -> MapShape:
@@ -34,7 +35,7 @@ def preallocated(name: str, shape: MapShape) -> MapShape:
 class Programs:
     """All are loaded at once, and not in the gap between an import of torch and its probes."""
 
-    def __init__(self, assembly: Assembly, ring_bytes: int) -> None:
+    def __init__(self, assembly: Assembly, ring_bytes: int, is_sampled: bool = True) -> None:
         arch.require_supported()
         features.require_bpf()
         features.require_helpers()
@@ -48,12 +49,21 @@ class Programs:
         self.loaded: dict[str, int] = {}
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            self._create_maps(ring_bytes)
+            self._create_maps(ring_bytes, is_sampled)
             self._load_all()
             undo.pop_all()
 
-    def _create_maps(self, ring_bytes: int) -> None:
+    def _unused_maps(self) -> list[str]:
+        parts = self.assembly.wanted
+        names = [name for part in parts for name in (*part.uprobes, *part.clock_programs, *part.tracepoints)]
+        used = {place for name in (*names, *_TRACEPOINTS) for place in bytecode.maps_of(self._compiled.programs[name])}
+        return [name for place, name in enumerate(self._compiled.maps) if place not in used]
+
+    def _create_maps(self, ring_bytes: int, is_sampled: bool) -> None:
+        """A hash map has all its buckets from the start, so one that will stay empty gets a single entry."""
+        unused = self._unused_maps() if is_sampled else [*self._unused_maps(), "watched"]
         sizes = {"events": max(mmap.PAGESIZE, 1 << (ring_bytes - 1).bit_length()), "details": _DETAIL_RING_BYTES}
+        sizes = {name: 1 for name in unused if self._compiled.maps[name].kind == _HASH_MAP} | sizes
         can_allocate = features.can_allocate_in_programs()
         for name, shape in self._compiled.maps.items():
             shape = shape._replace(entries=sizes.get(name, shape.entries))
@@ -67,6 +77,7 @@ class Programs:
         for part in self.assembly.wanted:
             self._load(part.uprobes, *uprobe)
             self._load(part.clock_programs, syscall.PERF_EVENT_PROGRAM)
+            self._load(part.tracepoints, syscall.TRACEPOINT_PROGRAM)
         self._load(_TRACEPOINTS, syscall.TRACEPOINT_PROGRAM)
 
     def _load(self, names: Iterable[str], kind: int, attach_type: int = 0) -> None:

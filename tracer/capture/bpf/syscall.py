@@ -139,9 +139,14 @@ def link_perf_uprobe(program: int, path: str, pid: int, offset: int, cookie: int
         kind, name = int(file.read()), ctypes.create_string_buffer(os.fsencode(path))
     event = open_perf_event(struct.pack("II48xQQ", kind, 72, ctypes.addressof(name), offset), pid)
     try:
-        return bpf(_LINK_CREATE, "IIIIQ", program, event, _PERF_EVENT_LINK, 0, cookie)
+        return link_perf_event(program, event, cookie)
     finally:
         os.close(event)
+
+
+def link_perf_event(program: int, event: int, cookie: int) -> int:
+    """The link keeps the event open."""
+    return bpf(_LINK_CREATE, "IIIIQ", program, event, _PERF_EVENT_LINK, 0, cookie)
 
 
 def link_tracepoint(program: int, name: str) -> int:

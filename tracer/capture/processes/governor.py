@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probes.layouts import METER
+from tracer.capture.bpf.calibration import SINGLE_STEP_COST
 from tracer.capture.bpf.syscall import Map
 from tracer.capture.processes.traced import Pace, Traced
 from tracer.failures import log, survived
@@ -19,11 +20,12 @@ from tracer.model.tables import Table
 
 # Of the budget. The rest is a margin for what is not measured.
 PROBES_SHARE, READING_SHARE = 0.7, 0.2
+HEAP_SHARE = 0.4  # While the heap is followed, that takes this from the probes' share.
 # Of the time for which we read a process's memory, the most that it was seen to lose.
 READING_COST = 0.2
 _FIRST_CREDIT_NS = 1_000_000_000
 _MEAN_REST_NS = 2_500_000_000
-_SINGLE_STEP_COST = 5
+_LONGEST_TICK_NS = 10_000_000  # The clock of another process lags by up to one.
 _SCHEDULER_CLOCK = 2  # As clock_getcpuclockid makes the clock of a process.
 
 
@@ -51,7 +53,7 @@ class Governor:
 
     def __init__(self, meters: Map, process: Traced, budget: float, trap_ns: int, forget: Callable[[], None]):
         self._meters = meters
-        self._process = process
+        self._process, self._budget = process, budget
         self._key = struct.pack("I", process.number)
         self._forget_code = forget
         self._closing: list[Future[int]] | None = None  # None while the probes are attached.
@@ -62,8 +64,8 @@ class Governor:
         self._rows: list[tuple[int, ...]] = []
         self._row_ns = time.monotonic_ns()
         self.opens_ns: int | None = None
-        trap_ns *= _SINGLE_STEP_COST if process.is_single_stepped else 1
-        self._last = _Meter(trap_ns, round(1 / (budget * PROBES_SHARE)), *[0] * 8)
+        self._trap_ns = trap_ns * (SINGLE_STEP_COST if process.is_single_stepped else 1)
+        self._last = _Meter(*[0] * 10)
         self._open(self._row_ns - _FIRST_CREDIT_NS)
 
     def _cpu_ns(self) -> int:
@@ -76,13 +78,18 @@ class Governor:
         return _Meter._make((*meter.item(), self._cpu_ns()))
 
     def _open(self, credit_from_ns: int) -> None:
-        self._last = _Meter(self._last.trap_ns, self._last.scale, credit_from_ns, 0, 0, 0, 0, 0, 0, self._cpu_ns())
+        share = PROBES_SHARE - HEAP_SHARE * self._process.wants_heap
+        scale = round(1 / (self._budget * share))
+        self._last = _Meter(self._trap_ns, scale, credit_from_ns, 0, 0, 0, 0, 0, 0, self._cpu_ns())
         self._closing = self.opens_ns = self._spent_at_rest_ns = None
         self._meters.set(self._key, np.array(self._last[:-1], METER).tobytes())
 
     def _add_row(self, now: _Meter, end_ns: int, state: WindowState) -> None:
         last, end_ns = self._last, max(self._row_ns, end_ns)
         spent_ns, hits = now.spent_ns - last.spent_ns, now.hits - last.hits
+        if state is WindowState.CLOSING and spent_ns > now.cpu_ns - last.cpu_ns + _LONGEST_TICK_NS:
+            # The probes cannot have cost more than all the time that the process ran, so the trap was misjudged.
+            self._trap_ns = round(self._trap_ns * (now.cpu_ns - last.cpu_ns + _LONGEST_TICK_NS) / spent_ns)
         # Work and not time, as a server that idles with its window open has not been seen at work for that long.
         work_ns = max(now.cpu_ns - last.cpu_ns - spent_ns, (now.cpu_ns - last.cpu_ns) // 20)
         # The reading came some hits after the close.
@@ -123,7 +130,6 @@ class Governor:
         if Pace.VARIABLE in self._paused:
             # Code objects may have been freed unseen.
             self._forget_code()
-            self._process.renew_stacks()
         links_ns, now = time.thread_time_ns() - began + sum(each.result() for each in self._closing), self._read()
         self._linking_ns = links_ns
         self._add_row(now, time.monotonic_ns(), WindowState.RESTING)

@@ -18,6 +18,7 @@ from tracer.model.definitions import Process
 from tracer.target.image import Image
 from tracer.target.probing.entries import Probe
 from tracer.target.process.live import LiveProcess
+from tracer.target.pytorch.cuda.state import Backend
 
 
 class Pace(enum.Enum):
@@ -50,6 +51,10 @@ class Traced:
         self.settings = np.zeros(1, layouts.PROCESS)[0]  # What the programs know of it. Sources fill this in.
         self.enabled_ns = 0  # When `enable` was last called; 0 while the probes are silent.
         self.forked_from: int | None = None
+        self.awaits_census = False
+        self.wants_heap = False
+        self.has_gpu_events = False
+        self.gpu_backend: Backend | None = None  # Once it has been read.
         # These three are for the budget.
         self.is_single_stepped = False
         self.reading_cost_ns = 0  # What reading its memory has cost it.
@@ -58,11 +63,14 @@ class Traced:
     def link(self, each: ProbeSet) -> None:
         self._links[each] = []
         if each.probes and each.pace not in self._paused:
-            arguments = each.arguments or [probe.argument for probe in each.probes]
-            pairs = zip(each.probes, arguments, strict=True)
-            cookies = [layouts.cookie(self.number, probe.hook, probe.pushed, argument) for probe, argument in pairs]
-            offsets = [probe.offset for probe in each.probes]
-            self._links[each] = self._programs.link(each.program, each.elf, self.live.pid, offsets, cookies)
+            self._links[each] = self.new_links(each)
+
+    def new_links(self, each: ProbeSet) -> list[int]:
+        """Links probes for a caller that closes them itself."""
+        arguments = each.arguments or [probe.argument for probe in each.probes]
+        pairs = zip(each.probes, arguments, strict=True)
+        cookies = [layouts.cookie(self.number, probe.hook, probe.pushed, argument) for probe, argument in pairs]
+        return self._programs.link(each.program, each.elf, self.live.pid, [p.offset for p in each.probes], cookies)
 
     def pause(self, *paces: Pace) -> list[Future[int]]:
         """Takes probes out of the process. Each future gives the processor time that this took."""
@@ -73,6 +81,9 @@ class Traced:
                 closing += close_links(links)
                 links.clear()
         return closing
+
+    def is_paused(self, pace: Pace) -> bool:
+        return pace in self._paused
 
     def resume(self) -> None:
         self._paused.clear()
@@ -92,10 +103,6 @@ class Traced:
         self.settings["epoch"] = self.settings["loads"] = self.enabled_ns = time.monotonic_ns()
         self.settings["rule_salt"] = secrets.randbits(64)
         self._programs.maps["processes"].set(struct.pack("I", self.number), self.settings.tobytes())
-
-    def renew_stacks(self) -> None:
-        if self.enabled_ns:
-            self.enable()
 
     def disable(self) -> None:
         self.enabled_ns = 0

@@ -15,10 +15,13 @@ from tracer.capture.losses import Losses
 from tracer.capture.options import Options
 from tracer.capture.processes.traced import ProbeSet, Traced
 from tracer.capture.stacks.decoder import StackDecoder
+from tracer.capture.threads.snapshot import ThreadReader
+from tracer.failures import survived
 from tracer.model.census import Census
 from tracer.model.codes import Domain
 from tracer.model.definitions import Definitions, Recording
 from tracer.model.tables import Chunk, Table
+from tracer.target.image import C10
 from tracer.target.process.live import LiveProcess
 
 _MAX_WARNINGS = 50
@@ -32,9 +35,16 @@ class Capture:
         self.definitions = Definitions(recording)
         self.processes: dict[int, Traced] = {}  # From when each goes live until its last chunk has been written.
         self.losses = Losses(programs, recording)
-        self.blocks = Lifetimes(options.sample_bytes)
-        self.stacks = StackDecoder(programs, self.definitions, options.debug_folders, self.warn)
+        self.blocks = Lifetimes(options.sample_bytes, options.names)
+        self.stacks = StackDecoder(programs, self.definitions, options, self.warn)
         self.handlers = {kind: [handler] for kind, handler in self.stacks.handlers.items()}
+
+    def renew_stacks(self, process: Traced) -> None:
+        """Makes the kernel send each stack anew. Until it has the filter again, every event would send a raw one."""
+        if process.enabled_ns:
+            process.enable()
+            with survived("read the mappings of a process that has gone", OSError):
+                self.stacks.refresh_filter(process.number)
 
     def on(self, kind: Detail, handler: Callable[[bytes], None]) -> None:
         """Routes a kind of record in the details ring to a handler."""
@@ -45,6 +55,11 @@ class Capture:
         if warning not in warnings and len(warnings) < _MAX_WARNINGS:
             warnings.append(warning)
             self.say(f"warning: {warning}")
+
+    def thread_reader(self, process: Traced) -> ThreadReader:
+        """Gives a reader of the process's threads from outside, whose frames are among the recording's."""
+        space, c10 = self.stacks.space_of(process.number, process.live), process.image.libraries[C10]
+        return ThreadReader(space, process.image.python, c10.elf.path, self.stacks.catalog)
 
     def note_activity(self, born: Table) -> None:
         """Extends the time for which each process is known to have been at work."""

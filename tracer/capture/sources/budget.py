@@ -10,12 +10,14 @@ from probes.layouts import Detail
 from tracer.capture.bpf.calibration import trap_ns
 from tracer.capture.options import Options
 from tracer.capture.processes.governor import Governor
-from tracer.capture.processes.traced import Traced
+from tracer.capture.processes.traced import Pace, Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.failures import survived
 from tracer.model.codes import WindowState
 from tracer.model.schema import WINDOW
 from tracer.model.tables import empty, join
+
+_FIRST_WINDOW_SECONDS = 0.1
 
 
 class Budget(Source):
@@ -24,6 +26,7 @@ class Budget(Source):
         self._trap_ns = trap_ns(capture.programs)
         self._governors: dict[int, Governor] = {}
         self._unwritten = empty(WINDOW)
+        self._wait_until = 0.0
         capture.on(Detail.WINDOW_END, self._pause)
 
     @staticmethod
@@ -33,8 +36,20 @@ class Budget(Source):
     def prepare(self, process: Traced) -> None:
         process.settings["metered"] = True
         meters, budget = self.capture.programs.maps["meters"], self.capture.options.budget
-        forget_code = functools.partial(self.capture.stacks.forget_code, process.number)
+        forget_code = functools.partial(self._forget_code, process)
         self._governors[process.number] = Governor(meters, process, budget, self._trap_ns, forget_code)
+
+    def begin(self, process: Traced) -> None:
+        """The very first stack takes a fifth of a second to decode, and a busy process's window is over much sooner."""
+        governor = self._governors[process.number]
+        self._wait_until = self._wait_until or time.monotonic() + _FIRST_WINDOW_SECONDS
+        while time.monotonic() < self._wait_until and not process.is_paused(Pace.FREQUENT):
+            time.sleep(0.001)
+            governor.pause()
+
+    def _forget_code(self, process: Traced) -> None:
+        self.capture.stacks.forget_code(process.number)
+        self.capture.renew_stacks(process)
 
     def end(self, process: Traced, time_ns: int) -> None:
         governor = self._governors.pop(process.number)

@@ -10,23 +10,26 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probes.events import BLOCK_EVENT, BlockEvent
-from tracer.capture.blocks.older import OlderBlocks
+from tracer.capture.blocks.older import MOST_WATCHED, OlderBlocks
 from tracer.capture.options import Options
 from tracer.capture.processes.governor import READING_COST, READING_SHARE
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.failures import explain, log
 from tracer.model.census import Census
-from tracer.model.codes import Domain, Provider, State
+from tracer.model.codes import TENSOR_DOMAINS, Provider, State
 from tracer.model.definitions import Frame, Origin, Stack
+from tracer.model.devices import CPU, CUDA
 from tracer.model.schema import ALLOCATION, OPEN
+from tracer.model.storages import STORAGE, block_addresses, have_equals
 from tracer.model.tables import Table, empty, join, project, sorted_by, where
 from tracer.target.process.live import LiveProcess
 from tracer.target.pytorch.census import take_census
 
 _SHORTEST_PAUSE = 0.2
+_ONLY_THE_LARGEST = f"only the {MOST_WATCHED:,} largest are seen when they are freed"
 _BEFORE = Frame("[before the recording]", None, None, Origin.CENSUS)
-_TOUCH = np.dtype([("address", "u8"), ("time_ns", "i8"), ("freed", "?")])
+_TOUCH = np.dtype([("address", "u8"), ("time_ns", "i8"), ("freed", "?"), ("bytes", "i8"), ("device", "u2")])
 
 
 @dataclass
@@ -42,29 +45,38 @@ class _Pending:
         events, born, freed = (where(rows, rows["process"] == number) for rows in tables)
         ends = where(events, (events["pool"] == Provider.WRAPPED) & (events["kind"] == BlockEvent.FREE))
         self.unwrapped.update(ends["address"].tolist(), ends["other_address"].tolist())
-        born = where(born, born["domain"] == Domain.TENSOR)
+        born, freed = (where(rows, np.isin(rows["domain"], TENSOR_DOMAINS)) for rows in (born, freed))
         new = join([project(born, _TOUCH, time_ns=born["alloc_ns"]), project(freed, _TOUCH, freed=True)], _TOUCH)
         touched = join([self.touched, sorted_by(new, "time_ns")], _TOUCH)
         self.touched = touched.take(np.unique(touched["address"], return_index=True)[1])
 
-    def older_blocks(self, inherited: set[tuple[int, int]]) -> Table:
+    def older_blocks(self, found: Table, is_exact: bool) -> Table:
         """Returns the blocks that were there before the probes, with the ends of those that have gone since."""
-        # A forked worker has its parent's blocks at the same addresses, and the same pages behind them.
-        storages, touched = self.census.result().storages, self.touched
-        storages = [s for s in storages if s.source is Provider.SHARED or (s.address, s.bytes) not in inherited]
-        storages = [s for s in storages if s.source is not Provider.WRAPPED or s.address not in self.unwrapped]
-        rows = np.zeros(len(storages), ALLOCATION)
-        for name in ("bytes", "device", "source", "share"):
-            rows[name] = [getattr(storage, name) for storage in storages]
-        rows["address"] = [storage.block_address for storage in storages]
-        rows["census"], rows["end_ns"], rows["weight"] = True, OPEN, 1
+        touched, unwrapped = self.touched, np.array(list(self.unwrapped), np.uint64)
+        found = where(found, (found["source"] != Provider.WRAPPED) | ~np.isin(found["address"], unwrapped))
+        rows = project(found, ALLOCATION, address=block_addresses(found), census=True, end_ns=OPEN, weight=1)
         if len(touched):
-            first = touched.take(np.minimum(np.searchsorted(touched["address"], rows["address"]), len(touched) - 1))
-            seen = first["address"] == rows["address"]
-            rows["end_ns"][seen], rows["state"][seen] = first["time_ns"][seen], State.FREED
+            at = np.searchsorted(touched["address"], rows["address"]).clip(max=len(touched) - 1)
+            seen = touched["address"][at] == rows["address"]
+            first = touched.take(at[seen])
+            rows["end_ns"][seen], rows["state"][seen] = first["time_ns"], State.FREED
             # If the first event there was an allocation, the scan saw a block that is traced already.
-            rows = where(rows, ~seen | first["freed"])
-        return rows
+            rows = where(rows, ~seen | touched["freed"][at])
+        return self._with_freed_on_gpus(rows) if is_exact else rows
+
+    def _with_freed_on_gpus(self, rows: Table) -> Table:
+        """A GPU's frees have their true sizes, so even a block that went before the scan reached it is known."""
+        freed = where(
+            self.touched, self.touched["freed"] & (self.touched["device"] != CPU) & (self.touched["bytes"] > 0)
+        )
+        if not len(freed):
+            return rows
+        gone = project(freed, ALLOCATION, end_ns=freed["time_ns"], state=State.FREED, census=True, weight=1)
+        return join([where(rows, ~np.isin(rows["address"], gone["address"])), gone], ALLOCATION)
+
+
+def stack_of_older(capture: Capture) -> int:
+    return capture.stacks.catalog.stack(Stack((capture.stacks.catalog.frame(_BEFORE),)))
 
 
 def _scan(live: LiveProcess, stop: threading.Event, budget: float) -> Census:
@@ -85,6 +97,13 @@ def _scan(live: LiveProcess, stop: threading.Event, budget: float) -> Census:
         return Census(live.pid, warnings=[explain(error)])
 
 
+def _of_recorded_devices(found: Table, options: Options) -> Table:
+    """No probe would see the other blocks end. The probes of wrapped buffers count among the CPU's."""
+    devices = [each for each in np.unique(found["device"]).tolist() if options.records(each)]
+    is_probed = (found["source"] != Provider.WRAPPED) | options.records(CPU)
+    return where(found, np.isin(found["device"], devices) & is_probed)
+
+
 class OpeningCensus(Source):
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
@@ -92,7 +111,8 @@ class OpeningCensus(Source):
         self._stop = threading.Event()
         self._pending: dict[int, _Pending] = {}
         self._finished: list[int] = []
-        self._addresses: dict[int, set[tuple[int, int]]] = {}
+        self._found: dict[int, Table] = {}  # Kept for as long as a forked child's census is to come.
+        self._cuda_states: dict[int, int] = {}
         self._older = OlderBlocks(capture.programs.maps["watched"])
         self._windows_checked: Counter[int] = Counter()
         self._gone: dict[int, list[int]] = defaultdict(list)
@@ -105,7 +125,7 @@ class OpeningCensus(Source):
     def begin(self, process: Traced) -> None:
         if process.record.gap_start_ns is None:
             scan = self._thread.submit(_scan, process.live, self._stop, self.capture.options.budget)
-            self._pending[process.number] = _Pending(scan)
+            self._pending[process.number], process.awaits_census = _Pending(scan), True
 
     def poll(self) -> None:
         for number, process in self.capture.processes.items():
@@ -131,28 +151,43 @@ class OpeningCensus(Source):
 
     def settle(self, batch: EventBatch) -> None:
         for number in batch.chunk.ended:
-            for state in (self._pending, self._addresses, self._windows_checked):
+            for state in (self._pending, self._found, self._cuda_states, self._windows_checked):
                 state.pop(number, None)
             self._older.forget(number)
         if batch.is_caught_up:
             found = [self._adopt(self.capture.processes[n], batch) for n in self._finished if n in self._pending]
-            batch.chunk.census = join(found, ALLOCATION) if found else None
+            if found:
+                batch.chunk.census = found[0] if len(found) == 1 else join(found, ALLOCATION)
             self._older.sweep()
 
     def _adopt(self, process: Traced, batch: EventBatch) -> Table:
         capture, number, pending = self.capture, process.number, self._pending.pop(process.number)
         census = batch.censuses[number] = pending.census.result()
-        rows = pending.older_blocks(self._addresses.get(process.forked_from or 0, set()))
-        self._addresses[number] = {(each.address, each.bytes) for each in census.storages} if self._pending else set()
+        found, self._cuda_states[number] = census.storages.rows, census.cuda_state
+        is_cuda_inherited = census.cuda_state and census.cuda_state == self._cuda_states.get(process.forked_from or 0)
+        if is_cuda_inherited:
+            found = where(found, found["cuda_state"] == 0)
+        if is_cuda_inherited or not capture.options.records(CUDA):
+            census.segments, census.gpus = [], ()
+        if capture.options.device:
+            found = _of_recorded_devices(found, capture.options)
+        # A forked worker has its parent's blocks at the same addresses, and the same pages behind them.
+        is_inherited = have_equals(found, self._found.get(process.forked_from or 0, empty(STORAGE)))
+        self._found = {**self._found, number: found} if self._pending else {}
+        found = where(found, ~is_inherited | (found["source"] == Provider.SHARED))
+        is_exact = not (capture.options.budget or capture.options.sample_bytes)
+        rows = pending.older_blocks(found, is_exact)
         rows["process"], rows["alloc_ns"] = number, capture.definitions.recording.start_ns - 1
-        rows["stack"] = capture.stacks.catalog.stack(Stack((capture.stacks.catalog.frame(_BEFORE),)))
+        rows["stack"] = stack_of_older(capture)
         rows = capture.blocks.adopt(number, rows)
         for warning in census.warnings:
             capture.warn(f"the census of process {process.live.pid} is partial: {warning}")
-        process.record.has_census = not census.warnings
+        process.record.has_census, process.awaits_census = not census.warnings, False
         process.reading_cost_ns += census.cost_ns
-        if capture.options.budget or capture.options.sample_bytes:
-            self._older.adopt(number, rows, census, is_sampled=capture.options.sample_bytes > 0)
+        if not is_exact:
+            self._older.adopt(number, rows, census.storages)
+            if capture.options.sample_bytes and not self._older.watch(rows):
+                capture.warn(f"of the older blocks of process {process.live.pid}, {_ONLY_THE_LARGEST}")
             self._check_older_blocks(process, check_all=True)
         return rows
 

@@ -8,6 +8,7 @@ from tracer.capture.bpf.perf_events import sample_threads
 from tracer.capture.bpf.syscall import close_links
 from tracer.capture.options import Options
 from tracer.capture.sources.base import Capture, EventBatch, Source
+from tracer.capture.sources.stacks import SampleStages, charge_the_collector
 from tracer.target.process.live import LiveProcess
 
 
@@ -15,12 +16,12 @@ class SampleEvent(enum.IntEnum):
     CLOCK = 0
 
 
-SAMPLE_EVENT = EventType("sample", SampleEvent)
-_PROGRAMS = ("on_sample", "sample_unwind", "sample_codes")
+SAMPLE_EVENT = EventType("sample", SampleEvent, "holding:u1")
 
 
 class CpuSamples(Source):
-    bpf = Bpf(("sampler.c",), clock_programs=_PROGRAMS, events=(SAMPLE_EVENT,), losses=("samples",))
+    bpf = Bpf(("sampler.c",), clock_programs=("on_sample",), events=(SAMPLE_EVENT,), losses=("samples",))
+    requires = (SampleStages,)
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
@@ -28,13 +29,14 @@ class CpuSamples(Source):
 
     @staticmethod
     def is_wanted(options: Options) -> bool:
-        return options.cpu_hertz > 0
+        return options.cpu_hertz > 0 and not options.wall
 
     def found(self, process: LiveProcess) -> None:
         program = self.capture.programs.loaded["on_sample"]
         self._events += sample_threads(process, program, self.capture.options.cpu_hertz)
 
     def consume(self, batch: EventBatch) -> None:
+        charge_the_collector(batch.events[SAMPLE_EVENT], self.capture.stacks.catalog)
         batch.chunk.add("samples", batch.events[SAMPLE_EVENT], time_ns=batch.events[SAMPLE_EVENT]["time"])
 
     def close(self) -> None:

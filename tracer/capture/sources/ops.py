@@ -1,5 +1,6 @@
 """`record --ops` captures the start and the end of every op."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 from probes.assembly import Bpf
@@ -55,9 +56,21 @@ class Ops(Source):
             return []
         if (sites := self._searches[elf].result()) is None:
             return None
+        sites = self._matching(sites) if self.capture.options.ops_matching else sites
         if self.capture.programs.has_multi_links:
             return self._every_site(process, elf, sites)
         return self._one_site(process, elf, sites)
+
+    def _matching(self, sites: OpSites) -> OpSites:
+        """The dispatcher's boxed entry stays, as it learns an op's name only when it is hit."""
+        options = self.capture.options
+        probes = [probe for probe in sites.probes if probe.op is None or options.times(probe.op)]
+        if sites.probes and all(probe.op in (None, NODE) for probe in probes):
+            self.capture.warn(
+                f"none of PyTorch's own ops matches {options.ops_matching}; their names are like aten::mm"
+            )
+        marked = [(distance, name) for distance, name in sites.marked if options.times(name)]
+        return dataclasses.replace(sites, probes=probes, marked=marked)
 
     def _every_site(self, process: Traced, elf: ElfFile, sites: OpSites) -> Iterator[ProbeSet]:
         for warning in sites.warnings:

@@ -10,12 +10,22 @@ from tracer.capture.sources.blocks import Blocks
 from tracer.capture.sources.budget import Budget
 from tracer.capture.sources.census import OpeningCensus
 from tracer.capture.sources.cpu_samples import CpuSamples
+from tracer.capture.sources.cuda import Cuda
 from tracer.capture.sources.gauges import Gauges
+from tracer.capture.sources.heap import Heap
+from tracer.capture.sources.model_names import ModelNames
 from tracer.capture.sources.ops import Ops
-from tracer.capture.sources.stacks import StackProbes
+from tracer.capture.sources.stacks import SampleStages, StackProbes
 from tracer.capture.sources.tensors.objects import Tensors
+from tracer.capture.sources.time.circumstances import Circumstances
+from tracer.capture.sources.time.steps import BackwardPasses
+from tracer.capture.sources.time.wall import Wall
 
-SOURCES: list[type[Source]] = [StackProbes, Blocks, Allocator, Budget, OpeningCensus, Gauges, Ops, Tensors, CpuSamples]
+SOURCES: list[type[Source]] = [
+    *(StackProbes, ModelNames, Blocks, Allocator, Budget, OpeningCensus, Gauges),
+    *(Ops, Tensors, Cuda, SampleStages, CpuSamples, Heap),
+    *(Wall, BackwardPasses, Circumstances),
+]
 
 
 def wanted_sources(options: Options) -> list[type[Source]]:

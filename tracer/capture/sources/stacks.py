@@ -1,17 +1,44 @@
-"""Provides the programs and probes that any source needs if it takes stacks at its probe sites."""
+"""Provides the programs and probes that any source needs if it takes stacks."""
 
+import enum
 import functools
 from collections.abc import Iterator
+
+import numpy as np
 
 from probes.assembly import Bpf
 from symbolizer.elf import BadElf
 from tracer.capture.processes.traced import Pace, ProbeSet, Traced
 from tracer.capture.sources.base import Capture, Source
+from tracer.capture.stacks.catalog import Catalog
 from tracer.failures import survived
+from tracer.model.tables import Table
 from tracer.target.image import C10
 from tracer.target.probing.entries import loader_probes
 
 _LOADER = r"ld-(linux|2\.)"
+
+
+class Holding(enum.IntEnum):
+    NOTHING = 0
+    GIL = 1
+    COLLECTOR = 2
+
+
+class SampleStages(Source):
+    bpf = Bpf(("sample_stages.c",), clock_programs=("sample_unwind", "sample_codes"), enums=(Holding,))
+
+    def prepare(self, process: Traced) -> None:
+        if (python := process.image.python) and python.gil:
+            process.settings["gc_collecting"] = python.gc_collecting
+            process.settings["gil_locked"] = python.gil + python.layout["_gil_runtime_state.locked"]
+            process.settings["gil_holder"] = python.gil + python.layout["_gil_runtime_state.last_holder"]
+
+
+def charge_the_collector(samples: Table, catalog: Catalog) -> None:
+    """Gives the samples that fell in Python's cyclic collector a frame for it, so that no line is blamed."""
+    for at in np.flatnonzero(samples["holding"] == Holding.COLLECTOR).tolist():
+        samples["stack"][at] = catalog.in_collector(int(samples["stack"][at]))
 
 
 class StackProbes(Source):

@@ -1,13 +1,17 @@
 """Gives each distinct frame, stack, name and signature one number, and maps the kernel's keys to those numbers."""
 
+import dataclasses
+
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.model.definitions import NO_STACK, Definitions, Frame, Signature, Stack
+from tracer.model.codes import Domain
+from tracer.model.definitions import COLLECTOR, NO_STACK, Definitions, Frame, Signature, Stack
 
 # Keys die with their processes and code objects, and the kernel does not say which.
 MAX_KEYS = 200_000
 MAX_SIGNATURES = 100_000
+MAX_STACKS = 250_000
 
 
 class Catalog:
@@ -36,6 +40,19 @@ class Catalog:
             self.is_cut.append(stack.cut)
             self.is_scanned.append(stack.scanned)
         return self._stacks[stack]
+
+    def has_room_for(self, stack: Stack) -> bool:
+        return len(self._stacks) < MAX_STACKS or stack in self._stacks
+
+    def in_domain(self, number: int, domain: Domain, kind: str | None = None, is_guess: bool = False) -> int:
+        """Numbers a copy of a stack, for blocks of one type that are no tensors."""
+        stack = self._definitions.stacks[number]
+        return self.stack(dataclasses.replace(stack, domain=int(domain), type=kind, is_guess=is_guess))
+
+    def in_collector(self, number: int) -> int:
+        """Numbers a copy of a stack that has Python's cyclic collector as its innermost frame."""
+        stack = self._definitions.stacks[number]
+        return self.stack(dataclasses.replace(stack, frames=(self.frame(COLLECTOR), *stack.frames), ops=(), node=None))
 
     def name(self, name: str) -> int:
         if name not in self._names:

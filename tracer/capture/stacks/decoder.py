@@ -2,21 +2,22 @@
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from probes import layouts
 from probes.layouts import Detail
 from tracer.capture.bpf.programs import Programs
-from tracer.capture.stacks.catalog import MAX_KEYS, Catalog
+from tracer.capture.options import Options
+from tracer.capture.stacks.catalog import MAX_KEYS, MAX_STACKS, Catalog
 from tracer.capture.stacks.merge import Unmerged, merge
 from tracer.capture.stacks.module_names import ModuleNames
 from tracer.capture.stacks.native import NativeStack, NativeStacks, RawStack
 from tracer.capture.stacks.op_chains import OpChains
 from tracer.capture.stacks.python import PythonStacks
 from tracer.capture.stacks.symbols import NativeFrames
-from tracer.model.definitions import Definitions
+from tracer.model.definitions import Definitions, Stack
 from tracer.target.image import C10, Image
 from tracer.target.process.binaries import AddressSpace, Binaries
 from tracer.target.process.live import LiveProcess
@@ -26,9 +27,11 @@ _MAX_UNMERGED = 2000
 
 class StackDecoder:
     def __init__(
-        self, programs: Programs, definitions: Definitions, debug_folders: Sequence[str], warn: Callable[[str], None]
+        self, programs: Programs, definitions: Definitions, options: Options, warn: Callable[[str], None]
     ) -> None:
-        self._programs = programs
+        # A chain of only some ops would mislead, so allocations then get theirs from their native frames.
+        self._has_whole_chains = not options.ops_matching
+        self._programs, self._warn = programs, warn
         self._definitions = definitions
         self._python: dict[int, PythonStacks] = {}
         self._native: dict[int, NativeStacks] = {}
@@ -36,8 +39,8 @@ class StackDecoder:
         self._raw: dict[int, RawStack] = {}  # By the thread that is sending it.
         self._unmerged: dict[int, Unmerged] = {}
         self.catalog = Catalog(definitions)
-        self.native_frames = NativeFrames(definitions, self.catalog, debug_folders)
-        self.chains = OpChains(programs.maps, self.catalog)
+        self.native_frames = NativeFrames(definitions, self.catalog, options.debug_folders)
+        self.chains = OpChains(programs.maps, self.catalog, options.times)
         self.module_names = ModuleNames(definitions)
         self.handlers: dict[Detail, Callable[[bytes], None]] = {
             Detail.NATIVE: lambda record: self._raw.update({_sender(record): RawStack(record)}),
@@ -55,7 +58,19 @@ class StackDecoder:
             self.native_frames.interpreters.add(image.python.mapping.path)
         if self._definitions.recording.native:
             self._native[number] = NativeStacks(self._programs, number, AddressSpace(process, self._binaries))
+        self.refresh_filter(number)
+
+    def refresh_filter(self, number: int) -> None:
+        if number in self._native:
             self._native[number].refresh_filter()
+
+    def space_of(self, number: int, process: LiveProcess) -> AddressSpace:
+        return self._native[number].space if number in self._native else AddressSpace(process, self._binaries)
+
+    def merged(self, stack: Unmerged) -> Stack:
+        """Numbers the frames of a stack that did not come from the kernel."""
+        self.native_frames.learn(frame[:2] for frame in stack.native.frames)
+        return merge(stack, self.native_frames.known)
 
     def has_replaced_code(self, number: int) -> bool:
         """Looks whether one library has taken another's place, in a process whose loader has no probe."""
@@ -94,14 +109,15 @@ class StackDecoder:
     def _learn_stack(self, record: bytes) -> None:
         header, raw = np.frombuffer(record, layouts.STACK_RECORD, 1)[0], self._raw.pop(_sender(record))
         frames = np.frombuffer(record, layouts.PYTHON_FRAME, header["python_frames"], layouts.STACK_RECORD.itemsize)
-        process = int(header["process"])
+        process, own = int(header["process"]), int(header["borrowed"] or len(frames) + 1) - 1
+        python = self._python.get(process)
         self._unmerged[int(header["key"])] = Unmerged(
-            self._python[process].runs(frames.tolist()) if process in self._python else [],
+            python.runs(frames[:own].tolist()) if python else [],
+            python.runs(frames[own:].tolist()) if python else [],
             self._native[process].complete(raw) if process in self._native else NativeStack(),
-            self.chains[int(header["chain"])] if header["has_ops"] else None,
+            self.chains[int(header["chain"])] if header["has_ops"] and self._has_whole_chains else None,
             bool(header["cut"]),
-            bool(header["borrowed"]),
-            self.module_names.number(process, int(header["module"])),
+            self.module_names.number(process, int(header["module"])) if self._definitions.recording.tensors else 0,
         )
         if len(self._unmerged) > _MAX_UNMERGED:
             self.define_stacks()
@@ -111,7 +127,11 @@ class StackDecoder:
         unmerged, self._unmerged = self._unmerged, {}
         self.native_frames.learn(frame[:2] for stack in unmerged.values() for frame in stack.native.frames)
         for key, stack in unmerged.items():
-            self.catalog.keys[key] = self.catalog.stack(merge(stack, self.native_frames.known))
+            merged = merge(stack, self.native_frames.known)
+            if not self.catalog.has_room_for(merged):
+                self._warn(f"there are over {MAX_STACKS:,} distinct stacks, and events from further ones have none")
+                merged = Stack()
+            self.catalog.keys[key] = self.catalog.stack(merged)
         self.native_frames.apply_answers()
         self.native_frames.release_idle_workers()
 

@@ -15,23 +15,24 @@ from tracer.target.process.binaries import Binary
 @dataclass
 class Unmerged:
     python: list[Run]
+    borrowed: list[Run]  # Of the thread that waits in backward().
     native: NativeStack
     probed_ops: tuple[str, ...] | None
     python_cut: bool
-    borrowed: bool
     module: int
 
 
 def merge(stack: Unmerged, known: Mapping[tuple[Binary | None, int], Known]) -> Stack:
     native = [known[binary, address] for binary, address, _ in stack.native.frames]
-    unrelated = stack.borrowed and native and not any(each.serves_backward for each in native)
-    runs, frames = deque([] if unrelated else stack.python), []
+    runs, frames = deque(stack.python), []
     # A run of Python frames goes just inside the native frame that holds its anchor.
     tops = [sp for _, _, sp in stack.native.frames[1:]]
     for each, top in zip(native, [*tops, 0], strict=False):
-        while runs and not stack.borrowed and 0 < runs[0].anchor < top:
+        while runs and 0 < runs[0].anchor < top:
             frames += runs.popleft().frames
         frames.append(each.frame)
+    if not native or any(each.serves_backward for each in native):
+        runs += stack.borrowed
     frames += [frame for run in runs for frame in run.frames]
 
     ops = stack.probed_ops

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 
 from tracer.model.definitions import Definitions
 
+# A job that makes a new module for each call has no end of them.
+_MOST_NAMES = 200_000
+
 
 class ModuleNames:
     def __init__(self, definitions: Definitions) -> None:
@@ -13,7 +16,7 @@ class ModuleNames:
 
     def number(self, process: int, address: int) -> int:
         numbers = self._numbers[process]
-        if address and address not in numbers:
+        if address and address not in numbers and len(self._definitions.names) < _MOST_NAMES:
             numbers[address] = len(self._definitions.names)
             self._definitions.names.append(None)
         return numbers.get(address, 0)

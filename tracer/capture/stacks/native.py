@@ -15,6 +15,7 @@ from tracer.target.arch import host
 from tracer.target.process.binaries import AddressSpace, Binary
 
 _MAX_REMEMBERED = 1 << 17
+_MAX_LOCATED = 256
 _MAX_FILTERED_SPAN = 4 << 30
 
 
@@ -44,6 +45,7 @@ class NativeStacks:
         self._programs = programs
         self._key = struct.pack("I", number)
         self._taught: set[int] = set()
+        self._located: dict[tuple[int, bytes], NativeStack] = {}
         self._filter_version: int | None = None
         self.space = space
 
@@ -92,7 +94,20 @@ class NativeStacks:
                     self._taught.add(key)
 
     def complete(self, raw: RawStack) -> NativeStack:
+        """Many Python stacks share a native one, which is located once for as long as no library is unloaded."""
         header = np.frombuffer(raw.record, layouts.NATIVE_RECORD, 1)[0]
+        if header["unwound"] != layouts.Unwound.WHOLE:
+            return self._complete(header, raw)
+        key = int(header["rule_salt"]), raw.record[layouts.NATIVE_RECORD.itemsize :]
+        if (stack := self._located.get(key)) is None:
+            stack = self._complete(header, raw)
+            if len(self._located) >= _MAX_LOCATED:
+                self._located.clear()
+            if all(binary for binary, _, _ in stack.frames):
+                self._located[key] = stack
+        return stack
+
+    def _complete(self, header: np.void, raw: RawStack) -> NativeStack:
         frames = np.frombuffer(
             raw.record, layouts.NATIVE_FRAME, header["frames"], layouts.NATIVE_RECORD.itemsize
         ).tolist()

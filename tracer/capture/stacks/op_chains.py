@@ -1,7 +1,7 @@
 """Keeps the names of ops, and the chains in which they nest."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -31,7 +31,8 @@ def _packed(plan: Plan) -> bytes:
 
 
 class OpChains:
-    def __init__(self, maps: Mapping[str, Map], catalog: Catalog) -> None:
+    def __init__(self, maps: Mapping[str, Map], catalog: Catalog, is_timed: Callable[[str], bool]) -> None:
+        self._is_timed = is_timed
         self._maps = maps
         self._catalog = catalog
         self._marked_files: list[ElfFile] = []
@@ -62,8 +63,9 @@ class OpChains:
         """A chain that ends in an unobserved op gets no stack, and so that op is left out."""
         _, op, key, parent, text = np.frombuffer(record, layouts.CHAIN_RECORD, 1)[0].item()
         name = text.partition(b"\0")[0].decode(errors="replace") if op == layouts.BOXED_OP else self._names[op]
-        self._chains[key] = self[parent] if name in UNOBSERVED else (*self[parent], name)
-        if name not in UNOBSERVED:
+        is_observed = name not in UNOBSERVED and self._is_timed(name)
+        self._chains[key] = (*self[parent], name) if is_observed else self[parent]
+        if is_observed:
             self._define(key)
 
     def _define(self, key: int) -> None:

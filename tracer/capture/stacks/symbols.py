@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +26,15 @@ class Known(NamedTuple):
     op: str | None = None
     node: str | None = None
     serves_backward: bool = False
+
+
+GENERATED_CODE = Frame("[generated code]", None, None, Origin.NATIVE)
+
+
+def unnamed_frame(binary: Binary, address: int, interpreters: Container[str]) -> Frame:
+    """Describes an address by its library and its offset. `interpreters` are the paths of Python's own files."""
+    origin = Origin.INTERPRETER if binary.path in interpreters else Origin.NATIVE
+    return Frame(f"{os.path.basename(binary.path)}+{address:#x}", None, None, origin, None, binary.path, address)
 
 
 @dataclass
@@ -54,15 +63,13 @@ class NativeFrames:
         new: dict[Binary, list[int]] = defaultdict(list)
         for binary, address in set(places) - self.known.keys():
             if binary is None:
-                self.known[None, 0] = Known(self._catalog.frame(Frame("[generated code]", None, None, Origin.NATIVE)))
+                self.known[None, 0] = Known(self._catalog.frame(GENERATED_CODE))
             else:
                 new[binary].append(address)
         for binary, addresses in new.items():
-            name = os.path.basename(binary.path)
-            origin = Origin.INTERPRETER if binary.path in self.interpreters else Origin.NATIVE
             frames = {}
             for address, meaning in zip(addresses, self._meanings(binary, addresses), strict=True):
-                frame = Frame(f"{name}+{address:#x}", None, None, origin, None, binary.path, address)
+                frame = unnamed_frame(binary, address, self.interpreters)
                 frames[address] = self._catalog.frame(dataclasses.replace(frame, build_id=binary.library.build_id))
                 self.known[binary, address] = meaning._replace(frame=frames[address])
             if binary.elf:

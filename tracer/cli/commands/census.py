@@ -5,7 +5,7 @@ from tracer.cli.output import print_report
 from tracer.reports.commands.census import SORT_KEYS, CensusReport
 from tracer.target.family import read_family
 from tracer.target.process.live import LiveProcess
-from tracer.target.pytorch.census import own_census
+from tracer.target.pytorch.census import named_census
 
 
 @click.command()
@@ -21,5 +21,5 @@ def census(pid: int, follow: bool, key: str, limit: int, as_json: bool) -> None:
       tensorsnoop census -p 4242
       tensorsnoop census -p 4242 --sort layer
     """
-    family = read_family(LiveProcess.named_by_user(pid), follow, own_census)
+    family = read_family(LiveProcess.named_by_user(pid), follow, named_census)
     print_report(CensusReport(pid, family, limit, key), as_json)

@@ -24,7 +24,10 @@ _BINARY = ("pprof", "snapshot")
 
 def _measure(view: View, name: str | None) -> Measure:
     recording = view.definitions.recording
-    measure = Measure(name or (Measure.ALLOCATED if recording.memory else Measure.CPU))
+    usual = Measure.WALL if recording.wall else Measure.ALLOCATED if recording.memory else Measure.CPU
+    measure = Measure(name or usual)
+    if measure is Measure.WALL and not recording.wall:
+        raise Failure(f"{view.trace.path} has no waits", "Record again with --wall.")
     if measure is Measure.CPU and not recording.cpu_hertz:
         raise Failure(f"{view.trace.path} has no clock samples", "Record again with --cpu.")
     if measure is Measure.OPS and not recording.ops:
@@ -103,7 +106,7 @@ def _check_usage(form: str, path: str, as_json: bool, measure: str | None, table
 @click.option(
     "--measure",
     type=click.Choice([measure.value for measure in Measure]),
-    help="For perf-script, folded and pprof: bytes allocated (default), bytes live at the end, CPU time or op time.",
+    help="For perf-script, folded and pprof: bytes allocated (default), or live at the end; CPU, op or wall time.",
 )
 @click.option("--table", type=click.Choice(list(TABLES)), metavar="TABLE", help="For csv.  [default: allocations]")
 @memory_limit_option

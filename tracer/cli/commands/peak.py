@@ -1,5 +1,6 @@
 import click
 
+from tracer.analysis.memory.roles import can_infer_roles
 from tracer.analysis.replay.view import View
 from tracer.cli.options import limit_option
 from tracer.cli.output import print_and_gate
@@ -24,7 +25,7 @@ def peak(view: View, as_json: bool, keys: list[str], fail_over: int | None, limi
       tensorsnoop peak --fail-over 20G
     """
     require_memory(view)
-    require_keys(view, keys)
+    require_keys(view, [key for key in keys if key == "shape"] if can_infer_roles(view) else keys)
     report = PeakReport(view, limit, keys)
     print_and_gate(report, as_json, None if fail_over is None else report.excess(fail_over))
     if fail_over is not None and (gap := report.blind_spot()):

@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,10 +14,20 @@ from tracer.capture.processes.launch import launch, sudo_caller
 from tracer.capture.recorder import Progress, Recorder
 from tracer.cli.debug_info import debug_dir_option
 from tracer.cli.limits import limit_behind
-from tracer.cli.options import DEFAULT_TRACE, budget_option, follow_option, sample_option
+from tracer.cli.oom import offer_to_the_oom_killer
+from tracer.cli.options import (
+    DEFAULT_TRACE,
+    budget_option,
+    follow_option,
+    heap_budget_option,
+    heap_option,
+    sample_option,
+    settle_heap,
+)
 from tracer.cli.output import say
 from tracer.cli.quantities import Seconds, Size
 from tracer.cli.signals import Signals
+from tracer.cli.step_limit import StepLimit
 from tracer.failures import explain, survived
 from tracer.model.losses import describe_losses
 from tracer.reports.parts import text
@@ -84,9 +95,42 @@ def _report(recorder: Recorder, path: str, console: _Console) -> None:
     console.say(f"wrote {path}: {_summary(recorder.progress)}. Next: tensorsnoop {reader}{flag}")
 
 
+def _pattern(_: click.Context, __: click.Parameter, value: str | None) -> str:
+    try:
+        return re.compile((value or "").strip()).pattern
+    except (re.error, OverflowError, RecursionError) as error:
+        raise click.BadParameter(f"{error}; it is a regular expression, such as 'conv|::mm$'") from None
+
+
+def _options(cpu: bool, memory: bool, frequency: int | None, **chosen: Any) -> Options:
+    """Refuses the flags that cannot go together, and adds those that others imply."""
+    cpu |= chosen["wall"]
+    chosen["ops"] |= chosen["tensors"] or bool(chosen["ops_matching"])
+    if chosen["wall"] and not chosen["native"]:
+        raise click.UsageError("--wall tells waits apart by their native frames, so it cannot go with --no-native")
+    if chosen["budget"] and (cpu or frequency or chosen["ops"] or chosen["holders"] or chosen["steps"]):
+        raise click.UsageError(
+            "--budget is for allocations alone, without --ops, --tensors, --cpu, --wall, --holders or --steps"
+        )
+    for name in ("sample_bytes", "device", "ops_matching"):
+        if chosen[name] and chosen["tensors"]:
+            flag = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"--tensors needs every allocation and op, so it cannot go with {flag}")
+    settle_heap(chosen)
+    if chosen["heap"] and not chosen["native"]:
+        raise click.UsageError("--heap tells whose a block is by its native frames, so it cannot go with --no-native")
+    if chosen["heap"] and chosen["device"] not in ("", "cpu"):
+        raise click.UsageError(f"--heap is about the CPU's memory, so it cannot go with --device {chosen['device']}")
+    hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
+    memory = memory or not hertz or any(chosen[name] for name in ("ops", "heap", "sample_bytes", "device"))
+    names = memory and not (chosen["tensors"] or chosen["budget"])
+    return Options(memory=memory, names=names, cpu_hertz=hertz, **chosen)
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="The process to attach to.")
 @click.option("-d", "--duration", type=Seconds(), help="Stop this long after the probes are live.")
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop after this many whole training steps.")
 @click.option(
     "-o",
     "--output",
@@ -99,18 +143,33 @@ def _report(recorder: Recorder, path: str, console: _Console) -> None:
 )
 @click.option("--ops", is_flag=True, help="Record the start and end of every op too.")
 @click.option(
+    "--ops-matching",
+    callback=_pattern,
+    metavar="PATTERN",
+    help="Like --ops, for those that a regular expression finds.",
+)
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda", "xpu"], case_sensitive=False),
+    callback=lambda _, __, value: value or "",
+    help="Record the memory of this kind of device alone, which costs less.",
+)
+@click.option(
     "--tensors", is_flag=True, help="Follow tensor objects, for IDs, shapes, names and categories. Implies --ops."
 )
+@heap_option
+@heap_budget_option
 @click.option("--cpu", is_flag=True, help="Take clock samples. Alone, it records no allocations and places no uprobe.")
-@click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="For --cpu. [default: 99]")
-@click.option("--memory", is_flag=True, help="With --cpu, record allocations as well.")
+@click.option("--wall", is_flag=True, help="Account for all of each thread's time, to find why a job is slow.")
+@click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="Of the samples. [default: 99]")
+@click.option("--memory", is_flag=True, help="With --cpu or --wall, record allocations as well.")
 @click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
 @sample_option
 @budget_option
 @follow_option
 @debug_dir_option
 @click.option("--census/--no-census", default=True, help="Count the tensors that are there already. [default: on]")
-@click.option("--holders", is_flag=True, help="At the end, find what holds the tensors, as `why` does.")
+@click.option("--holders", is_flag=True, help="At the end, find what holds the tensors, and the containers that grew.")
 @click.option("--max-size", type=Size(least=16 << 10), help="Keep only the newest data, in a file of this size.")
 @click.option("--wait", type=Seconds(), help="How long to wait for `import torch`. [default: 30s with -p and -d]")
 @click.option(
@@ -122,37 +181,34 @@ def _report(recorder: Recorder, path: str, console: _Console) -> None:
     help="The kernel's buffer for events.",
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def record(
-    pid: int | None, path: str, cpu: bool, memory: bool, frequency: int | None, command: tuple[str, ...], **chosen: Any
-) -> None:
+def record(pid: int | None, path: str, steps: int | None, command: tuple[str, ...], **chosen: Any) -> None:
     """Record a running process, or a command, with its children.
 
     \b
       sudo tensorsnoop record -p 4242 -d 10
+      sudo tensorsnoop record -p 4242 -d 20 --heap --holders
+      sudo tensorsnoop record -p 4242 -d 10 --wall
       sudo tensorsnoop record -p 4242 --budget 1% --max-size 100M
       sudo tensorsnoop record --tensors -- venv/bin/python train.py
     """
     if (pid is None) == (not command):
         raise click.UsageError("give either -p PID or a command after --")
-    if chosen["budget"] and (cpu or frequency or chosen["ops"] or chosen["tensors"] or chosen["holders"]):
-        raise click.UsageError("--budget is for allocations alone, without --ops, --tensors, --cpu or --holders")
-    if chosen["sample_bytes"] and chosen["tensors"]:
-        raise click.UsageError("--tensors needs every allocation, so it cannot go with --sample-bytes")
+    options = _options(steps=bool(steps), **chosen)
     require_root()
     signals, console = Signals(), _Console()
-    hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
-    chosen["ops"] |= chosen["tensors"]
-    memory = memory or chosen["ops"] or bool(chosen["sample_bytes"]) or not hertz
-    options = Options(memory=memory, cpu_hertz=hertz, **chosen)
     root = LiveProcess.named_by_user(pid) if pid else None
-    recorder = Recorder(Output(path, sudo_caller()), options, console)
+    # A step of memory begins with the loop's body, so the first and the last to call backward() are both cut.
+    limit = StepLimit(steps + (2 if options.memory else 1), console.say) if steps else None
+    recorder = Recorder(Output(path, sudo_caller()), options, console, limit)
     if root:
+        offer_to_the_oom_killer()
         recorder.record(root, False, lambda: len(signals.received))
         _report(recorder, path, console)
         return
     if signals.received:
         raise click.Abort
     child = launch(command)
+    offer_to_the_oom_killer()
     try:
         recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received))
         _report(recorder, path, console)

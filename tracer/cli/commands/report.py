@@ -15,7 +15,7 @@ from tracer.reports.commands.usage import UsageReport
 @click.option("--ops", "needs_ops", is_flag=True, help="Insist on time by op, which is shown whenever it was recorded.")
 @limit_option
 def report(view: View, as_json: bool, keys: list[str], callers: bool, needs_ops: bool, limit: int) -> None:
-    """Show who allocates how much, and time by op.
+    """Show who allocates how much, where the time goes, and with --wall why.
 
     \b
       tensorsnoop report -g

@@ -11,11 +11,12 @@ from tracer.reports.commands.steps import StepsReport
 @reads_trace
 @limit_option
 def steps(view: View, as_json: bool, limit: int) -> None:
-    """Find the program's loop, and show time, peak and growth for each step.
+    """Find the program's loop, and show each step's time, peak and growth.
 
     \b
       tensorsnoop steps
       tensorsnoop steps --since -10s --pid 4242
     """
-    require_memory(view)
+    if not view.definitions.recording.wall:
+        require_memory(view)
     print_report(StepsReport(view, limit), as_json)

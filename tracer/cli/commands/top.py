@@ -11,7 +11,15 @@ import click
 from tracer.analysis.live import Watch
 from tracer.capture.options import Options
 from tracer.capture.session import Session, Sink
-from tracer.cli.options import budget_option, json_option, pid_option, sample_option
+from tracer.cli.options import (
+    budget_option,
+    heap_budget_option,
+    heap_option,
+    json_option,
+    pid_option,
+    sample_option,
+    settle_heap,
+)
 from tracer.cli.output import print_lines, say
 from tracer.cli.quantities import Seconds
 from tracer.cli.signals import Signals
@@ -95,6 +103,8 @@ def _show(watch: _Watcher, notes: deque[str], signals: Signals, by: str, order: 
 @click.option("-n", "--limit", type=click.IntRange(1), default=15, show_default=True, help="Rows in a plain snapshot.")
 @sample_option
 @budget_option
+@heap_option
+@heap_budget_option
 @json_option
 def top(
     pid: int, by: str, order: str, interval: float, count: int | None, limit: int, as_json: bool, **chosen: Any
@@ -105,6 +115,7 @@ def top(
       sudo tensorsnoop top -p 4242
       sudo tensorsnoop top -p 4242 --sort growth --count 10 | tail -17
     """
+    settle_heap(chosen)
     require_root()
     process, signals, notes = LiveProcess.named_by_user(pid), Signals(), deque[str](maxlen=1)
     is_plain = as_json or bool(count) or not (sys.stdout.isatty() and sys.stdin.isatty())

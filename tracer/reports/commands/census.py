@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from tracer.model.census import Census, Family, Shape, Storage
-from tracer.model.devices import device_name
+from tracer.model.census import Census, Family
+from tracer.model.codes import Domain
 from tracer.model.names import layer_of, module_of
+from tracer.model.storages import Shape, Storage
 from tracer.reports.parts import text
 from tracer.reports.parts.family import FamilySummary
 from tracer.reports.parts.shared import Json
@@ -31,6 +32,10 @@ def names_text(storages: Sequence[Storage]) -> str:
     return "".join(names[:1]) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
+def _source_text(storage: Storage) -> str:
+    return "pinned" if storage.domain is Domain.PINNED else storage.source.name.lower()
+
+
 def _owners(name: str | None) -> dict[str, str | None]:
     return {"name": name, "module": module_of(name), "layer": layer_of(module_of(name))}
 
@@ -47,24 +52,26 @@ class CensusReport:
         self._key = key
         self._censuses = [census for _, census in family.members]
         self._limit = limit
-        self._summary = FamilySummary(pid, family, [sum(s.bytes for s in each.storages) for each in self._censuses])
-        found = ((census.pid, storage) for census in self._censuses for storage in census.storages)
-        self._storages = sorted(found, key=lambda each: -each[1].bytes)
+        kinds = [list(census.storages.own_kinds()) for census in self._censuses]
+        self._summary = FamilySummary(pid, family, [sum(each.bytes * count for each, count in own) for own in kinds])
+        found = ((census.pid, *kind) for census, own in zip(self._censuses, kinds, strict=True) for kind in own)
+        # Each has a PID, a storage, and the number of storages like it.
+        self._kinds = sorted(found, key=lambda each: -each[1].bytes)
         self._by_device: Counter[str] = Counter()
-        for _, storage in self._storages:
-            self._by_device[device_name(storage.device)] += storage.bytes
+        for owner, storage, count in self._kinds:
+            self._by_device[self._summary.device_name(owner, storage.device)] += storage.bytes * count
 
     def _totals(self) -> list[tuple[str | None, int, int]]:
         """Returns each value of the sort key with its bytes and its count, largest first."""
         sizes, counts = Counter[str | None](), Counter[str | None]()
-        for _, storage in self._storages:
+        for _, storage, count in self._kinds:
             if self._key == "category":
                 pieces = [(storage.category.label, storage.bytes)]
             else:
                 pieces = [(_owners(name)[self._key], size) for name, size in _pieces(storage)]
             for value, size in pieces:
-                sizes[value] += size
-                counts[value] += 1
+                sizes[value] += size * count
+                counts[value] += count
         return [(value, size, counts[value]) for value, size in sizes.most_common()]
 
     def _rows_json(self) -> list[Json] | None:
@@ -73,13 +80,15 @@ class CensusReport:
         return [{self._key: value, "bytes": size, "count": count} for value, size, count in self._totals()]
 
     def json(self) -> Json:
+        found = ((census.pid, storage) for census in self._censuses for storage in census.storages.own())
         storages = [
             {
                 "pid": pid,
                 "address": storage.address,
                 "bytes": storage.bytes,
-                "device": device_name(storage.device),
+                "device": self._summary.device_name(pid, storage.device),
                 "source": storage.source.name.lower(),
+                "domain": storage.domain.name.lower(),
                 **_owners(storage.name),
                 "category": storage.category.label,
                 "tensors": [{"shape": shape, "dtype": dtype} for shape, dtype in storage.tensors],
@@ -87,7 +96,7 @@ class CensusReport:
                     _owners(part.name) | {"address": part.address, "bytes": part.bytes} for part in storage.parts
                 ],
             }
-            for pid, storage in self._storages
+            for pid, storage in sorted(found, key=lambda each: -each[1].bytes)
         ]
         return {
             **self._summary.json(),
@@ -101,10 +110,11 @@ class CensusReport:
 
     def lines(self) -> Iterator[str]:
         devices = ", ".join(f"{text.size(size)} on {name}" for name, size in self._by_device.most_common())
-        yield from self._summary.lines(text.counted(len(self._storages), "storage") + (devices and f", {devices}"))
+        storages = text.counted(sum(count for _, _, count in self._kinds), "storage")
+        yield from self._summary.lines(storages + (devices and f", {devices}"))
         by_category: Counter[str] = Counter()
-        for _, each in self._storages:
-            by_category[each.category.label or "other"] += each.bytes
+        for _, each, count in self._kinds:
+            by_category[each.category.label or "other"] += each.bytes * count
         if by_category.keys() - {"other"}:
             yield "# " + ", ".join(f"{text.size(size)} {name}" for name, size in by_category.most_common())
         yield from self._lines_by_shape() if self._key == "shape" else self._lines_by_key()
@@ -120,15 +130,18 @@ class CensusReport:
 
     def _lines_by_shape(self) -> Iterator[str]:
         groups: dict[tuple[int, str, str, str, str], list[Storage]] = defaultdict(list)
-        for _, each in self._storages:
-            kind = device_name(each.device), each.source.name.lower(), shapes_text(each.tensors)
-            groups[each.bytes, *kind, each.category.label or ""].append(each)
-        ordered = sorted(groups.items(), key=lambda item: -item[0][0] * len(item[1]))
+        counts: Counter[tuple[int, str, str, str, str]] = Counter()
+        for pid, each, count in self._kinds:
+            kind = self._summary.device_name(pid, each.device), _source_text(each), shapes_text(each.tensors)
+            groups[key := (each.bytes, *kind, each.category.label or "")].append(each)
+            counts[key] += count
+        ordered = sorted(groups, key=lambda key: -key[0] * counts[key])
         whole = self._by_device.total()
         rows = []
-        for (size, *rest), like in ordered[: self._limit]:
-            numbers = [text.share(size * len(like), whole), text.size(size * len(like)), f"{len(like):,}"]
-            rows.append([*numbers, text.size(size), *rest, names_text(like)])
+        for key in ordered[: self._limit]:
+            (size, *rest), count = key, counts[key]
+            numbers = [text.share(size * count, whole), text.size(size * count), f"{count:,}"]
+            rows.append([*numbers, text.size(size), *rest, names_text(groups[key])])
         titles = ["Share", "Bytes", "Count", "Each", "Device", "Source", "Viewed by", "Category", "Name"]
         yield from ("", *text.table(titles, rows, 4))
         yield from text.more(len(ordered) - self._limit)

@@ -6,15 +6,19 @@ from collections.abc import Iterator
 from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.leak import OBJECT_BYTES, Leak, LeakKind
 from tracer.analysis.replay.view import View
+from tracer.model.codes import Domain
 from tracer.model.definitions import Holding
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.answer import doubt, evidence, needed_seconds
+from tracer.reports.parts.containers import cure_lines
+from tracer.reports.parts.gpus import gpus_json
 from tracer.reports.parts.header import Header
+from tracer.reports.parts.heap import DOMAIN_TITLES, container_lines, grown_json, heap_json, heap_lines, holder_text
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.objects import objects_json, objects_lines
 from tracer.reports.parts.processes import who_text
-from tracer.reports.parts.shared import Json, frame_json, site_json, site_text
+from tracer.reports.parts.shared import Json, frame_json, site_json, site_text, site_with_source
 from tracer.reports.parts.verdict import verdict_json, verdict_lines
 
 _KINDS = {
@@ -36,10 +40,18 @@ def _margin(leak: Leak) -> str:
     return f" ±{(leak.interval[1] - leak.interval[0]) / 2 / leak.bytes_per_second:.0%}" if leak.interval else ""
 
 
+def _where(leak: Leak) -> str:
+    if not leak.is_of_tensors:
+        return DOMAIN_TITLES.get(leak.domain, "")
+    if leak.domain is Domain.PINNED:
+        return "of pinned host memory"
+    return f"on {len(leak.devices)} GPUs" if leak.devices[2:] else f"on {' and '.join(map(device_name, leak.devices))}"
+
+
 class LeaksReport:
     def __init__(self, view: View, found: Leaks, limit: int) -> None:
         self._view, self._sites, self._found, self._leaks, self._limit = view, view.sites, found, found.sites, limit
-        self._header = Header(view, found.overview)
+        self._header = Header(view, found.overview, explains_refusals=False)
 
     def excess(self, allowed: int) -> str | None:
         """Tells what has leaked, if that is more than is allowed. Objects that own no bytes exceed only 0."""
@@ -63,7 +75,7 @@ class LeaksReport:
         has_holders, paths = self._view.definitions.recording.holders, self._paths(leak)[:_PATHS_IN_JSON]
         return site_json(self._view, leak.stack) | {
             "kind": leak.kind,
-            "domain": "tensor",
+            "domain": leak.domain.name.lower(),
             "live_bytes": leak.live_bytes,
             "live_blocks": leak.live_blocks,
             "growth_bytes": round(leak.cost),
@@ -71,12 +83,14 @@ class LeaksReport:
             "bytes_per_second_interval": leak.interval and list(map(round, leak.interval)),
             "object_bytes_per_second": round(leak.object_bytes_per_second),
             "device": device_name(leak.device),
+            "devices": list(map(device_name, leak.devices)),
             "pids": leak.pids,
             "burst_bytes": leak.burst_bytes,
             "holders": list(map(_holder_json, leak.holders())) if has_holders else None,
             "callers": self._callers_json(leak.stack),
             "paths": [{"callers": self._callers_json(stack), "bytes_per_second": round(rate)} for stack, rate in paths],
             "alternative": None if leak.rival is None else site_json(self._view, leak.rival),
+            **heap_json(self._view, leak),
         }
 
     def json(self) -> Json:
@@ -89,7 +103,9 @@ class LeaksReport:
             "sites": list(map(self._leak_json, self._leaks)),
             "suspects": suspects,
             **objects_json(self._view, found.objects),
-            **verdict_json(found.verdict),
+            **verdict_json(found),
+            **grown_json(self._view, found),
+            **gpus_json(found.gpus),
             "older_frees": found.older_frees,
             **self._header.json(),
         }
@@ -105,21 +121,26 @@ class LeaksReport:
         if findings.suspects:
             yield from ("", "Not yet decided:")
             for leak in findings.suspects[: self._limit]:
-                frame = self._sites.frame(leak.stack)
-                source = f": {frame.source}" if frame and frame.source else ""
-                yield f"   {site_text(self._sites, leak.stack)}{source}"
+                yield f"   {site_with_source(self._sites, leak.stack)}"
                 yield f"       {doubt(leak, findings.min_growth)}"
             yield from text.more(len(findings.suspects) - self._limit)
+        yield from container_lines(self._view, found)
         if found.objects:
             yield from objects_lines(self._view, found.objects, found.within, self._limit)
         if any(leak.kind is not LeakKind.FREED_LATE for leak in findings.leaks):
             yield from ("", "A cache that is still filling looks the same, as does an epoch longer than the recording.")
         elif findings.leaks:
             yield ""
-        if findings.leaks and not self._view.definitions.recording.holders:
+        may_have_holders = any(leak.domain not in (Domain.MALLOC, Domain.MMAP) for leak in findings.leaks)
+        if may_have_holders and not self._view.definitions.recording.holders:
             running = {process.pid for process in self._view.processes.values() if process.end_ns is None}
             pid = next((pid for pid in self._leaks[0].pids if pid in running), None)
-            how = f"run `sudo tensorsnoop why -p {pid}`, or record" if pid else "record, and stop before the job does,"
+            options = "" if self._leaks[0].is_of_tensors else " --heap -d 10"
+            how = (
+                f"run `sudo tensorsnoop why -p {pid}{options}`, or record"
+                if pid
+                else "record, and stop before the job does,"
+            )
             yield f"To see what holds them, {how} with --holders."
 
     def _describe(self, rank: int, leak: Leak) -> Iterator[str]:
@@ -127,14 +148,20 @@ class LeaksReport:
         yield f"{rank}. {text.place(frame)}"
         if frame and frame.source:
             yield f"       {frame.source}"
-        blocks = f"{text.size(leak.live_bytes)} live in {text.counted(leak.live_blocks, 'block')}"
+        blocks = f"{text.size(leak.live_bytes)} live"
+        if leak.live_blocks or leak.is_of_tensors:
+            blocks += f" in {text.counted(leak.live_blocks, 'block')}"
         rate = f"+{text.size(leak.bytes_per_second)}/s" + _margin(leak)
+        if leak.is_brief:
+            rate = f"+{text.size(leak.grown_bytes)} in {text.duration(leak.growing_ns)}"
         blocks = f"about {blocks}" if leak.interval else blocks
-        yield f"   {rate}, {blocks} on {device_name(leak.device)}, {_KINDS[leak.kind]}"
+        yield f"   {rate}, {blocks} {_where(leak)}, {_KINDS[leak.kind]}"
         if 10 * leak.object_bytes_per_second >= leak.bytes_per_second:
             yield f"   and +{text.size(leak.object_bytes_per_second)}/s in objects, at about {OBJECT_BYTES} B a tensor"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):
             yield f"   in {ops}"
+        if not leak.is_of_tensors:
+            yield from (f"   {line}" for line in heap_lines(self._view, leak))
         callers, own = self._sites.callers(leak.stack)[:_CALLERS_SHOWN], self._sites.caller(leak.stack)
         for caller in callers if own is None or own in callers else [*callers[:-1], own]:
             yield f"   called from {text.place(caller)}" + (f": {caller.source}" if caller.source else "")
@@ -149,8 +176,10 @@ class LeaksReport:
         if leak.burst_bytes:
             yield f"   up to {text.size(leak.burst_bytes)} waited in cycles for Python's garbage collector"
         for rank, holder in enumerate(leak.holders()[:_HOLDERS_SHOWN]):
-            yield f"   held by {describe(holder)}"
+            yield f"   held by {describe(holder) if leak.is_of_tensors else holder_text(self._view, leak, holder.path)}"
             if rank == 0 and (tip := advice(holder)):
                 yield f"       {tip}"
+        if leak.cause and leak is next(each for each in self._leaks if each.cause is leak.cause):
+            yield from cure_lines(leak.cause.cure, indent=3)
         if len(self._view.processes) > 1:
             yield "   in " + who_text(each for each in self._view.processes.values() if each.pid in leak.pids)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from tracer.analysis.memory.gpus import find_gpus
 from tracer.analysis.memory.peak import Share, find_peak, shares
+from tracer.analysis.memory.roles import InferredRoles, can_infer_roles
 from tracer.analysis.replay.view import Selection, View
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
+from tracer.reports.parts.gpus import gpus_json, gpus_lines
 from tracer.reports.parts.header import Header
 from tracer.reports.parts.keys import key_json, key_text, title
 from tracer.reports.parts.shared import Json
@@ -32,6 +35,10 @@ class PeakReport:
         self._view = view
         self._limit = limit
         self._peak = find_peak(view)
+        self._is_inferred = can_infer_roles(view)
+        if self._is_inferred:
+            view.labels = InferredRoles(view, self._peak)
+        self._gpus = find_gpus(view)
         self._header = Header(view)
 
     def excess(self, allowed: int) -> str | None:
@@ -47,6 +54,8 @@ class PeakReport:
         """Tells why the true peak may be far higher, and what to do about it."""
         if self._peak.device is None:
             return "nothing was recorded that matches", "Check the filters, and that the job was at work."
+        if any(each.unseen_allocator for each in self._view.processes.values()):
+            return "the GPU's allocator is one that cannot be seen", "Run the job with the default allocator."
         if self._view.has_gaps:
             return "the probes were attached only in windows", "Record again without --budget."
         if self._lacks_census():
@@ -65,7 +74,9 @@ class PeakReport:
             "sites": self._rows_json(["site"]),
             "sort": list(self._keys),
             "rows": self._rows_json(self._keys),
+            "are_categories_inferred": self._is_inferred,
             "other_devices": {device_name(device): size for device, size in peak.other_devices.items()},
+            **gpus_json(self._gpus),
             **self._header.json(),
         }
 
@@ -82,8 +93,11 @@ class PeakReport:
             yield "Blocks from before the recording are missing from this, as there is no whole census."
         for device, size in peak.other_devices.items():
             yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."
-        if self._view.definitions.recording.tensors and "category" not in self._keys:
+        if (self._view.definitions.recording.tensors or self._is_inferred) and "category" not in self._keys:
             parts = shares(self._view, peak.live, ["category"])
             yield ", ".join(f"{text.size(each.bytes)} {each.key['category'] or 'unknown'}" for each in parts) + "."
+        if self._is_inferred:
+            yield "Gradients and activations are told by their stacks and lifetimes; `record --tensors` sees them."
         yield ""
         yield from shares_lines(self._view, shares(self._view, peak.live, self._keys), self._keys, self._limit)
+        yield from gpus_lines(self._gpus)

@@ -9,7 +9,7 @@ from typing import Any
 from tracer.analysis.attribution.sites import Phase
 from tracer.analysis.replay.events import events
 from tracer.analysis.replay.view import View
-from tracer.model.codes import Category, Outcome, Provider, State
+from tracer.model.codes import Category, Domain, Outcome, Provider, State
 from tracer.model.devices import device_name
 from tracer.model.tables import Table, sorted_by
 from tracer.reports.parts import text
@@ -85,6 +85,7 @@ class ScriptReport:
             "free_ns": row["end_ns"] if row["state"] == State.FREED else None,
             "state": _STATES[row["state"]],
             "source": Provider(row["source"]).name.lower(),
+            "domain": Domain(row["domain"]).name.lower(),
             "weight": 1 if row["weight"] == 1 else row["weight"],
             "origin": "census" if row["census"] else "traced",
             **row["labels"],
@@ -140,6 +141,8 @@ class ScriptReport:
                 fate = event["state"]
                 if event["free_ns"]:
                     fate = f"freed after {text.duration(event['free_ns'] - time_ns)}"
+                if domain := self._sites.heap_domain(number):
+                    block = " ".join(filter(None, [domain.name.lower(), text.size(event["bytes"]), stack.type]))
                 what = f"alloc  #{event['id']} {block} at {event['address']:#x}, {fate}"
                 tensor = [event["tensor_id"] and f"tensor {event['tensor_id']}", event["category"], event["name"]]
                 what = ", ".join(filter(None, [what, *tensor]))

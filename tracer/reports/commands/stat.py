@@ -3,19 +3,28 @@
 import dataclasses
 from collections.abc import Iterator
 
+from tracer.analysis.memory.gpus import find_gpus
 from tracer.analysis.memory.totals import MEASURES, find_totals
 from tracer.analysis.replay.view import View
+from tracer.model.definitions import Process
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
+from tracer.reports.parts.gpus import gpus_json, gpus_lines
 from tracer.reports.parts.header import Header
 from tracer.reports.parts.processes import process_table
 from tracer.reports.parts.shared import Json, margin
+
+
+def _process_json(process: Process) -> Json:
+    """The header has the GPUs."""
+    return {key: value for key, value in dataclasses.asdict(process).items() if key != "gpus"}
 
 
 class StatReport:
     def __init__(self, view: View) -> None:
         self._view = view
         self._totals = find_totals(view)
+        self._gpus = find_gpus(view)
         self._header = Header(view)
 
     def json(self) -> Json:
@@ -31,7 +40,8 @@ class StatReport:
                 {"device": device_name(device), **sums, "peak_bytes": totals.peak_bytes[device]}
                 for device, sums in totals.by_device.items()
             ],
-            "processes": [dataclasses.asdict(process) for process in self._view.processes.values()],
+            **gpus_json(self._gpus),
+            "processes": [_process_json(process) for process in self._view.processes.values()],
             **self._header.json(),
         }
 
@@ -64,5 +74,6 @@ class StatReport:
             sizes = sums["allocated_bytes"], totals.peak_bytes[device], sums["live_bytes"]
             rows.append([f"{sums['allocations']:,}", *map(text.size, sizes), device_name(device)])
         yield from text.table(["Allocations", "Bytes", "Peak", "Live", "Device"], rows, 4)
+        yield from gpus_lines(self._gpus)
         yield ""
         yield from process_table(view.processes.values())

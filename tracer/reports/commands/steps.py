@@ -1,15 +1,18 @@
-"""`steps` shows time, peak and net growth for each iteration of the program's loop."""
+"""`steps` shows each iteration of the program's loop: its time, the parts of that, its peak and its net growth."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from tracer.analysis.replay.view import View
+from tracer.analysis.time.step_times import split_steps
 from tracer.analysis.time.steps import STEP, Loop, find_loops
+from tracer.analysis.time.wall import WallTime
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.header import Header
 from tracer.reports.parts.shared import Json, site_json, site_text
+from tracer.reports.parts.step_times import StepTimesPart
 
 
 def _signed(size: float) -> str:
@@ -20,7 +23,10 @@ class StepsReport:
     def __init__(self, view: View, limit: int) -> None:
         self._view = view
         self._limit = limit
-        self._loops = find_loops(view)
+        self._loops, self._parts = find_loops(view), []
+        if view.definitions.recording.wall:
+            edges = {loop.process: np.append(loop.steps["start_ns"], loop.steps["end_ns"][-1]) for loop in self._loops}
+            self._parts = [StepTimesPart(view, steps, limit) for steps in split_steps(WallTime(view), edges)]
         self._header = Header(view)
 
     def json(self) -> Json:
@@ -33,11 +39,18 @@ class StepsReport:
             }
             for loop in self._loops
         ]
-        return {"loops": loops, **self._header.json()}
+        wall = [part.json() for part in self._parts] if self._view.definitions.recording.wall else None
+        return {"loops": loops, "wall": wall, **self._header.json()}
 
     def lines(self) -> Iterator[str]:
         yield from self._header.lines()
-        if self._view.is_estimate:
+        for part in self._parts[: self._limit]:
+            yield from ("", *part.lines())
+        if not self._view.definitions.recording.memory:
+            if not self._parts:
+                yield from ("", "No steps were found, as backward() was not called twice. For a loop that has none,")
+                yield "record with --wall --memory. For a job that is stuck, run `tensorsnoop stacks`."
+        elif self._view.is_estimate:
             yield from ("", "Steps need every allocation. Record without --sample-bytes and --budget.")
         elif not self._loops:
             yield from ("", "No loop was found. It takes three iterations or more that allocate alike.")

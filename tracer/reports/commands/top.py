@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from tracer.analysis.leaks.answer import Findings
 from tracer.analysis.leaks.judge import Answer
-from tracer.analysis.live import Level, Snapshot
+from tracer.analysis.live import Level, Snapshot, StackKey
+from tracer.model.codes import Gauge
 from tracer.model.definitions import Definitions
 from tracer.model.devices import device_name
 from tracer.model.losses import lost_events
@@ -43,8 +44,18 @@ class TopReport:
         self._processes = len(definitions.processes)
         self.resident = snapshot.resident.total()
         self.live: Counter[str] = Counter()
+        self.heap: Counter[str] = Counter()  # By domain.
         for place, level in snapshot.levels.items():
-            self.live[device_name(place.device)] += level.live_bytes
+            if domain := self._heap_domain(place.stack):
+                self.heap[domain] += level.live_bytes
+            else:
+                self.live[device_name(self._device(place))] += level.live_bytes
+
+    def _heap_domain(self, stack: int) -> str | None:
+        return domain.name.lower() if (domain := self.snapshot.sites.heap_domain(stack)) else None
+
+    def _device(self, place: StackKey) -> int:
+        return self.snapshot.common_devices.get((place.job, place.device), place.device)
 
     def heading(self) -> str:
         recording = self._definitions.recording
@@ -57,11 +68,22 @@ class TopReport:
     def verdict(self) -> tuple[Answer, str]:
         """Returns the answer and its evidence: for a job that leaks or may, and otherwise for the busiest."""
         findings = self.snapshot.findings.values() or [Findings([], [], 0)]
-        worst = max(findings, key=lambda each: (bool(each.leaks), bool(each.doubts), each.work.allocations))
+        worst = max(
+            findings,
+            key=lambda each: (bool(each.leaks), bool(each.doubts or each.unseen_allocator), each.work.allocations),
+        )
         return worst.answer, findings_evidence(worst, self.snapshot.sites)
 
     def totals(self) -> str:
-        return ", ".join(f"{text.size(size)} on {name}" for name, size in self.live.most_common()) or "0 B"
+        reserved: Counter[str] = Counter()
+        for place, gauges in self.snapshot.gpu_gauges.items():
+            reserved[device_name(self.snapshot.common_devices.get(place, place[1]))] += gauges[Gauge.RESERVED]
+        parts = (
+            f"{text.size(size)} on {name}" + (f" ({text.size(reserved[name])} reserved)" if reserved[name] else "")
+            for name, size in self.live.most_common()
+        )
+        heap = ", ".join(f"{domain} {text.size(size)}" for domain, size in (+self.heap).most_common())
+        return (", ".join(parts) or "0 B") + (f"; {heap}" if heap else "")
 
     def _op(self, stack: int) -> str:
         return text.clean((self._definitions.stacks[stack].ops or ("[no op]",))[0])
@@ -70,9 +92,10 @@ class TopReport:
         sites, found = self.snapshot.sites, defaultdict[str, Row](lambda: Row(""))
         for place, level in self.snapshot.levels.items():
             name = site_text(sites, place.stack) if by == "site" else self._op(place.stack)
-            name = text.clean(name + (f" on {device_name(place.device)}" if len(self.live) > 1 else ""))
+            name = text.clean(name + (f" on {device_name(self._device(place))}" if len(self.live) > 1 else ""))
+            name += f" [{domain}]" if (domain := self._heap_domain(place.stack)) else ""
             if containing.lower() in name.lower():
-                found[name].name, found[name].device = name, place.device
+                found[name].name, found[name].device = name, self._device(place)
                 found[name].level.add(level)
                 found[name].stacks[place.stack] += level.live_bytes * 1000 + level.allocated_bytes // 1000
         return sorted(found.values(), key=lambda row: (-getattr(row.level, ORDERS[order]), -row.level.allocated_bytes))
@@ -88,7 +111,7 @@ class TopReport:
     def json(self, by: str, order: str) -> Json:
         rows = [
             (frame_json(self.snapshot.sites.frame(row.stack)) if by == "site" else {"name": self._op(row.stack)})
-            | {"device": device_name(row.device)}
+            | {"device": device_name(row.device), "heap_domain": self._heap_domain(row.stack)}
             | {"live_bytes": row.level.live_bytes, "live_blocks": row.level.live_blocks}
             | {
                 "bytes_per_second": round(row.level.growth),
@@ -96,7 +119,8 @@ class TopReport:
             }
             for row in self.rows(by, order)
         ]
-        totals = {"time_ns": self.snapshot.time_ns, "live_bytes": self.live, "resident_bytes": self.resident}
+        totals: Json = {"time_ns": self.snapshot.time_ns, "live_bytes": self.live, "resident_bytes": self.resident}
+        totals["heap_bytes"] = self.heap if self.snapshot.with_heap else None
         answer, evidence = self.verdict()
         return {**totals, "answer": answer, "evidence": evidence, "lost_events": self._lost, "rows": rows}
 

@@ -1,20 +1,23 @@
-"""`report` shows allocations by site, op, category or another key, then time by op, line and function."""
+"""`report` shows why a job is slow, allocations by site, op or another key, and time by op, line and function."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
-from tracer.analysis.memory.stack_sums import Measure, StackSums
 from tracer.analysis.memory.usage import Usage, UsageByKey
 from tracer.analysis.replay.scan import scan
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.ops import OpTimes
-from tracer.analysis.time.profile import profile_of
+from tracer.analysis.time.profile import Profiler
+from tracer.analysis.time.wall import WallTime, common_stretch
+from tracer.reports.findings.finding import finding_json, finding_lines
+from tracer.reports.findings.stragglers import find_slowness
 from tracer.reports.parts import text
 from tracer.reports.parts.callers import Caller, caller_tree
-from tracer.reports.parts.header import Header
+from tracer.reports.parts.header import Header, idle_lines
 from tracer.reports.parts.keys import key_json, key_text, title
 from tracer.reports.parts.shared import Json, margin
 from tracer.reports.parts.times import OpTimesPart, ProfilePart
+from tracer.reports.parts.wall import WallPart, sharing_note
 
 
 def _stack(row: Usage) -> int:
@@ -37,12 +40,17 @@ class UsageReport:
     def __init__(self, view: View, keys: Sequence[str], callers: bool, limit: int) -> None:
         recording = view.definitions.recording
         self._view, self._keys, self._callers, self._limit = view, keys, callers, limit
-        usage, ops, samples = UsageByKey(view, keys), OpTimes(view, "shape" in keys), StackSums(view, Measure.CPU)
+        self._timed = timed = common_stretch(view) if "rank" in keys else view
+        usage, ops, samples = UsageByKey(view, keys), OpTimes(timed, "shape" in keys), Profiler(timed)
         scan(view, usage, ops, samples)
-        self._rows = usage.result()
+        self._rows, op_rows, profile = usage.result(), ops.by_owner(keys), samples.result(keys)
         self._bytes = sum(row.sums["bytes"] for row in self._rows)
-        self._ops = OpTimesPart(ops.result(), "shape" in keys, limit) if recording.ops else None
-        self._cpu = ProfilePart(view, profile_of(view, samples), callers, limit) if recording.cpu_hertz > 0 else None
+        self._ops = OpTimesPart(view, op_rows, "shape" in keys, limit) if recording.ops else None
+        self._cpu = ProfilePart(view, profile, callers, limit) if recording.cpu_hertz > 0 else None
+        self._wall = WallTime(timed) if recording.wall else None
+        self._waits = WallPart(self._wall, callers, limit) if self._wall else None
+        self._findings = find_slowness(self._wall) if self._wall else []
+        self._is_idle = not (op_rows or profile.samples or any(row.count for row in self._rows))
         self._header = Header(view)
 
     def _tree(self, row: Usage) -> Caller:
@@ -58,15 +66,32 @@ class UsageReport:
             for row in self._rows
         ]
         times = {"ops": self._ops.json() if self._ops else None, "cpu": self._cpu.json() if self._cpu else None}
-        return {"sort": list(self._keys), "rows": rows, **times, **self._header.json()}
+        findings = [finding_json(self._view, each) for each in self._findings] if self._wall else None
+        waits = {"findings": findings, "wall": self._waits.json() if self._waits else None}
+        return {"sort": list(self._keys), "rows": rows, **times, **waits, **self._header.json()}
 
     def lines(self) -> Iterator[str]:
         yield from self._header.lines()
-        if self._view.definitions.recording.memory:
+        if self._timed is not self._view and (self._ops or self._cpu):
+            stretch = text.duration(self._timed.end_ns - self._timed.start_ns)
+            yield f"# times are of the {stretch} in which every rank was recorded"
+        if self._is_idle:
+            yield from idle_lines(self._view)
+        if self._wall and self._waits:
+            yield from self._finding_lines(self._wall)
+            yield from self._waits.lines()
+        if self._view.definitions.recording.memory and self._rows:
+            if self._wall:
+                yield ""
             yield from self._allocation_lines()
         for times in (self._ops, self._cpu):
-            if times:
+            if times and not self._is_idle:
                 yield from ("", *times.lines())
+
+    def _finding_lines(self, wall: WallTime) -> Iterator[str]:
+        yield from finding_lines(self._view, self._findings)
+        if not self._findings and not self._is_idle:
+            yield from ("", "No findings: none of the known causes takes a tenth of the time.", *sharing_note(wall))
 
     def _allocation_lines(self) -> Iterator[str]:
         recording, count = self._view.definitions.recording, sum(row.count for row in self._rows)

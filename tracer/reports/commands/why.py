@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tracer.model.census import Family, Holders
-from tracer.model.devices import device_name
 from tracer.reports.commands.census import names_text
 from tracer.reports.parts import text
 from tracer.reports.parts.family import FamilySummary
@@ -31,7 +30,9 @@ class WhyReport:
                 "kind": holder.kind,
                 "viewed_bytes": holder.viewed_bytes,
                 "names": sorted(storage.name for storage in holder.storages if storage.name),
-                "devices": sorted({device_name(storage.device) for storage in holder.storages}),
+                "devices": sorted(
+                    {self._summary.device_name(process.pid, storage.device) for storage in holder.storages}
+                ),
             }
             for process, holder in self._holders
         ]
@@ -43,7 +44,7 @@ class WhyReport:
         yield from self._summary.lines(f"{text.size(self._bytes)} in {storages}")
         yield ""
         for process, holder in shown:
-            devices = Counter(device_name(storage.device) for storage in holder.storages)
+            devices = Counter(self._summary.device_name(process.pid, storage.device) for storage in holder.storages)
             where = "" if devices.keys() == {"cpu"} else f" on {', '.join(devices)}"
             where += f" ({names})" if (names := names_text(holder.storages)) else ""
             what = self._summary.prefix(process) + describe(holder)

@@ -1,17 +1,20 @@
 """Writes the Trace Event format, as Perfetto and HolisticTraceAnalysis read it. Each event is on a line of its own."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 
 import numpy as np
 
 from tracer.analysis.memory.gauges import readings, resident
+from tracer.analysis.memory.gpus import find_gpus
 from tracer.analysis.replay.batch import Batch, Changes
 from tracer.analysis.replay.scan import batches
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.steps import find_loops
-from tracer.model.codes import Category, Outcome, State
+from tracer.analysis.time.wall import WallTime, wall_spans
+from tracer.model.codes import CacheCall, Category, Domain, Outcome, State
 from tracer.model.devices import device_name
 from tracer.model.tables import Table
 from tracer.reports.exports.paths import call_path
@@ -44,6 +47,7 @@ class _Events:
         hosts = sorted({process.host for process in view.processes.values()})
         # Two hosts may use one PID.
         self._pids = {n: each.pid + _PID_LIMIT * hosts.index(each.host) for n, each in view.processes.items()}
+        self._loops = {loop.process: loop.steps for loop in find_loops(view)}
         self._site = functools.cache(lambda stack: _members(name=text.clean(text.place(view.sites.frame(stack)))))
         self._chain = functools.cache(lambda stack: text.clean(text.chain(view.definitions.stacks[stack])))
 
@@ -65,19 +69,47 @@ class _Events:
                 yield self._at("M", number, tid, view.start_ns, rest)
 
     def steps(self) -> Iterator[str]:
-        view, loops = self._view, {loop.process: loop.steps for loop in find_loops(self._view)}
+        view = self._view
         for number in view.processes:
             name = _members(name="thread_name", args={"name": "steps"})
             yield self._at("M", number, _STEPS_TID, view.start_ns, name)
             # HolisticTraceAnalysis fails on a trace with no span, and drops those of this category.
             yield self._span(number, _STEPS_TID, view.start_ns, view.end_ns, _members(cat="Trace", name="recording"))
-        for number, steps in loops.items():
+        for number, steps in self._loops.items():
             for index, (start, end, peak, growth) in enumerate(
                 _columns(steps, "start_ns", "end_ns", "peak_bytes", "growth_bytes")
             ):
                 sizes = {"peak_bytes": peak, "growth_bytes": growth}
                 rest = _members(cat="user_annotation", name=f"ProfilerStep#{index}", args=sizes)
                 yield self._span(number, _STEPS_TID, start, end, rest)
+
+    def wall(self) -> Iterator[str]:
+        """Each thread's states have a track of their own, as they do not nest with its ops."""
+        view, wall = self._view, WallTime(self._view)
+
+        @functools.lru_cache(1 << 16)
+        def describe(stack: int, kind: int) -> str:
+            state = view.thread_states[kind]
+            waits_for, activity = wall.activities.waits_for(stack, state), wall.activities.of(stack, state)
+            details = {"state": state, "waits_for": waits_for, "line": text.clean(text.place(view.sites.frame(stack)))}
+            name = f"wait: {waits_for}" if waits_for else activity.label
+            return _members(cat="wall", name=name, args=details | {"part": activity.label})
+
+        for number, tid in ((number, tid) for number, threads in wall.threads.items() for tid in threads):
+            name = f"{text.clean(self._definitions.threads.get((number, tid), ''))} {tid}: state"
+            yield self._at(
+                "M", number, tid + _PID_LIMIT, view.start_ns, _members(name="thread_name", args={"name": name})
+            )
+        for rows in wall_spans(view):
+            for process, tid, start, end, *what in _columns(
+                rows, "process", "tid", "start_ns", "end_ns", "stack", "kind"
+            ):
+                yield self._span(process, tid + _PID_LIMIT, start, end, describe(*what))
+        for thread in wall.leaders:
+            if thread.process not in self._loops:
+                for index, edges in enumerate(itertools.pairwise(thread.step_edges.tolist())):
+                    rest = _members(cat="user_annotation", name=f"ProfilerStep#{index}")
+                    yield self._span(thread.process, _STEPS_TID, *edges, rest)
 
     def ops(self) -> Iterator[str]:
         @functools.lru_cache(1 << 16)
@@ -116,6 +148,23 @@ class _Events:
         for rows in readings(self._view):
             for (process, time_ns), size in resident(rows).items():
                 yield self._at("C", process, 0, time_ns, _members(name="RSS", args={"bytes": size}))
+
+    def gpus(self) -> Iterator[str]:
+        """Segments give what is reserved exactly. Without them, the readings stand in."""
+        gpus = find_gpus(self._view)
+        for process, device in gpus.readings:
+            levels = gpus.sampled_levels(process, device)
+            if gpus.has_segments(device):
+                levels["reserved"] = gpus.levels(Domain.SEGMENT, device, process)
+            for name, (times_ns, sizes) in levels.items():
+                title = f"{'outside PyTorch' if name == 'outside' else name} on {device_name(device)}"
+                for time_ns, size in dict(zip(times_ns.tolist(), sizes.tolist(), strict=True)).items():
+                    yield self._at("C", process, 0, time_ns, _members(name=title, args={"bytes": size}))
+        for rows in self._view.rows("cache_calls"):
+            for process, tid, time_ns, stack, call in _columns(rows, "process", "tid", "time_ns", "stack", "call"):
+                details = {"line": text.clean(text.place(self._view.sites.frame(stack)))}
+                rest = _members(cat="cache", name=CacheCall(call).name.lower(), s="t", args=details)
+                yield self._at("i", process, tid, time_ns, rest)
 
     def _lifetime(self, phase: str, process: int, tid: int, time_ns: int, block: int, stack: int, rest: str) -> str:
         identity = f'"cat":"memory","id2":{{"local":"{block:#x}"}},{self._site(stack)}'
@@ -169,7 +218,8 @@ def chrome(view: View) -> Iterator[bytes]:
         header["distributedInfo"] = {"rank": ranks.pop()}
     yield f'{json.dumps(header)[:-1]},\n"traceEvents": ['.encode()
     events, separator = _Events(view), "\n"
-    for source in (events.names, events.steps, events.ops, events.instants, events.rss, events.memory):
+    sources = [events.names, events.steps, events.ops, events.instants, events.rss, events.gpus, events.memory]
+    for source in [*sources, events.wall] if view.definitions.recording.wall else sources:
         for event in source():
             yield f"{separator}{event}".encode()
             separator = ",\n"

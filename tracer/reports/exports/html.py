@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from importlib import resources
 
 from tracer.analysis.leaks.find import find_leaks
-from tracer.analysis.memory.history import SLICES, resident_history
+from tracer.analysis.memory.history import SLICES, gpu_history, resident_history
 from tracer.analysis.memory.stack_sums import Measure, StackSums
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.ops import OpTimes
 from tracer.analysis.time.steps import find_loops
+from tracer.model.devices import device_name
 from tracer.reports.exports import page
 from tracer.reports.exports.page.charts import Charts
 from tracer.reports.exports.page.findings import findings_json, growing, ops_json
@@ -46,7 +47,9 @@ def _data(view: View) -> Json:
         "start": (view.start_ns - view.trace.start_ns) / 1e9,
         "seconds": (view.end_ns - view.start_ns + 1) / 1e9,
         "estimate": view.is_estimate,
+        "has_heap": view.has_heap,
         "rss": resident_history(view),
+        "gpus": {device_name(device): lines for device, lines in gpu_history(leaks.gpus).items()} if leaks else {},
         "steps": _steps(view),
         "devices_left_out": charts.devices_left_out,
         **charts.json(),

@@ -19,6 +19,7 @@ _EVENTS = {
     Measure.LIVE: "live-bytes",
     Measure.CPU: "cpu-clock",
     Measure.OPS: "op-self-time",
+    Measure.WALL: "wall-clock",
 }
 # Readers cut a symbol at its first parenthesis, and fold stacks with semicolons.
 _RESERVED = str.maketrans({"(": "[", ")": "]", ";": r"\x3b"})

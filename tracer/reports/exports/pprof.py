@@ -20,6 +20,7 @@ _SPACE = ("space", "bytes")
 _TIMES = {
     Measure.CPU: (("samples", "count"), ("cpu", "nanoseconds")),
     Measure.OPS: (("calls", "count"), ("self_time", "nanoseconds")),
+    Measure.WALL: (("spans", "count"), ("wall", "nanoseconds")),
 }
 
 
@@ -70,12 +71,17 @@ class _Profile:
         return gzip.compress(message.SerializeToString(), 6, mtime=0)
 
 
-def heap_profile(sites: Sites, sums: Mapping[int, Sequence[int]], period: int, duration_ns: int) -> bytes:
-    """Covers all time so far. By stack, `sums` has scaled alloc_objects, alloc_space, inuse_objects, inuse_space."""
+def _place(sites: Sites, stack: int, device: int) -> dict[str, str]:
+    domain = sites.heap_domain(stack)
+    return {"device": device_name(device)} | ({"domain": domain.name.lower()} if domain else {})
+
+
+def heap_profile(sites: Sites, sums: Mapping[tuple[int, int], Sequence[int]], period: int, duration_ns: int) -> bytes:
+    """Covers all time so far. By stack and device, `sums` has the four values of a heap profile, scaled."""
     profile = _Profile(_HEAP, _SPACE, max(1, period))
-    for stack, values in sums.items():
+    for (stack, device), values in sums.items():
         if any(values):
-            profile.add(sites.frames(stack) or [NO_FRAMES], values)
+            profile.add(sites.frames(stack) or [NO_FRAMES], values, **_place(sites, stack, device))
     return profile.finish(time.time_ns() - duration_ns, duration_ns, "inuse_space")
 
 
@@ -92,5 +98,7 @@ def pprof(view: View, measure: Measure) -> Iterator[bytes]:
         allocated, live = stack_sums(view, Measure.ALLOCATED, Measure.LIVE)
         for key in sorted(allocated.keys() | live.keys()):
             (stack, process, device), both = key, (*allocated.get(key, (0, 0)), *live.get(key, (0, 0)))
-            profile.add(call_path(view, stack), both, pid=str(processes[process].pid), device=device_name(device))
+            profile.add(
+                call_path(view, stack), both, pid=str(processes[process].pid), **_place(view.sites, stack, device)
+            )
     yield profile.finish(view.start_ns + epoch_offset_ns(view), view.end_ns - view.start_ns, shown, caveats(view))

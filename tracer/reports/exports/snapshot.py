@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import operator
 import os
+import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,14 +12,17 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tracer.analysis.leaks.post_mortem import find_overview
+from tracer.analysis.memory.segments import Segment, knows_segments, lay_out, segment_changes
 from tracer.analysis.replay.batch import Batch, Changes
+from tracer.analysis.replay.nesting import is_kept
 from tracer.analysis.replay.scan import batches
 from tracer.analysis.replay.view import View
-from tracer.model.codes import Category, State
+from tracer.model.codes import Category, Domain, State, Trait
 from tracer.model.definitions import Frame
 from tracer.model.devices import CPU, device_name
-from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Table, estimated_bytes, join, sorted_by, where
+from tracer.model.schema import ALLOCATION, BLOCKS, NOT_KNOWN
+from tracer.model.tables import Integers, Table, estimated_bytes, join, sorted_by, where
 from tracer.reports.exports import pickling
 from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.pickling import integer, sequence, string
@@ -25,7 +30,9 @@ from tracer.reports.exports.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts.text import clean
 
 _Heap = tuple[int, int]  # A process and a device.
+_Entry = tuple[int, _Heap, list[bytes]]  # A time, and the items of the history that it has.
 _HEAPS_TOLD = 8
+_BEYOND_ADDRESSES = 1 << 50
 
 
 def _numbered(heaps: list[_Heap]) -> dict[_Heap, int]:
@@ -38,6 +45,11 @@ def _numbered(heaps: list[_Heap]) -> dict[_Heap, int]:
     return numbers | {heap: next(free) for heap in heaps if heap not in numbers}
 
 
+def _addresses(rows: Table) -> Integers:
+    """The viewer knows a block by its address. Rows of lasting memory may share one, so they get made-up ones."""
+    return np.where(is_kept(rows), _BEYOND_ADDRESSES + (rows["id"] << 24), rows["address"].astype(np.int64))
+
+
 class _Snapshot:
     """Entries wait in a file, as they are listed by device and come by time."""
 
@@ -47,13 +59,25 @@ class _Snapshot:
         self._extents: dict[_Heap, list[tuple[int, int]]] = defaultdict(list)
         self._frame, self._frames = functools.cache(self._pickle_frame), functools.cache(self._pickle_stack)
         self._origin = functools.cache(self._pickle_origin)
-        left = []
-        for batch in batches(view):
-            left.append(where(batch.ended, batch.ended["state"] == State.LIVE))
-            self._add_entries(batch)
-        self._live = sorted_by(join([batch.unended, *left], ALLOCATION), "address")
-        heaps = {*self._extents, *zip(self._live["process"].tolist(), self._live["device"].tolist(), strict=True)}
-        self.numbers = _numbered(sorted(heaps))
+        # Sampled blocks stand for others, and would not fit in the segments.
+        self._with_segments = [n for n in view.processes if knows_segments(view, n) and not view.is_estimate]
+        has_gpus = any(view.processes[number].gpus for number in self._with_segments)
+        backing = batches(view.derive(backing=True, tids=())) if has_gpus else iter(())
+        left, segments = [], []
+        for batch in batches(view, (*BLOCKS, "out_of_memory")):
+            left += [where(batch.ended, batch.ended["state"] == State.LIVE), batch.unended]
+            entries = [*self._block_entries(batch), *self._refusal_entries(batch)]
+            if own := next(backing, None):
+                segments += [where(own.ended, own.ended["state"] == State.LIVE), own.unended]
+                entries += self._segment_entries(own)
+            self._spool_entries(entries)
+        self._live, self._backing = sorted_by(join(left, ALLOCATION), "address"), self._segments_of(segments)
+        live = join([self._live, self._backing], ALLOCATION)
+        self.numbers = _numbered(sorted({*self._extents, *live[["process", "device"]].tolist()}))
+
+    def _segments_of(self, tables: list[Table]) -> Table:
+        rows = join(tables, ALLOCATION)
+        return where(rows, (rows["domain"] == Domain.SEGMENT) & np.isin(rows["process"], self._with_segments))
 
     def _pickle_frame(self, frame: Frame) -> bytes:
         name, file = clean(frame.name or "[unknown]"), clean(frame.file or frame.library or "")
@@ -70,8 +94,8 @@ class _Snapshot:
             pairs += self._shared.pairs(category=self._shared.word(Category(category).name.lower()))
         return pairs
 
-    def _add_entries(self, batch: Batch) -> None:
-        """Adds the entries; as in PyTorch's own snapshots, a block from before the history has no `alloc`."""
+    def _block_entries(self, batch: Batch) -> Iterator[_Entry]:
+        """As in PyTorch's own snapshots, a block from before the history has no `alloc`."""
         view, shared = self._view, self._shared
         freed = where(batch.ended, batch.ended["state"] != State.LIVE)
         changed = Changes(join([view.made_in_range(batch.carried), batch.born], ALLOCATION), freed)
@@ -80,39 +104,85 @@ class _Snapshot:
             for action in ("alloc", "free_requested", "free_completed")
         )
         addr, size, time_us = map(shared.word, ("addr", "size", "time_us"))
-        rows, entries = changed.rows, defaultdict[_Heap, list[bytes]](list)
+        rows, offset_ns = changed.rows, epoch_offset_ns(view)
         columns = (
-            *(rows[name] for name in ("process", "device", "address", "stack")),
-            *(changed.sign, np.abs(changed.deltas), view.labels.categories(rows)),
-            (changed.time_ns + epoch_offset_ns(view)) // 1000,
+            *(rows["process"], rows["device"], _addresses(rows), rows["stack"]),
+            *(changed.sign, np.abs(changed.deltas), view.labels.categories(rows), changed.time_ns),
         )
-        for process, device, address, stack, sign, amount, category, time in zip(
+        for process, device, address, stack, sign, amount, category, time_ns in zip(
             *(column.tolist() for column in columns), strict=True
         ):
-            rest = addr + integer(address) + size + integer(amount) + time_us + integer(time)
+            rest = addr + integer(address) + size + integer(amount) + time_us + integer((time_ns + offset_ns) // 1000)
             rest += self._origin(stack, category) + pickling.CLOSE_MAPPING
-            entries[process, device] += [alloc + rest] if sign > 0 else [action + rest for action in frees]
-        for heap, items in entries.items():
+            yield time_ns, (process, device), [alloc + rest] if sign > 0 else [action + rest for action in frees]
+
+    def _entry(self, action: str, time_ns: int, heap: _Heap, stack: int, **numbers: int) -> _Entry:
+        numbers["time_us"] = (time_ns + epoch_offset_ns(self._view)) // 1000
+        fields = {name: integer(value) for name, value in numbers.items()}
+        return (
+            time_ns,
+            heap,
+            [self._shared.mapping(action=self._shared.word(action), frames=self._frames(stack), **fields)],
+        )
+
+    def _refusal_entries(self, batch: Batch) -> Iterator[_Entry]:
+        for row in batch.rows("out_of_memory"):
+            time_ns, process, device, stack, size, free = row[
+                ["time_ns", "process", "device", "stack", "bytes", "free"]
+            ].item()
+            if free != NOT_KNOWN:
+                yield self._entry("oom", time_ns, (process, device), stack, size=size, device_free=free, stream=0)
+
+    def _segment_entries(self, batch: Batch) -> Iterator[_Entry]:
+        born = self._segments_of([self._view.made_in_range(batch.carried), batch.born])
+        ended = self._segments_of([where(batch.ended, batch.ended["state"] != State.LIVE)])
+        for time_ns, heap, change, stack, stream, address, size in segment_changes(born, ended):
+            yield self._entry(f"segment_{change}", time_ns, heap, stack, addr=address, size=size, stream=stream)
+
+    def _spool_entries(self, entries: list[_Entry]) -> None:
+        by_heap = defaultdict[_Heap, list[bytes]](list)
+        for _, heap, items in sorted(entries, key=operator.itemgetter(0)):
+            by_heap[heap] += items
+        for heap, items in by_heap.items():
             self._extents[heap].append((self._spool.tell(), self._spool.write(b"".join(pickling.appended(items)))))
 
-    def _segments(self, rows: Table) -> Iterator[bytes]:
-        """The allocator's own segments are not seen, so each block is one."""
+    def _blocks(self, rows: Table) -> Iterator[tuple[int, int, bytes]]:
+        """Yields the address and the size of each live block, with its pickle."""
+        columns = _addresses(rows), estimated_bytes(rows), rows["stack"], self._view.labels.categories(rows)
+        for address, size, stack, category in zip(*(each.tolist() for each in columns), strict=True):
+            yield address, size, self._block(address, size, size, "active_allocated", self._origin(stack, category))
+
+    def _block(self, address: int, size: int, asked: int, state: str, origin: bytes) -> bytes:
         shared = self._shared
-        columns = (
-            *(rows[name] for name in ("process", "device", "address", "stack")),
-            *(estimated_bytes(rows), self._view.labels.categories(rows)),
+        sizes = shared.pairs(address=integer(address), size=integer(size), requested_size=integer(asked))
+        return pickling.OPEN_MAPPING + sizes + shared.pairs(state=shared.word(state)) + origin + pickling.CLOSE_MAPPING
+
+    def _segment(self, heap: _Heap, address: int, size: int, used: int, blocks: list[bytes], **fields: bytes) -> bytes:
+        fields = {"stream": integer(0), "segment_type": self._shared.word("large")} | fields
+        fields |= dict.fromkeys(("allocated_size", "active_size", "requested_size"), integer(used))
+        place = {"device": integer(self.numbers[heap]), "address": integer(address), "total_size": integer(size)}
+        return self._shared.mapping(**place, blocks=sequence(blocks), **fields)
+
+    def _real_segment(self, heap: _Heap, segment: Segment) -> bytes:
+        shared, no_frames = self._shared, self._shared.pairs(frames=sequence())
+        free = [(*gap, self._block(*gap, 0, "inactive", no_frames)) for gap in segment.gaps()]
+        blocks = [block for _, _, block in sorted([*self._blocks(segment.blocks), *free])]
+        return self._segment(
+            *(heap, segment.address, segment.bytes, segment.bytes - segment.free_bytes, blocks),
+            stream=integer(segment.stream),
+            segment_type=shared.word("small" if Trait.SMALL in segment.traits else "large"),
+            is_expandable=pickle.NEWTRUE if Trait.EXPANDABLE in segment.traits else pickle.NEWFALSE,
+            frames=self._frames(segment.stack),
         )
-        for process, device, address, stack, amount, category in zip(*(c.tolist() for c in columns), strict=True):
-            start, size = integer(address), integer(amount)
-            block = shared.pairs(address=start, size=size, requested_size=size, state=shared.word("active_allocated"))
-            block = pickling.OPEN_MAPPING + block + self._origin(stack, category) + pickling.CLOSE_MAPPING
-            yield shared.mapping(
-                device=integer(self.numbers[process, device]),
-                address=start,
-                stream=integer(0),
-                segment_type=shared.word("large"),
-                blocks=sequence([block]),
-                **dict.fromkeys(("total_size", "allocated_size", "active_size", "requested_size"), size),
+
+    def _segments(self) -> Iterator[bytes]:
+        """A block that is in no known segment, as on the CPU, is a segment by itself."""
+        for heap in self.numbers:
+            own = (where(r, (r["process"] == heap[0]) & (r["device"] == heap[1])) for r in (self._backing, self._live))
+            segments, others = lay_out(*own)
+            yield from (self._real_segment(heap, each) for each in segments)
+            yield from (
+                self._segment(heap, address, size, size, [block]) for address, size, block in self._blocks(others)
             )
 
     def legend(self) -> list[str]:
@@ -124,7 +194,7 @@ class _Snapshot:
 
     def pieces(self) -> Iterator[bytes]:
         # These come first, as they add to what is shared.
-        segments = sequence(self._segments(self._live))
+        segments = sequence(self._segments())
         notes = sequence(string(clean(note)) for note in [*self.legend(), *caveats(self._view)])
         yield pickling.START + pickling.OPEN_MAPPING + string("shared") + sequence(self._shared.definitions)
         yield string("notes") + notes + string("segments") + segments
@@ -139,6 +209,11 @@ class _Snapshot:
 
 
 def snapshot(view: View, tell: Callable[[str], None]) -> Iterator[bytes]:
+    has_refusals = view.selection.until_ns is None and any(each.last_refusal_ns for each in view.processes.values())
+    # A program that exits frees everything first.
+    if has_refusals and (deaths := [each for each in find_overview(view).post_mortems if each.diagnosis]):
+        view = view.derive(until_ns=deaths[0].time_ns)
+        tell(f"the snapshot ends where process {deaths[0].process.pid} ran out of memory; --until ends it elsewhere")
     with tempfile.TemporaryFile() as spool:
         made = _Snapshot(view, spool)
         yield from made.pieces()

@@ -7,6 +7,7 @@ from tracer.analysis.leaks.answer import LONGER, Findings, Work
 from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.judge import LEAST_RISES, Answer, Trend
 from tracer.analysis.leaks.leak import Leak, LeakKind
+from tracer.model.devices import device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.shared import site_text
 
@@ -16,6 +17,7 @@ PART_TITLES = {
     "heap_in_use": "other heap in use",
     "heap_free": "freed heap still resident",
     "workers_private": "workers' private pages",
+    "untraced_shared": "pinned or other shared memory",
     "other": "the rest",
 }
 
@@ -50,6 +52,9 @@ def _leak(findings: Findings) -> str:
         return f"up to {text.size(sum(each.grown_bytes for each in leaks))} of garbage waits for the cyclic collector"
     leaks = [each for each in leaks if each.kind is not LeakKind.FREED_LATE]
     lines = "1 line keeps" if len(leaks) == 1 else f"{len(leaks)} lines keep"
+    if all(each.is_brief for each in leaks):
+        size, time = text.size(sum(each.cost for each in leaks)), text.duration(max(each.growing_ns for each in leaks))
+        return f"{lines} {size} from one burst of {time}, over {_rounds(findings.work)}"
     return f"{lines} {text.size(sum(each.cost_per_second for each in leaks))}/s, over {_rounds(findings.work)}"
 
 
@@ -68,6 +73,8 @@ def findings_evidence(findings: Findings, sites: Sites) -> str:
     """Gives the reason for the answer on tensors."""
     if findings.answer is not Answer.UNDECIDED:
         return _leak(findings) if findings.leaks else _no_leak(findings)
+    if findings.unseen_allocator:
+        return f"GPU tensors come from {findings.unseen_allocator}, and are not seen"
     if findings.doubts:
         return f"{site_text(sites, findings.doubts[0].stack)} {doubt(findings.doubts[0], findings.min_growth)}"
     if not findings.work.allocations:
@@ -77,7 +84,7 @@ def findings_evidence(findings: Findings, sites: Sites) -> str:
 
 def needed_seconds(found: Leaks) -> int | None:
     """Tells how long to record. A job that did no work needs work, and not time."""
-    if found.answer is not Answer.UNDECIDED:
+    if found.answer is not Answer.UNDECIDED or found.findings.unseen_allocator:
         return None
     if found.findings.answer is Answer.NO_LEAK and found.verdict:
         return math.ceil(LONGER * (found.verdict.end_ns - found.verdict.start_ns) / 1e9)
@@ -85,18 +92,32 @@ def needed_seconds(found: Leaks) -> int | None:
 
 
 def evidence(found: Leaks, sites: Sites) -> str:
+    reason = _reason(found, sites)
+    return (
+        f"{reason} (only {found.device} was recorded)" if found.device and found.answer is not Answer.LEAK else reason
+    )
+
+
+def _reason(found: Leaks, sites: Sites) -> str:
     answer, verdict, seconds = found.answer, found.verdict, needed_seconds(found)
     parts = [part for part, own in found.host_answers.items() if own is answer]
+    how = "steadily" if answer is Answer.LEAK else "which may be a cache or a leak"
     if answer is found.findings.answer:
         reason = findings_evidence(found.findings, sites)
     elif verdict and parts:
         part = max(parts, key=verdict.growth.__getitem__)
-        how = "steadily" if answer is Answer.LEAK else "which may be a cache or a leak"
         reason = f"the {PART_TITLES[part].removeprefix('other ')} grew by {text.size(verdict.growth[part])}, {how}"
+    elif outside := [each for each in found.outside if each.answer is answer]:
+        worst = max(outside, key=lambda each: each.bytes)
+        reason = (
+            f"memory outside PyTorch's allocator grew by {text.size(worst.bytes)} on {device_name(worst.device)}, {how}"
+        )
     else:
         reason = f"{text.counted(found.leaked_objects, 'tensor object')} stayed behind"
     if answer is not Answer.UNDECIDED:
         return reason
+    if found.findings.unseen_allocator:
+        return f"{reason}; use the default allocator to find a leak there"
     if seconds:
         return f"{reason}; record for {_longer(1e9 * seconds)}"
     return "nothing matches the filters" if found.is_filtered else f"{reason}; record while the job is at work"

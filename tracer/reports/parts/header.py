@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from tracer.analysis.leaks.post_mortem import Overview, PostMortem, find_overview
-from tracer.analysis.replay.view import View
+from tracer.analysis.replay.view import Selection, View
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES, describe_losses, lost_events
 from tracer.reports.parts import text
+from tracer.reports.parts.gpus import identities_json, legend
 from tracer.reports.parts.processes import ending_text, who_text
-from tracer.reports.parts.shared import Json, site_json, site_text
+from tracer.reports.parts.refusals import diagnosis_json, refusal_lines
+from tracer.reports.parts.shared import Json, site_json, site_with_source
 
 _FAILURES_SHOWN = 3
 _SITES_SHOWN, _MAX_SITES = 3, 100
@@ -32,6 +34,10 @@ def warnings(view: View) -> Iterator[str]:
         yield "the recording is still running, or its recorder was killed; this is what it has written"
     if view.trace.has_unknown_codes:
         yield "a newer tensorsnoop wrote rows of kinds that this one passes over; upgrade to see them"
+    if recording.device:
+        yield f"only the memory of {recording.device} was recorded (--device)"
+    if recording.ops_matching:
+        yield f"only ops that match {recording.ops_matching} were timed, so their self time includes that of others"
     yield from describe_losses(recording.losses)
     if lost_events(recording.losses):
         yield "record with a larger --buffer-size to lose fewer events"
@@ -39,17 +45,37 @@ def warnings(view: View) -> Iterator[str]:
     yield from _unmatched_filters(view)
 
 
+def idle_lines(view: View) -> Iterator[str]:
+    """Stands in for the tables of a recording in which nothing happened."""
+    if view.selection != Selection():
+        yield from ("", "Nothing happened in the part of the recording that the filters leave.")
+        return
+    if device := view.definitions.recording.device:
+        yield from ("", f"Nothing was allocated on {device}. To see the other devices, record without --device.")
+        return
+    pid = view.definitions.recording.root_pid
+    yield from ("", "The recording has no activity: the job was idle or stuck.")
+    yield f"To see what each thread waits for, run: tensorsnoop stacks -p {pid}"
+
+
 class Header:
     """Make the header after the analysis, which may come upon damage."""
 
-    def __init__(self, view: View, overview: Overview | None = None) -> None:
+    def __init__(self, view: View, overview: Overview | None = None, explains_refusals: bool = True) -> None:
         self._view, self._recording = view, view.definitions.recording
-        overview = overview or find_overview(view)
-        self._failure_count, self._post_mortems = overview.failure_count, overview.post_mortems
-        self._failures: list[Json] = [
+        self._overview = overview = overview or find_overview(view)
+        self._explains_refusals = explains_refusals
+        self._failures = overview.failures[["process", "time_ns", "bytes", "device", "stack"]].tolist()
+
+    def _failures_json(self) -> list[Json]:
+        view, overview = self._view, self._overview
+        examined = {(int(e.refusal["process"]), e.time_ns): e for e in overview.examined if e.refusal is not None}
+        return [
             {"time_ns": time_ns, "pid": view.processes[process].pid, "device": device_name(device), "bytes": size}
             | site_json(view, stack)
-            for time_ns, size, stack, process, _, device in overview.failures.tolist()
+            | {"survived": (process, time_ns) not in overview.fatal}
+            | {"diagnosis": self._state_json(each) if (each := examined.get((process, time_ns))) else None}
+            for process, time_ns, size, device, stack in self._failures
         ]
 
     def _gaps(self) -> list[Json]:
@@ -69,8 +95,9 @@ class Header:
             "lost_events": lost_events(self._recording.losses),
             "losses": dict.fromkeys(LOSSES, 0) | self._recording.losses,
             "gaps": self._gaps(),
-            "out_of_memory": self._failures,
-            "post_mortems": list(map(self._post_mortem_json, self._post_mortems)),
+            "gpus": identities_json(view),
+            "out_of_memory": self._failures_json(),
+            "post_mortems": list(map(self._post_mortem_json, self._overview.post_mortems)),
             "estimate": view.is_estimate,
             "sample_bytes": self._recording.sample_bytes or None,
             "budget": self._budget_json(),
@@ -92,35 +119,52 @@ class Header:
         worst = {"coverage": min(each.share for each in lasting), "overhead": max(each.overhead for each in lasting)}
         return {"limit": self._recording.budget, **worst, "processes": processes}
 
-    def _post_mortem_json(self, each: PostMortem) -> Json:
-        process = each.process
+    def _state_json(self, each: PostMortem) -> Json:
         sites = [
             site_json(self._view, share.stack)
             | {"device": share.key["device"], "bytes": share.bytes, "count": share.count}
             for share in each.live[:_MAX_SITES]
         ]
-        cause = process.ending if each.refused_device is None else "out_of_memory"
-        return {"pid": process.pid, "time_ns": each.time_ns, "cause": cause, "status": process.status} | {
-            "bytes": sum(share.bytes for share in each.live),
-            "estimate": self._view.is_estimate,
-            "sites": sites,
-        }
+        live = {"bytes": sum(share.bytes for share in each.live), "estimate": self._view.is_estimate, "sites": sites}
+        return live | (diagnosis_json(self._view, each.diagnosis) if each.diagnosis else {})
+
+    def _post_mortem_json(self, each: PostMortem) -> Json:
+        process, cause = each.process, each.process.ending if each.refusal is None else "out_of_memory"
+        death = {"pid": process.pid, "time_ns": each.time_ns, "cause": cause, "status": process.status}
+        return death | self._state_json(each)
 
     def _post_mortem_lines(self, each: PostMortem) -> Iterator[str]:
         total, who = sum(share.bytes for share in each.live), who_text([each.process])
         when = f"{who} {ending_text(each.process)}, with"
-        if each.refused_device is not None:
-            when = f"when it ran out of memory on {device_name(each.refused_device)}, {who} had"
+        if each.refusal is not None:
+            event = "ran out of memory" if each.is_fatal else "was refused"
+            when = f"when it {event} on {device_name(int(each.refusal['device']))}, {who} had"
         size = ("an estimated " if self._view.is_estimate else "") + text.size(total)
-        yield f"# {when} {size} live in tensors{':' if total else ''}"
+        yield f"# {when} {size} live{'' if self._view.has_heap else ' in tensors'}{':' if total else ''}"
         for share in each.live[:_SITES_SHOWN]:
-            frame = self._view.sites.frame(share.stack)
-            place = site_text(self._view.sites, share.stack) + (f": {frame.source}" if frame and frame.source else "")
+            place = site_with_source(self._view.sites, share.stack)
             yield f"# {text.size(share.bytes):>12} on {share.key['device']}  {place}"
+
+    def _refusal_lines(self) -> Iterator[str]:
+        view, overview = self._view, self._overview
+        explained = [each for each in overview.examined if each.diagnosis]
+        if self._explains_refusals:
+            yield from (f"# {line}" for each in explained for line in refusal_lines(view, each))
+        times = {each.time_ns for each in explained}
+        listed = [each for each in self._failures if each[1] not in times][:_FAILURES_SHOWN]
+        for process, time_ns, size, device, stack in listed:
+            frame = view.sites.frame(stack)
+            where = f" at {text.short_path(frame.file)}:{frame.line}" if frame and frame.file else ""
+            fate = "" if (process, time_ns) in overview.fatal else ", which the process survived"
+            yield f"# out of memory: {text.size(size)} refused on {device_name(device)}{where}{fate}"
+        if (more := overview.failure_count - len(listed) - len(explained)) > 0:
+            yield f"# out of memory {more:,} more times; `script` lists them"
 
     def _estimate_lines(self) -> Iterator[str]:
         if self._recording.sample_bytes:
             yield f"# estimates, from one sample in {text.size(self._recording.sample_bytes)}; ± is a 95% interval"
+        if self._view.has_heap:
+            yield "# python, malloc and mmap count only the memory that lasted, and malloc's figures are estimates"
         if budget := self._budget_json():
             cost = f"budget {100 * budget['limit']:g}%, estimated overhead {budget['overhead']:.2%}"
             if self._view.has_gaps:
@@ -136,18 +180,17 @@ class Header:
         filters = [f"device {name}" for name in selection.devices] + [f"thread {tid}" for tid in selection.tids]
         lost = text.counted(lost_events(self._recording.losses), "lost event")
         yield f"# {view.trace.path}: {text.duration(view.end_ns - view.start_ns)} of {', '.join([who, *filters, lost])}"
-        examined = [each.process for each in self._post_mortems if each.refused_device is None]
+        examined = self._overview.examined
+        told = [each.process for each in examined if each.refusal is None or (each.diagnosis and each.is_fatal)]
         for process in view.processes.values():
             notable = process.pid == self._recording.root_pid or process.ending == "oom_kill"
-            if notable and process not in examined and (ending := ending_text(process)):
+            if notable and process not in told and (ending := ending_text(process)):
                 yield f"# process {process.pid} {ending}"
-        for failure in self._failures[:_FAILURES_SHOWN]:
-            where = f" at {text.short_path(failure['file'])}:{failure['line']}" if failure["file"] else ""
-            yield f"# out of memory: {text.size(failure['bytes'])} refused on {failure['device']}{where}"
-        if self._failure_count > _FAILURES_SHOWN:
-            yield f"# out of memory {self._failure_count - _FAILURES_SHOWN:,} more times; `script` lists them"
-        for each in self._post_mortems:
-            yield from self._post_mortem_lines(each)
+        yield from self._refusal_lines()
+        for each in examined:
+            if not (each.diagnosis or each.went_on):
+                yield from self._post_mortem_lines(each)
+        yield from (f"# {line}" for line in legend(view))
         yield from self._estimate_lines()
         if gaps := self._gaps():
             longest = max(max(gap["end_ns"], gap["ops_end_ns"] or 0) - gap["start_ns"] for gap in gaps)

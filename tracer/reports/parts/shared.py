@@ -1,14 +1,22 @@
 """Renders frames, sites and estimates, as every report gives them."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from tracer.analysis.attribution.sites import Sites
 from tracer.analysis.replay.estimates import Interval
-from tracer.analysis.replay.view import View
-from tracer.model.definitions import NATIVE_ORIGINS, Frame
+from tracer.model.definitions import NATIVE_ORIGINS, Definitions, Frame
 from tracer.reports.parts import text
 
 Json = dict[str, Any]
+
+
+class Stacks(Protocol):
+    """A view of a trace has these, and so has a look at a running job."""
+
+    @property
+    def definitions(self) -> Definitions: ...
+    @property
+    def sites(self) -> Sites: ...
 
 
 def frame_json(frame: Frame | None) -> Json:
@@ -21,7 +29,7 @@ def frame_json(frame: Frame | None) -> Json:
     return place | {"language": "python"}
 
 
-def site_json(view: View, stack: int) -> Json:
+def site_json(view: Stacks, stack: int) -> Json:
     frame, caller, ops = view.sites.frame(stack), view.sites.caller(stack), view.definitions.stacks[stack].ops
     return frame_json(frame) | {
         "source": frame.source if frame else None,
@@ -34,6 +42,12 @@ def site_json(view: View, stack: int) -> Json:
 def site_text(sites: Sites, stack: int) -> str:
     caller = sites.caller(stack)
     return text.place(sites.frame(stack)) + (f" <- {text.place(caller)}" if caller else "")
+
+
+def site_with_source(sites: Sites, stack: int) -> str:
+    """The source is that of the place that is named last, which is the user's own line if there is one."""
+    frame = sites.caller(stack) or sites.frame(stack)
+    return site_text(sites, stack) + (f": {frame.source}" if frame and frame.source else "")
 
 
 def margin(estimate: int, interval: Interval | None) -> str:

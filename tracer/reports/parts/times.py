@@ -2,18 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
+from tracer.analysis.memory.keys import Owner
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.ops import OpTime
 from tracer.analysis.time.profile import Hotspot, Profile
-from tracer.model.definitions import Frame
+from tracer.model.definitions import NO_STACK, Frame
 from tracer.reports.parts import text
 from tracer.reports.parts.callers import caller_tree
-from tracer.reports.parts.keys import signature_json, signature_text
+from tracer.reports.parts.keys import key_json, key_text, signature_json, signature_text, title
 from tracer.reports.parts.shared import Json, frame_json
 
 
+def _owner_titles(owners: Sequence[Owner]) -> list[str]:
+    return [title(name) for name, _ in owners[0]] if owners else []
+
+
+def _owner_cells(view: View, owner: Owner) -> list[str]:
+    return [key_text(view, name, value, NO_STACK) for name, value in owner]
+
+
 class OpTimesPart:
-    def __init__(self, ops: Sequence[OpTime], by_shape: bool, limit: int) -> None:
+    def __init__(self, view: View, ops: Sequence[tuple[Owner, OpTime]], by_shape: bool, limit: int) -> None:
+        self._view = view
         self._limit = limit
         self._by_shape = by_shape
         self._ops = ops
@@ -21,23 +31,25 @@ class OpTimesPart:
     def json(self) -> list[Json]:
         return [
             {"name": name, **(signature_json(signature) if self._by_shape else {}), **sums}
-            for name, signature, sums in self._ops
+            | key_json(self._view, dict(owner), NO_STACK)
+            for owner, (name, signature, sums) in self._ops
         ]
 
     def lines(self) -> Iterator[str]:
-        overall = sum(sums["self_ns"] for _, _, sums in self._ops)
+        overall = sum(op.sums["self_ns"] for _, op in self._ops)
         rows = []
-        for name, signature, sums in self._ops[: self._limit]:
+        for owner, (name, signature, sums) in self._ops[: self._limit]:
             times = [text.share(sums["self_ns"], overall), *map(text.duration, (sums["self_ns"], sums["total_ns"]))]
             label = f"{name}  {signature_text(signature)}" if self._by_shape else name
-            rows.append([*times, f"{sums['calls']:,}", label])
-        yield from text.table(["Share", "Self", "Total", "Calls", "Op"], rows, 4)
+            rows.append([*times, f"{sums['calls']:,}", *_owner_cells(self._view, owner), label])
+        owners = _owner_titles([owner for owner, _ in self._ops])
+        yield from text.table(["Share", "Self", "Total", "Calls", *owners, "Op"], rows, 4)
         yield from text.more(len(self._ops) - self._limit)
 
 
 class ProfilePart:
     def __init__(self, view: View, profile: Profile, callers: bool, limit: int) -> None:
-        self._sites = view.sites
+        self._view, self._sites = view, view.sites
         self._callers = callers
         self._limit = limit
         self._hertz = view.definitions.recording.cpu_hertz
@@ -51,6 +63,7 @@ class ProfilePart:
         row = frame_json(spot.key) if isinstance(spot.key, Frame) else frame_json(None) | {"name": spot.key}
         row |= {"samples": own, "share": own / self._profile.samples}
         row |= {"self_ns": self._time(own), "total_ns": self._time(spot.total)}
+        row |= key_json(self._view, dict(spot.owner), NO_STACK)
         if self._callers:
             row["callers"] = caller_tree(self._sites, spot.own, kind != "line").json("samples")
         return row
@@ -65,13 +78,17 @@ class ProfilePart:
         samples = self._profile.samples
         time = text.duration(self._time(samples))
         yield f"# {text.counted(samples, 'sample')} at {self._hertz} Hz: {time} of CPU time"
+        if not samples:
+            return
         for kind, spots in self._profile.by.items():
             shown = [spot for spot in spots[: self._limit] if spot.own or kind != "function"]
             rows = []
             for spot in shown:
                 shares = text.share(spot.own.total(), samples), text.share(spot.total, samples)
-                rows.append([*shares, text.duration(self._time(spot.own.total())), self._name(spot, kind)])
-            titles, *lines = text.table(["Self", "Total", "Time", kind.title()], rows, 3)
+                names = *_owner_cells(self._view, spot.owner), self._name(spot, kind)
+                rows.append([*shares, text.duration(self._time(spot.own.total())), *names])
+            owners = _owner_titles([spot.owner for spot in spots])
+            titles, *lines = text.table(["Self", "Total", "Time", *owners, kind.title()], rows, 3)
             yield from ("", titles)
             for spot, line in zip(shown, lines, strict=True):
                 yield line

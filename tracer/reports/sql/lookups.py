@@ -32,7 +32,12 @@ class Lookups:
         sites = self._view.sites
         for number, stack in enumerate(self._definitions.stacks):
             row: Json = {"stack_id": number, "op": stack.ops[0] if stack.ops else None, "ops": stack.ops}
-            row |= {"node": stack.node, "phase": Phase(sites.phases[number]).label, "cut": stack.cut}
+            row |= {
+                "node": stack.node,
+                "phase": Phase(sites.phases[number]).label,
+                "cut": stack.cut,
+                "type": stack.type,
+            }
             if frame := sites.frame(number):
                 row |= {"site": location(frame) or frame.name, "file": frame.file, "line": frame.line}
                 row |= {"function": frame.name, "source": frame.source}

@@ -55,6 +55,10 @@ def _allocations(view: View) -> Iterator[Columns]:
         yield _columns(rows, counted=counted, **found)
 
 
+def _segments(view: View) -> Iterator[Columns]:
+    return map(_columns, _gathered((chunk["allocations"] for chunk in events(view.derive(backing=True))), ALLOCATION))
+
+
 def _tensor_objects(view: View) -> Iterator[Table]:
     """Yields the objects made in the range, each with its end even if that is after the range."""
     if view.definitions.recording.tensors:
@@ -93,4 +97,6 @@ ROWS: dict[str, Callable[[View], Iterator[Columns]]] = {
     "gauges": lambda view: map(_columns, _gathered(readings(view), GAUGE)),
     "out_of_memory": functools.partial(_as_stored, "out_of_memory"),
     "spans": functools.partial(_as_stored, "spans"),
+    "segments": _segments,
+    "cache_calls": functools.partial(_as_stored, "cache_calls"),
 }

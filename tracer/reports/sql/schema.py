@@ -6,14 +6,15 @@ Types are those that Spark and Trino read from Parquet: no unsigned integers, an
 import enum
 from dataclasses import dataclass
 
-from tracer.model.codes import Category, Gauge, Outcome, Provider, State
+from tracer.model.codes import CacheCall, Category, Domain, Gauge, Outcome, Provider, State, Trait
+from tracer.model.schema import NOT_KNOWN
 
 # What rows refer to by number. They are in the schema `raw`, as the rows are.
 LOOKUPS = {
     "processes": "process_id BIGINT, host VARCHAR, rank INTEGER, pid BIGINT, parent_pid BIGINT, role VARCHAR,"
     " command VARCHAR, python VARCHAR, attached_ns BIGINT, end_ns BIGINT, ending VARCHAR, status BIGINT",
     "stacks": "stack_id BIGINT, site VARCHAR, file VARCHAR, line BIGINT, function VARCHAR, source VARCHAR, op VARCHAR,"
-    " ops VARCHAR[], node VARCHAR, phase VARCHAR, cut BOOLEAN",
+    " ops VARCHAR[], node VARCHAR, phase VARCHAR, cut BOOLEAN, type VARCHAR",
     "paths": "stack_id BIGINT, frames BIGINT[]",
     "frames": "frame BIGINT, function VARCHAR, file VARCHAR, line BIGINT, language VARCHAR, library VARCHAR,"
     " address BIGINT, inlined BOOLEAN",
@@ -39,15 +40,19 @@ def _words(column: str, members: type[enum.IntEnum], skip: int | None = None) ->
     return f"CASE r.{column} {cases} END"
 
 
-def _events(table: str, columns: str, order: str, *lookups: str, joins: str = "") -> Definition:
-    """Declares a table of rows that belong to a process."""
+def _flags(traits: Trait) -> str:
+    return ", ".join(f"r.traits & {each.value} != 0 AS {str(each.name).lower()}" for each in traits)
+
+
+def _events(table: str, columns: str, order: str, *lookups: str, joins: str = "", later: str = "") -> Definition:
+    """Declares a table of rows that belong to a process. The `later` columns come last, so that no other moves."""
     standard = {
         "stacks": "LEFT JOIN raw.stacks s ON s.stack_id = r.stack",
         "devices": "LEFT JOIN raw.devices d ON d.device = r.device",
         "signatures": "LEFT JOIN raw.signatures g ON g.signature = r.signature",
     }
     select = f"""
-        SELECT {columns}, p.pid, r.process::BIGINT AS process_id, p.host, p.rank
+        SELECT {columns}, p.pid, r.process::BIGINT AS process_id, p.host, p.rank{later and f", {later}"}
         FROM raw.{table} r LEFT JOIN raw.processes p ON p.process_id = r.process
         {" ".join(standard.get(name, "") for name in lookups)} {joins}"""
     return Definition(select, order, ("processes", *lookups))
@@ -57,6 +62,7 @@ _SITE = "s.site, s.file, s.line, s.function, s.op, s.ops, s.phase, s.stack_id"
 _TID = "nullif(r.tid, 0)::BIGINT AS tid"
 _STATE = f"{_words('state', State)} AS state, if(r.census = 0, 'traced', 'census') AS origin"
 _BEGAN, _ENDED = "if(r.census = 0, r.alloc_ns, NULL)", f"if(r.state = {State.FREED}, r.end_ns, NULL)"
+_SEGMENT_TRAITS = Trait.SMALL | Trait.EXPANDABLE | Trait.PRIVATE | Trait.REMAINDER
 _TIMED = f"r.outcome != {Outcome.UNKNOWN}"
 
 TABLES = {
@@ -69,6 +75,7 @@ TABLES = {
         "id",
         *("stacks", "devices", "names", "signatures"),
         joins="LEFT JOIN raw.names n ON n.number = r.name LEFT JOIN raw.names m ON m.number = r.module",
+        later=f"{_words('domain', Domain)} AS domain, s.type, {_flags(Trait.KEPT | Trait.SAMPLED)}",
     ),
     "ops": _events(
         "ops",
@@ -100,7 +107,12 @@ TABLES = {
         "devices",
     ),
     "out_of_memory": _events(
-        "out_of_memory", f"r.time_ns, d.name AS device, r.bytes, {_SITE}, {_TID}", "time_ns", "stacks", "devices"
+        "out_of_memory",
+        f"r.time_ns, d.name AS device, r.bytes, {_SITE}, {_TID}",
+        "time_ns",
+        "stacks",
+        "devices",
+        later=", ".join(f"nullif(r.{name}, {NOT_KNOWN}) AS {name}_bytes" for name in ("allocated", "reserved", "free")),
     ),
     "processes": Definition("FROM raw.processes", "process_id", ("processes",)),
     "stacks": Definition("FROM raw.stacks", "stack_id", ("stacks",), by_process=False),
@@ -119,5 +131,19 @@ TABLES = {
         "start_ns",
         *("stacks", "names"),
         joins="LEFT JOIN raw.names n ON n.number = r.kind",
+    ),
+    "segments": _events(
+        "segments",
+        f"""r.id, d.name AS device, r.address, r.bytes, {_BEGAN} AS alloc_ns, {_ENDED} AS free_ns, {_STATE},
+        {_words("domain", Domain)} AS domain, r.stream::INTEGER AS stream, {_flags(_SEGMENT_TRAITS)},
+        {_SITE}, {_TID}""",
+        "id",
+        *("stacks", "devices"),
+    ),
+    "cache_calls": _events(
+        "cache_calls",
+        f"r.time_ns, {_words('call', CacheCall)} AS call, d.name AS device, {_SITE}, {_TID}",
+        "time_ns",
+        *("stacks", "devices"),
     ),
 }

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from tracer.store.format.packets import MAX_RAW_BYTES, Damaged, Payload
 
 _LENGTH = struct.Struct("<I")
 _STEPS = "steps"
+
+Columns = dict[str, NDArray[Any]]
 
 
 def _coding(table: str, column: Column) -> str | None:
@@ -56,33 +58,45 @@ def _numbers(raw: bytes, rows: int, kind: np.dtype[Any]) -> NDArray[Any]:
     return values.view(kind).reshape(rows)
 
 
-def decode(payload: Payload, wanted: frozenset[str] | None = None) -> dict[str, Table]:
-    """Skips the tables and columns that this version does not know."""
+def _columns(payload: Payload, wanted: frozenset[str] | None) -> Iterator[tuple[str, int, Columns]]:
+    (length,) = _LENGTH.unpack(payload.read(0, _LENGTH.size))
+    at = _LENGTH.size + length
+    for name, rows, columns in json.loads(payload.read(_LENGTH.size, length)):
+        if not 0 < rows <= min(payload.size, MAX_RAW_BYTES // 32):
+            raise ValueError("impossible number of rows")
+        layout, decoded = LAYOUTS.get(name) if wanted is None or name in wanted else None, Columns()
+        for column, width, coding in columns:
+            start, at = at, at + rows * width
+            if not start < at <= payload.size:
+                raise ValueError("a column does not fit")
+            if layout is None or column not in (layout.names or ()):
+                continue
+            values = _numbers(payload.read(start, at - start), rows, layout[column])
+            if coding == _STEPS:
+                values = np.cumsum(values)
+            elif coding:
+                origins = decoded[coding] if coding in decoded else np.zeros(1, layout[coding])
+                values = np.where(values == OPEN, OPEN, values + origins)
+            decoded[column] = values.astype(layout[column], copy=False)
+        if layout is not None:
+            left_out = (each for each in SCHEMA[name] if each.name not in decoded)
+            yield name, rows, {each.name: np.full(1, each.default, layout[each.name]) for each in left_out} | decoded
+
+
+def decode(payload: Payload, wanted: frozenset[str] | None = None) -> list[tuple[str, int, Columns]]:
+    """Returns each table's name, number of rows and columns, without those that this version does not know.
+
+    A column that was left out has just one value, which stands for all.
+    """
     try:
-        (length,) = _LENGTH.unpack(payload.read(0, _LENGTH.size))
-        at, tables = _LENGTH.size + length, {}
-        for name, rows, columns in json.loads(payload.read(_LENGTH.size, length)):
-            if not 0 < rows <= min(payload.size, MAX_RAW_BYTES // 32):
-                raise ValueError("impossible number of rows")
-            table, decoded = None, dict[str, NDArray[Any]]()
-            if name in LAYOUTS and (wanted is None or name in wanted):
-                table = tables[name] = np.zeros(rows, LAYOUTS[name])
-                for declared in SCHEMA[name]:
-                    if declared.default:
-                        table[declared.name] = declared.default
-            for column, width, coding in columns:
-                start, at = at, at + rows * width
-                if not start < at <= payload.size:
-                    raise ValueError("a column does not fit")
-                if table is None or column not in (table.dtype.names or ()):
-                    continue
-                values = _numbers(payload.read(start, at - start), rows, table.dtype[column])
-                if coding == _STEPS:
-                    values = np.cumsum(values)
-                elif coding:
-                    origins = decoded[coding] if coding in decoded else table[coding]
-                    values = np.where(values == OPEN, OPEN, values + origins)
-                table[column] = decoded[column] = values
-        return tables
-    except (ValueError, TypeError, IndexError, OverflowError, RecursionError, struct.error) as error:
+        return list(_columns(payload, wanted))
+    except (ValueError, TypeError, IndexError, KeyError, OverflowError, RecursionError, struct.error) as error:
         raise Damaged(f"a table is malformed ({error})") from None
+
+
+def as_table(name: str, rows: int, columns: Columns) -> Table:
+    table = np.zeros(rows, LAYOUTS[name])
+    for column, values in columns.items():
+        if len(values) > 1 or values[0]:
+            table[column] = values
+    return table

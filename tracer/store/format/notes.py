@@ -9,22 +9,25 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from tracer.model.definitions import Definitions, Frame, Holding, Input, Process, Recording, Signature, Stack
+from tracer.model.definitions import Container, Definitions, Frame, Holding, Input, Process, Recording, Signature, Stack
 from tracer.store.format.packets import Damaged
 
-Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding, Input)
+Record = TypeVar("Record", Frame, Stack, Process, Recording, Holding, Container, Input)
 
 # The keys of each record on the wire. A field is written only if it is listed, and a key is never renamed:
 # where a field takes another name, its entry becomes "key=field".
 _KEYS = {
     Frame: "name file line origin source library address build_id inlined is_inlined passes_through",
-    Stack: "frames ops cut node scanned module",
+    Stack: "frames ops cut node scanned module domain type is_guess",
     Input: "argument shape dtype",
     Holding: "process stack path kind bytes count viewed_bytes",
+    Container: "process path type items bytes grown_items grown_bytes span_ns",
     Process: "pid parent_pid command python attached_ns gap_start_ns ops_attached_ns forked has_census role rank host"
-    " first_allocation_ns last_allocation_ns end_ns ending status is_exiting",
+    " first_allocation_ns last_allocation_ns end_ns ending status is_exiting gpus has_segments unseen_allocator"
+    " has_tensor_heap last_refusal_ns has_heap malloc_arenas cores quota periods throttled_periods recompiled"
+    " sets_threads heap_scans has_names",
     Recording: "start_ns wall_time host kernel root_pid launched memory ops native cpu_hertz holders tensors"
-    " sample_bytes budget domains stopped_by losses warnings",
+    " sample_bytes budget domains stopped_by losses warnings wall device ops_matching",
 }
 FIELDS = {kind: {key.split("=")[0]: key.split("=")[-1] for key in keys.split()} for kind, keys in _KEYS.items()}
 _DEFAULTS = {kind: {each.name: each.default for each in dataclasses.fields(kind)} for kind in _KEYS}
@@ -44,12 +47,13 @@ class _Notes(msgspec.Struct):
     processes: list[tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)], _Object]] = []
     threads: list[tuple[int, int, str]] = []  # A process, a thread ID and its name.
     holdings: list[_Object] = []
+    containers: list[_Object] = []
     packets_before: int = 0  # In the file, so that one that has gone missing is noticed.
 
 
 def _dump(record: Record) -> _Object:
-    values = ((key, name, getattr(record, name)) for key, name in FIELDS[type(record)].items())
-    return {key: value for key, name, value in values if value != _DEFAULTS[type(record)][name]}
+    fields, defaults = FIELDS[type(record)], _DEFAULTS[type(record)]
+    return {key: value for key, name in fields.items() if (value := getattr(record, name)) != defaults[name]}
 
 
 def _load(kind: type[Record], keys: _Object) -> Record:
@@ -79,11 +83,13 @@ class NoteTaker:
             processes=[(key, _dump(each)) for key, each in now.processes.items() if told.processes.get(key) != each],
             threads=[(*key, name) for key, name in now.threads.items() if told.threads.get(key) != name],
             holdings=[_dump(holding) for holding in now.holdings[len(told.holdings) :]],
+            containers=[_dump(each) for each in now.containers[len(told.containers) :]],
         )
         self._frames, self._stacks = len(now.frames), len(now.stacks)
         self._revisions, self._renamings = len(now.revised_frames), len(now.revised_names)
         self._signatures, self._names = len(now.signatures), len(now.names)
         told.recording, told.holdings, told.threads = copy.deepcopy(now.recording), [*now.holdings], {**now.threads}
+        told.containers = [*now.containers]
         told.processes = {key: dataclasses.replace(process) for key, process in now.processes.items()}
         present = {key: value for key, value in msgspec.structs.asdict(notes).items() if value}
         if not present:
@@ -109,6 +115,7 @@ def apply(raw: bytes, definitions: Definitions, packets_before: int) -> None:
         stacks = [_load(Stack, keys) for keys in notes.stacks]
         processes = {number: _load(Process, keys) for number, keys in notes.processes}
         holdings = [_load(Holding, keys) for keys in notes.holdings]
+        containers = [_load(Container, keys) for keys in notes.containers]
         signatures = []
         for arguments, lists, inputs, cut in notes.signatures:
             signatures.append(Signature(arguments, lists, tuple(_load(Input, keys) for keys in inputs), cut))
@@ -133,4 +140,5 @@ def apply(raw: bytes, definitions: Definitions, packets_before: int) -> None:
         definitions.names[number] = name
     definitions.processes |= processes
     definitions.holdings += holdings
+    definitions.containers += containers
     definitions.threads |= {(process, tid): name for process, tid, name in notes.threads}

@@ -21,9 +21,12 @@ _FEATURES = {
     "ops": "op times",
     "native": "native stacks",
     "cpu_hertz": "clock samples",
+    "wall": "waits",
     "holders": "holders",
     "tensors": "tensors",
 }
+# What a recording may be limited to, by its field.
+_LIMITS = {"device": "--device", "ops_matching": "--ops-matching"}
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -101,7 +104,9 @@ class Merged(Trace):
     def _caveats(self) -> Iterator[str]:
         parts = self._parts
         if len(hosts := {part.definitions.recording.host for part in parts}) > 1:
-            yield f"{len(hosts)} hosts are aligned by their wall clocks, and devices of the same name are added up"
+            knows_gpus = any(each.gpus for each in self.definitions.processes.values())
+            summed = "their host memory is" if knows_gpus else "devices of the same name are"
+            yield f"{len(hosts)} hosts are aligned by their wall clocks, and {summed} added up"
         if twice := list(self._recorded_twice()):
             yield f"{twice[0]}, which counts twice" + (f"; so do {len(twice) - 1:,} more" if twice[1:] else "")
 
@@ -165,6 +170,10 @@ def _combined(recordings: Sequence[Recording]) -> Recording:
     combined = dataclasses.replace(recordings[0], losses=dict(losses), warnings=warnings)
     for field in (*_FEATURES, "launched", "sample_bytes", "budget"):
         setattr(combined, field, max(getattr(each, field) for each in recordings))
+    for field, flag in _LIMITS.items():
+        if len({getattr(each, field) for each in recordings}) > 1:
+            setattr(combined, field, "")
+            warnings.append(f"the recordings differ in {flag}, so some lack what others have")
     combined.domains = sorted({domain for each in recordings for domain in each.domains})
     combined.cpu_hertz = min(rates, default=0)
     combined.stopped_by = combined.stopped_by if all(each.stopped_by for each in recordings) else None

@@ -91,6 +91,11 @@ class Numbering:
             for each in own.holdings
             if each.process in processes
         ]
+        common.containers += [
+            dataclasses.replace(each, process=processes[each.process])
+            for each in own.containers
+            if each.process in processes
+        ]
         indices = {Role.STACK: stacks, Role.NAME: names, Role.SIGNATURE: self._signatures.numbers(own.signatures)}
         self._recordings += 1
         return Renumbering(shift_ns, (self._recordings - 1) * IDS_PER_RECORDING, boot, processes, indices)

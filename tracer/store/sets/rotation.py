@@ -40,7 +40,7 @@ class Rotation(Trace):
                 "Read them one at a time.",
             )
         # A file that is cut short can have notes for a chunk that it lacks.
-        for name in ("frames", "stacks", "signatures", "names", "holdings"):
+        for name in ("frames", "stacks", "signatures", "names", "holdings", "containers"):
             getattr(newer, name).extend(getattr(older, name)[len(getattr(newer, name)) :])
         newer.processes, newer.threads = older.processes | newer.processes, older.threads | newer.threads
         self._files.append(file)

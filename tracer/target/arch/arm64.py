@@ -24,6 +24,17 @@ STATIC_TLS_RELOCATIONS = (1030,)  # R_AARCH64_TLS_TPREL64.
 
 # TPIDR_EL0, as of the thread's creation or its last context switch.
 THREAD_POINTER_FIELD = "thread.uw.tp_value"
+PTHREAD_TID = 0xD0  # In glibc's struct pthread.
+PERF_REGISTERS = {"fp": 29, "link": 30, "sp": 31, "pc": 32}  # From asm/perf_regs.h, in rising order.
+# The system calls in which a thread can block for long, as asm-generic/unistd.h numbers them.
+FUTEX_CALLS = (98, 449, 455)
+SLEEP_CALLS = (101, 115, 128, 133, 137)
+SELECT_CALLS = (72,)
+POLL_CALLS = (73,)
+IO_CALLS = (
+    *(4, 22, 25, 32, 35, 38, 56, 57, 61, 63, 64, 65, 66, 67, 68, 69, 70, 71, 76, 79, 80, 82, 83, 202, 203, 206, 207),
+    *(211, 212, 227, 242, 243, 269, 276, 285, 286, 287, 291, 426, 437, 441),
+)
 
 BPF_PRELUDE = """
 struct pt_regs {
@@ -34,6 +45,11 @@ struct pt_regs {
 #define ARGUMENT_3(regs) ((regs)->x[2])
 #define ARGUMENT_4(regs) ((regs)->x[3])
 #define ARGUMENT_5(regs) ((regs)->x[4])
+#define ARGUMENT_6(regs) ((regs)->x[5])
+#define ARGUMENT_7_OF_CALL(regs) ((regs)->x[6])
+#define ARGUMENT_8_OF_CALL(regs) ((regs)->x[7])
+#define RESULT(regs) ((regs)->x[0])
+#define RESULT_ADDRESS(regs) ((regs)->x[8])
 /* Of a function that returns its result in memory. The address for that goes in x8. */
 #define ARGUMENT_1_AFTER_RESULT ARGUMENT_1
 #define ARGUMENT_3_AFTER_RESULT ARGUMENT_3
@@ -42,6 +58,16 @@ struct pt_regs {
 #define EVERY_ARGUMENT(regs) \\
     (regs)->x[0], (regs)->x[1], (regs)->x[2], (regs)->x[3], (regs)->x[4], (regs)->x[5], (regs)->x[6], (regs)->x[7]
 #define STACK_ARGUMENTS(entry_sp) (entry_sp)
+/* As a system call returns. These take the address of the kernel's pt_regs, which go on with orig_x0 and syscallno. */
+#define SAVED(address, name) kernel_value((address) + __builtin_offsetof(struct pt_regs, name), 8)
+#define SYSCALL_NUMBER(address) kernel_value((address) + sizeof(struct pt_regs) + 8, 4)
+#define SYSCALL_ARGUMENT_1(address) kernel_value((address) + sizeof(struct pt_regs), 8)
+#define SYSCALL_ARGUMENT_2(address) SAVED(address, x[1])
+#define SYSCALL_ARGUMENT_3(address) SAVED(address, x[2])
+#define SYSCALL_ARGUMENT_4(address) SAVED(address, x[3])
+#define SYS_MMAP 222
+#define SYS_MUNMAP 215
+#define SYS_MREMAP 216
 #define GENERAL_REGISTERS 32
 #define STACK_POINTER(regs) ((regs)->sp)
 #define FRAME_POINTER(regs) ((regs)->x[29])
@@ -65,6 +91,7 @@ struct pt_regs {
 
 ARGUMENT_REGISTERS = 8
 RESULT_ARGUMENTS = 0
+MUTEX_BYTES = 48
 # Ops with many arguments, such as conv2d, reuse their registers ahead of any emulated instruction.
 STEPS_TO_KEEP_ARGUMENTS = True
 # Enough to see the branches that lead back into a function's first instructions.
@@ -239,11 +266,13 @@ def _growth(instruction: _Plain) -> int | None:
     return None
 
 
-def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
+def find_entry(code: bytes, start: int, arguments: int, result_address: bool = False) -> Entry | None:
     """Finds the first emulated instruction before any argument changes, else a first one that is safe to step."""
     if start % 4:
         return None
     needed = {f"x{number}" for number in (*range(min(arguments, ARGUMENT_REGISTERS)), _LINK)}
+    if result_address:
+        needed.add("x8")
     pushed = 0
     sites: list[Entry] = []
     for at, instruction in _until_emulated(code, start):
@@ -258,6 +287,23 @@ def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
         pushed += growth
     # A site in a loop would be hit more than once for each call.
     return next((site for site in sites if not _branches_to(code, start, start + 4, site.address)), None)
+
+
+def second_argument(code: bytes, start: int) -> int | None:
+    """Returns the constant that code, which leads straight to a call, leaves in the second argument."""
+    value = None
+    for index, word in enumerate(_words(code)):
+        flow, _ = _control(word, start + 4 * index)
+        if word & 0xFFE0001F == 0x52800001:  # mov w1
+            value = word >> 5 & 0xFFFF
+        elif flow in (Flow.CALL, Flow.INDIRECT_CALL) or (flow is Flow.NEXT and 1 in _may_write(word)):
+            value = None
+    return value
+
+
+def is_plain_return(code: bytes) -> bool:
+    """Tells whether the kernel simulates this return, which it does not for one that authenticates."""
+    return _words(code) == (0xD65F03C0,)
 
 
 def possible_calls(code: bytes, start: int, callee: int) -> list[int]:

@@ -20,6 +20,17 @@ STATIC_TLS_RELOCATIONS = (18, 23)  # R_X86_64_TPOFF64 and R_X86_64_TPOFF32.
 
 # pthread_self() is the FS base, in glibc and in musl.
 THREAD_POINTER_FIELD = "thread.fsbase"
+PTHREAD_TID = 0x2D0  # In glibc's struct pthread.
+PERF_REGISTERS = {"fp": 6, "sp": 7, "pc": 8}  # From asm/perf_regs.h, in rising order.
+# The system calls in which a thread can block for long, as asm/unistd_64.h numbers them.
+FUTEX_CALLS = (202, 449, 455)
+SLEEP_CALLS = (34, 35, 128, 130, 219, 230)
+SELECT_CALLS = (23, 270)
+POLL_CALLS = (7, 271)
+IO_CALLS = (
+    *(0, 1, 2, 3, 4, 5, 6, 17, 18, 19, 20, 26, 40, 42, 43, 44, 45, 46, 47, 72, 73, 74, 75, 82, 87, 208, 217, 232),
+    *(257, 262, 263, 264, 275, 281, 288, 295, 296, 299, 307, 316, 326, 327, 328, 332, 426, 437, 441),
+)
 
 BPF_PRELUDE = """
 struct pt_regs {
@@ -31,6 +42,12 @@ struct pt_regs {
 #define ARGUMENT_3(regs) ((regs)->dx)
 #define ARGUMENT_4(regs) ((regs)->cx)
 #define ARGUMENT_5(regs) ((regs)->r8)
+#define ARGUMENT_6(regs) ((regs)->r9)
+/* At a call instruction, so ahead of the return address. */
+#define ARGUMENT_7_OF_CALL(regs) user_word((regs)->sp)
+#define ARGUMENT_8_OF_CALL(regs) user_word((regs)->sp + 8)
+#define RESULT(regs) ((regs)->ax)
+#define RESULT_ADDRESS ARGUMENT_1
 /* Of a function that returns its result in memory. The address for that comes first. */
 #define ARGUMENT_1_AFTER_RESULT ARGUMENT_2
 #define ARGUMENT_3_AFTER_RESULT ARGUMENT_4
@@ -38,6 +55,16 @@ struct pt_regs {
 #define ARGUMENT_REGISTERS 6
 #define EVERY_ARGUMENT(regs) (regs)->di, (regs)->si, (regs)->dx, (regs)->cx, (regs)->r8, (regs)->r9
 #define STACK_ARGUMENTS(entry_sp) ((entry_sp) + 8)
+/* As a system call returns. These take the address of the registers in the kernel. */
+#define SAVED(address, name) kernel_value((address) + __builtin_offsetof(struct pt_regs, name), 8)
+#define SYSCALL_NUMBER(address) SAVED(address, orig_ax)
+#define SYSCALL_ARGUMENT_1(address) SAVED(address, di)
+#define SYSCALL_ARGUMENT_2(address) SAVED(address, si)
+#define SYSCALL_ARGUMENT_3(address) SAVED(address, dx)
+#define SYSCALL_ARGUMENT_4(address) SAVED(address, r10)
+#define SYS_MMAP 9
+#define SYS_MUNMAP 11
+#define SYS_MREMAP 25
 #define GENERAL_REGISTERS 16
 #define STACK_POINTER(regs) ((regs)->sp)
 #define FRAME_POINTER(regs) ((regs)->bp)
@@ -60,6 +87,7 @@ _PT_REGS = ["r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", 
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 ARGUMENT_REGISTERS = len(_ARGUMENTS)
 RESULT_ARGUMENTS = 1  # The argument registers that the address of a result in memory takes.
+MUTEX_BYTES = 40  # Of pthread_mutex_t.
 STEPS_TO_KEEP_ARGUMENTS = False  # Whether an op's shapes are worth an entry that is single-stepped.
 ENTRY_BYTES = 128  # How much of a function find_entry needs.
 _FLOAT_REGISTERS = 8
@@ -116,9 +144,9 @@ def decode(code: bytes, start: int) -> list[Instruction]:
     return instructions
 
 
-def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
+def find_entry(code: bytes, start: int, arguments: int, result_address: bool = False) -> Entry | None:
     """Finds the first emulated instruction before any argument changes, else a first one that is safe to step."""
-    needed = set(_ARGUMENTS[:arguments])
+    needed = set(_ARGUMENTS[: arguments + result_address])
     if code and _is_emulated(code[:2] if code[0] in (0x41, 0x0F) else code[:1]):
         return Entry(start, 0, True)
     pushed, fallback = 0, None
@@ -133,6 +161,23 @@ def find_entry(code: bytes, start: int, arguments: int) -> Entry | None:
         elif written & (needed | {"rsp"}) or instruction.group(capstone.CS_GRP_JUMP):
             break
     return fallback
+
+
+def second_argument(code: bytes, start: int) -> int | None:
+    """Returns the constant that code, which leads straight to a call, leaves in the second argument."""
+    value = None
+    for instruction in _disassembler(True).disasm(code, start):
+        if "rsi" in _written(instruction) or instruction.group(capstone.CS_GRP_CALL):
+            constant = re.fullmatch(
+                r"mov esi, (\d+|0x\w+)|xor esi, esi", f"{instruction.mnemonic} {instruction.op_str}"
+            )
+            value = int(constant[1] or "0", 0) if constant else None
+    return value
+
+
+def is_plain_return(code: bytes) -> bool:
+    """Tells whether the kernel is known to step this return correctly."""
+    return code in (b"\xc3", b"\xf3\xc3")
 
 
 def possible_calls(code: bytes, start: int, callee: int) -> list[int]:

@@ -82,15 +82,18 @@ class Follower:
             if slot in self._glimpsed or slot in self._vacated:
                 return False
             if not self._sighter.holds(((slot, value),)):
-                owner = number
-                for _ in trail[at:]:
-                    owner = self._search.referrer_of(owner)
-                if owner < 0:
-                    self._glimpse(self._variables[slot], slot)
-                else:
-                    self._glimpse_owner(owner, slot)
+                self._glimpse_above(number, len(trail) - at, slot)
                 return False
         return True
+
+    def _glimpse_above(self, number: int, steps: int, slot: int) -> None:
+        """Follows anew the slot that is so many references before an object on its path."""
+        for _ in range(steps):
+            number = self._search.referrer_of(number)
+        if number < 0:
+            self._glimpse(self._variables[slot], slot)
+        else:
+            self._glimpse_owner(number, slot)
 
     def _glimpse(self, place: Place, slot: int) -> None:
         if slot in self._glimpsed:
@@ -144,6 +147,10 @@ class Follower:
             self._withdraw(gone := np.setdiff1d(chosen, slots).astype(np.int64).tolist())
             for slot in gone:
                 self._glimpsed.pop(slot, None)
+            # An instance loses slots when it is freed, and its successor may have the same address.
+            if gone and place.trail and kind.form is Form.PLAIN:
+                self._glimpse_above(number, 1, place.trail[-1][0])
+                break
             if np.array_equal(before, slots) or glimpses.visits >= last_visit or self._found.keys() & chosen:
                 break
 

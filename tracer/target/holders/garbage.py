@@ -31,17 +31,19 @@ class _Wrapper(NamedTuple):
         return not self.is_owning or (self.owner.keeps_wrapper and self.owner.count > 1)
 
 
-def _class_edges(graph: Graph) -> Integers:
-    """Finds the references to classes and among them, which lead to no tensor and so are not in the graph."""
+def _class_edges(graph: Graph, is_live: Mask) -> Integers:
+    """Finds the references to classes that may be garbage, and among them, which the graph does not have."""
     types, layout = graph.types, graph.types.layout
     is_heap_type = np.array([*(bool(kind.flags & layout["Py_TPFLAGS_HEAPTYPE"]) for kind in graph.kinds), False, False])
+    numbers = graph.index(np.array([kind.address for kind in graph.kinds], np.int64))
+    is_heap_type[:-2] &= np.isin(numbers, np.flatnonzero(~is_live))
     is_class = np.array([*(types.python.symbols["PyType_Type"] in kind.bases for kind in graph.kinds), False, False])
     instances, classes = np.flatnonzero(is_heap_type[graph.kind_of]), np.flatnonzero(is_class[graph.kind_of])
     fields = [layout["PyTypeObject.tp_base"], *(layout["PyTypeObject.tp_dictoffset"] + at for at in (_BASES, _MRO))]
     slots = [graph.addresses[instances] + layout["PyObject.ob_type"], *(graph.addresses[classes] + at for at in fields)]
     sources = np.concatenate([instances, *[classes] * len(fields)])
     edges = np.stack([sources, graph.index(types.memory.words(np.concatenate(slots)))])
-    return edges[:, edges[1] >= 0]
+    return edges[:, (edges[1] >= 0) & ~is_live[edges[1]]]
 
 
 class Garbage:
@@ -49,8 +51,9 @@ class Garbage:
         """`is_live` marks the objects that are known to be in use. Whatever is in doubt must be among them."""
         self._graph, self._live, self._ownership, self._autograd = graph, live, ownership, autograd
         # The graph's own come last, so that they are the ones that `referrer` keeps.
-        edges = np.concatenate([_class_edges(graph), np.stack([graph.sources, graph.targets])], axis=1)
-        self._edges = edges[:, ~is_live[edges[1]]]
+        in_doubt = ~is_live[graph.targets]
+        own = np.stack([graph.sources[in_doubt], graph.targets[in_doubt]])
+        self._edges = np.concatenate([_class_edges(graph, is_live), own], axis=1)
         # The references to each object that nothing is known to have.
         self._unexplained = graph.counts - np.bincount(self._edges[1], minlength=len(is_live))
         self._is_live = is_live.copy()

@@ -69,7 +69,8 @@ class Found(NamedTuple):
     seen: Sighting
     path: Path
     trail: Trail
-    form: Form
+    step: Step  # The last of the trail.
+    place: Place
 
 
 @dataclass
@@ -115,7 +116,7 @@ class Glimpses:
         last_visit = min(self.visits + VISITS_AT_ONE_PLACE, MAX_VISITS)
         has_met_wrapper, empty = False, 0
         for _ in range(ATTEMPTS):
-            attempt = _Attempt(place, last_visit)
+            attempt, first_visit = _Attempt(place, last_visit), self.visits
             try:
                 self._visit(attempt, (), place.address, place.kind, slot)
                 found = self._finish(attempt)
@@ -126,8 +127,10 @@ class Glimpses:
             else:
                 # A value that came and went unnoticed reads as nothing, so that is believed only if it repeats.
                 empty += 1
-                is_new = any(each.seen.storage or each.seen.context for each in found)
-                if is_new or empty == _CONFIRMATIONS or self.visits >= last_visit:
+                are_new = [bool(each.seen.storage or each.seen.context) for each in found]
+                can_repeat = self.visits + (self.visits - first_visit) < last_visit
+                is_sure = any(are_new) and (all(are_new) or not can_repeat)
+                if is_sure or empty == _CONFIRMATIONS or self.visits >= last_visit:
                     self.is_incomplete |= attempt.is_cut_short and place.is_there()
                     return found
             if self.visits >= last_visit:
@@ -217,9 +220,16 @@ class Glimpses:
         memory, sighter = self.types.memory, self._sighter
         for found in filter(None, (self._by_data.get(data), *self._recent)):
             value = memory.word(found.trail[-1][0]) & ~1
-            if sighter.data_of(value, found.form) == data and sighter.holds(found.trail[:-1]):
+            is_same = sighter.data_of(value, found.step.kind.form) == data
+            if is_same and sighter.holds(found.trail[:-1]) and self._is_in_use(found):
                 return True
         return False
+
+    def _is_in_use(self, found: Found) -> bool:
+        """A slot that a sequence or a frame has given up keeps its pointer, whose address another tensor may take."""
+        owner, kind, slot, *_ = found.step
+        is_given_up = kind and kind.form in (Form.LIST, Form.DEQUE) and slot not in self.slots_of(owner, kind)
+        return not is_given_up and found.place.is_there()
 
     def _labels(self, attempt: _Attempt, steps: tuple[Step, ...]) -> list[Label]:
         labels, role = [], attempt.place.role
@@ -245,7 +255,9 @@ class Glimpses:
                 raise _Replaced
         found = []
         for steps, seen, labels in labelled:
-            found.append(Found(seen, _extended(attempt.place.path, labels), attempt.trail(steps), steps[-1].kind.form))
+            found.append(
+                Found(seen, _extended(attempt.place.path, labels), attempt.trail(steps), steps[-1], attempt.place)
+            )
         return found
 
     def remember(self, found: Found) -> None:

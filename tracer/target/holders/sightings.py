@@ -49,6 +49,12 @@ class Sighter:
         meta = self._autograd.meta(tensor) if tensor.autograd else None
         return Sighting(time.monotonic_ns(), storage, tensor, meta)
 
+    def of_gradient(self, tensor: TensorObject) -> Sighting:
+        """Each step frees the gradients, so one counts only if its tensor has it both before and after it is read."""
+        seen = self.of_tensor(address := self._autograd.meta(tensor).gradient)
+        is_same = self._autograd.meta(tensor).gradient == address and self._autograd.tensor_at(tensor.address) == tensor
+        return seen if is_same else Sighting()
+
     def of_wrapper(self, address: int, kind: Type) -> Sighting | None:
         """Returns none if the object has been freed."""
         with survived("read a tensor's wrapper", Unreadable):

@@ -7,7 +7,6 @@ import time
 import numpy as np
 
 from tracer.model.census import Hold
-from tracer.model.definitions import Origin
 from tracer.target.holders.claims import Claims
 from tracer.target.holders.following import Follower
 from tracer.target.holders.garbage import Garbage
@@ -19,7 +18,7 @@ from tracer.target.objects.labels import GLOBALS
 from tracer.target.objects.paths import Path
 from tracer.target.objects.search import Search
 from tracer.target.objects.types import Types
-from tracer.target.process.source_files import origin_of
+from tracer.target.process.source_files import is_own_file
 from tracer.target.pytorch.layout import StorageObject, wrapped_array
 from tracer.target.pytorch.naming import read_names
 from tracer.target.pytorch.ownership import Ownership
@@ -32,10 +31,6 @@ _CHECKS, _MOST_READS = 20, 200_000
 _LONGEST_PAUSE = 0.002
 
 
-def _is_own(file: str) -> bool:
-    return origin_of(file, None) in (Origin.USER, Origin.GENERATED)
-
-
 def _slots(frame: Variables) -> list[tuple[int, str]]:
     return [(frame.start + 8 * index, name) for index, name in enumerate(frame.names)]
 
@@ -45,8 +40,8 @@ class Stages:
         self._types, self._claims, inventory = types, claims, claims.inventory
         self._frames = [frame for _, frame in running_frames(types)]
         self._values = {slot: types.memory.word(slot) & ~1 for frame in self._frames for slot, _ in _slots(frame)}
-        wrappers = [tensor.python for tensor in inventory.tensors.values()]
-        wrappers += (wrapped_array(types.memory.read, storage) for storage in inventory.objects.values())
+        wrappers = inventory.tensors.rows["python"].tolist()
+        wrappers += (wrapped_array(types.memory.read, storage) for storage in inventory.objects)
         self.graph = Graph(types, [*self._values.values(), *(frame.globals for frame in self._frames), *wrappers])
         inventory.apply(read_names(types, self.graph.addresses))
         self._changes = Changes(self.graph, np.array(list(self._values), np.int64))
@@ -75,7 +70,7 @@ class Stages:
 
     def _from_globals(self, own: bool) -> None:
         scopes, search = self._scopes.items(), self._search
-        chosen = {scope: name for scope, (name, file) in scopes if (name == "__main__" or _is_own(file)) == own}
+        chosen = {scope: name for scope, (name, file) in scopes if (name == "__main__" or is_own_file(file)) == own}
         ordered = sorted(chosen, key=lambda scope: chosen[scope] != "__main__")
         search.add_roots(ordered, [search.root(Hold.PATH, chosen[scope]) for scope in ordered], GLOBALS)
         self._follower.settle()
@@ -96,7 +91,7 @@ class Stages:
     def _from_running_frames(self, own: bool) -> None:
         types, copied = self._types, {(frame.start, frame.code) for frame in self._frames}
         for thread, frame in self._running_frames():
-            if _is_own(types.string(types.field(frame.code, "PyCodeObject.co_filename"), 1024) or "") != own:
+            if is_own_file(types.string(types.field(frame.code, "PyCodeObject.co_filename"), 1024) or "") != own:
                 continue
             is_running = functools.partial(self._is_running, thread, frame)
             for slot, name in _slots(frame):
@@ -115,7 +110,7 @@ class Stages:
     def _lasting(self) -> set[StorageObject]:
         """Finds the storages with no holder yet that have been there since before the copy was made."""
         claims = self._claims
-        lasting = claims.only = claims.unclaimed(claims.inventory.objects.values())
+        lasting = claims.only = claims.unclaimed(claims.inventory.objects)
         if lasting:
             lasting -= self._follower.look_again()
         for _ in range(min(_CHECKS, _MOST_READS // len(lasting)) if lasting else 0):

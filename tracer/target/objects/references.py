@@ -13,6 +13,8 @@ from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
 from tracer.target.process.memory_copy import could_be_pointer
 
+SIZED_FORMS = (Form.LIST, Form.DICT, Form.SET, Form.DEQUE)  # All four keep their number of items in one place.
+ITEMS_OFFSET = 16
 _MAX_ITEMS = 1 << 28
 _WORTH_CHECKING = 8
 # collections.deque is private, and the same in every version: its blocks, its indices, and a block's items.
@@ -44,8 +46,9 @@ def _spans(owners: Integers, starts: Integers, counts: Integers | int, strides: 
 
 
 class References:
-    def __init__(self, types: Types) -> None:
+    def __init__(self, types: Types, has_string_keys: bool = False) -> None:
         self._types = types
+        self._has_string_keys = has_string_keys
         self._memory = types.memory
         self._layout = types.layout
 
@@ -98,6 +101,7 @@ class References:
             Form.DICT: layout["sizeof(PyDictObject)"],
             Form.SET: layout["sizeof(PySetObject)"],
             Form.TUPLE: kind.basic_size,
+            Form.LEAF: kind.basic_size,
             Form.CACHE_LINK: 32,  # Its links to its neighbours are borrowed.
         }.get(kind.form, 16)
         end = kind.basic_size
@@ -133,7 +137,9 @@ class References:
         elif form is Form.DICT:
             tables, starts, strides = self.dict_values(objects)
             yield _spans(owners, starts, tables.counts, strides)
-            yield _spans(owners, tables.entries, tables.counts * (tables.strides == 24), 24)._replace(are_keys=True)
+            # A table with no hashes has only strings for keys.
+            counts = tables.counts * (self._has_string_keys | (tables.strides == 24))
+            yield _spans(owners, tables.entries, counts, tables.strides)._replace(are_keys=True)
         else:
             pairs = zip(owners.tolist(), objects.tolist(), strict=True)
             rows = [(owner, *span) for owner, address in pairs for span in self._irregular(address, form)]
@@ -150,7 +156,7 @@ class References:
                     most -= len(runs[-1])
         return np.concatenate(runs)
 
-    def moved(self, objects: Integers, forms: Integers) -> Integers:
+    def moved(self, objects: Integers, forms: Integers, or_resized: bool) -> Integers:
         """Finds the containers whose items the copy does not have. Their copies are forgotten."""
         layout, memory, read, moved = self._layout, self._memory, self._memory.pages.process.read, []
         pointers = {
@@ -161,13 +167,13 @@ class References:
         }
         for form, offset in pointers.items():
             containers = objects[forms == form]
-            # All four keep their number of items in the same place.
-            containers = containers[self._field(containers, "PyVarObject.ob_size") >= _WORTH_CHECKING]
+            containers = containers[memory.words(containers + ITEMS_OFFSET) >= _WORTH_CHECKING]
             for address, items in zip(containers.tolist(), memory.words(containers + offset).tolist(), strict=True):
                 with survived("check whether a container has moved", Unreadable):
-                    now = word(read, address + offset)
+                    now, length = word(read, address + offset), address + ITEMS_OFFSET
+                    is_resized = or_resized and word(read, length) != memory.word(length)
                     # The copy of the items' page may also be older than the move that the header shows.
-                    if now != items or read(items, 16) != memory.read(items, 16):
+                    if is_resized or now != items or read(items, 16) != memory.read(items, 16):
                         memory.forget(address, offset + 32)
                         memory.forget(now, 64)
                         moved.append(address)

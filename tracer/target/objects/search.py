@@ -1,5 +1,6 @@
 """Searches breadth first from roots that are added a class at a time, the most telling first."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,9 +46,10 @@ class Search:
         # The dict is the first field, and these are among its first entries.
         dicts = types.memory.words(graph.addresses[modules] + 16)
         tables, starts, strides = graph.references.dict_values(dicts)
+        key_text = functools.cache(types.string)
         for scope, keys, count, key_stride, values, stride in np.stack([dicts, *tables, starts, strides], 1).tolist():
             word, places = types.memory.word, range(min(count, 10))
-            entries = {types.string(word(keys + key_stride * at)): word(values + stride * at) for at in places}
+            entries = {key_text(word(keys + key_stride * at)): word(values + stride * at) for at in places}
             if name := types.string(entries.get("__name__", 0)):
                 scopes[scope] = name, types.string(entries.get("__file__", 0), 1024) or "<frozen builtin>"
         return scopes
@@ -84,6 +86,10 @@ class Search:
 
     def run(self, max_depth: int = MAX_DEPTH) -> Integers:
         """Returns the objects that the new roots reach, nearest first."""
+        return np.concatenate(self.levels(max_depth))
+
+    def levels(self, max_depth: int = MAX_DEPTH) -> list[Integers]:
+        """Does the same, with an array for each distance."""
         graph, frontier = self.graph, np.array(self._pending, np.int64)
         levels, self._pending = [frontier], []
         while len(frontier):
@@ -96,7 +102,7 @@ class Search:
             if len(levels) > max_depth and len(frontier):
                 self.warnings = [f"objects that are nested more than {max_depth:,} deep were not followed"]
                 break
-        return np.concatenate(levels)
+        return levels
 
     def trail_to(self, number: int) -> Trail:
         graph, trail = self.graph, list[tuple[int, int]]()
@@ -112,6 +118,11 @@ class Search:
     def referrer_of(self, number: int) -> int:
         """Returns the object from which this one was reached, or -1 for a root."""
         return int(self.graph.sources[self._via[number]]) if self._via[number] >= 0 else -1
+
+    def slots_to(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """Returns the objects from which these were reached, or -1 for a root, and the slots in those."""
+        edges = self._via[numbers]
+        return np.where(edges >= 0, self.graph.sources[edges.clip(0)], -1), self.graph.slots[edges.clip(0)]
 
     def path_to(self, number: int) -> Path:
         return self.place_of(number)[0]

@@ -33,14 +33,23 @@ class Probe:
     argument: int = 0  # For the program. Where it reads a result, this is the register, and `pushed` the distance.
 
 
-def entry_probe(elf: ElfFile, address: int, hook: int, arguments: int, op: str | None = None) -> Probe | None:
+def entry_probe(
+    elf: ElfFile, address: int, hook: int, arguments: int, op: str | None = None, result_address: bool = False
+) -> Probe | None:
     if elf.machine != host.ELF_MACHINE:
         raise BadElf("it is for another architecture")
     offset = elf.file_offset(address)
-    entry = host.find_entry(elf.read(offset, min(host.ENTRY_BYTES, elf.size - offset)), address, arguments)
+    code = elf.read(offset, min(host.ENTRY_BYTES, elf.size - offset))
+    entry = host.find_entry(code, address, arguments, result_address)
     if entry is None or entry.pushed > _MAX_PUSHED:
         return None
     return Probe(elf.file_offset(entry.address), hook, entry.pushed, op, entry.emulated)
+
+
+def first_probe(elf: ElfFile, pattern: bytes, hook: int) -> list[Probe]:
+    """Returns a probe that reads no argument, for the first matching function that can take one, or nothing."""
+    found = (entry_probe(elf, symbol.address, hook, 0) for symbol in elf.find_symbols(pattern))
+    return [probe for probe in found if probe][:1]
 
 
 def allocator_probes(c10: ElfFile) -> tuple[list[Probe], list[str]]:
@@ -56,8 +65,7 @@ def allocator_probes(c10: ElfFile) -> tuple[list[Probe], list[str]]:
 
 def catch_probes(runtime: ElfFile) -> list[Probe]:
     """Finds where the C++ runtime begins a handler, and so every op below that frame is over."""
-    found = (entry_probe(runtime, s.address, Hook.CATCH, 0) for s in runtime.find_symbols(b"__cxa_begin_catch"))
-    return [probe for probe in found if probe][:1]
+    return first_probe(runtime, b"__cxa_begin_catch", Hook.CATCH)
 
 
 def loader_probes(loader: ElfFile) -> list[Probe]:

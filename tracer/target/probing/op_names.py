@@ -9,6 +9,8 @@ from tracer.target.arch import host
 from tracer.target.arch.instruction import Flow, Instruction
 
 OP_CALL = r"_ZN2at4_ops\d+\w+?4callE\w*"
+# The dispatcher's kernels for collectives are local symbols. torch.profiler calls them c10d::allreduce_ and so on.
+COLLECTIVE = r"_ZN4c10d3ops12_GLOBAL__N_1\d+([a-z_]+)(?:CPU|CUDA)E\w+"
 MAX_OP_BYTES = 1 << 16
 _NODE_SCOPE = re.compile(r"_ZN5torch8autograd(?:9generated|12_GLOBAL__N_1)?L?(\d+)")
 
@@ -48,6 +50,8 @@ class OpNamer:
         return self._helpers[address]
 
     def name(self, symbol: Symbol, instructions: list[Instruction]) -> str | None:
+        if collective := re.fullmatch(COLLECTIVE, symbol.name):
+            return f"c10d::{collective[1]}"
         length = re.match(r"_ZN2at4_ops(\d+)", symbol.name)
         assert length
         identifier = symbol.name[length.end() :][: int(length[1])]
@@ -62,6 +66,6 @@ class OpNamer:
         return next((name for name in names if f"{identifier}_".startswith(f"{name[6:]}_")), None)
 
     def name_if_op(self, symbol: Symbol) -> str | None:
-        if not re.fullmatch(OP_CALL, symbol.name) or symbol.size > MAX_OP_BYTES:
+        if not re.fullmatch(f"{OP_CALL}|{COLLECTIVE}", symbol.name) or symbol.size > MAX_OP_BYTES:
             return None
         return self.name(symbol, host.decode(self._elf.read_at(symbol.address, symbol.size), symbol.address))

@@ -19,9 +19,9 @@ from tracer.target.probing.callees import Callees
 from tracer.target.probing.entries import Probe, entry_probe
 from tracer.target.probing.exits import find_exits
 from tracer.target.probing.op_arguments import Plan, Planner
-from tracer.target.probing.op_names import MAX_OP_BYTES, OP_CALL, OpNamer
+from tracer.target.probing.op_names import COLLECTIVE, MAX_OP_BYTES, OP_CALL, OpNamer
 
-_SEARCH_VERSION = 3
+_SEARCH_VERSION = 4
 # torch.ops.* and custom ops come this way. It is inline, so there are many local copies.
 _CALL_BOXED = rb"_ZNK3c1010Dispatcher9callBoxedE\w*(?:\.(?:isra|constprop|lto_priv)\.\d+)*"
 # The code that follows a call to one of these is no way on from it.
@@ -72,7 +72,9 @@ def search(elf: ElfFile) -> str:
     """Takes seconds. The answer is JSON, with a digest of the code that it is true of."""
     boxed = elf.find_symbols(_CALL_BOXED, ".symtab") or elf.find_symbols(_CALL_BOXED)
     nodes = elf.find_symbols(_EVALUATE_NODE)
-    symbols = {s.address: s for s in elf.find_symbols(OP_CALL.encode()) + boxed + nodes if 0 < s.size <= MAX_OP_BYTES}
+    collectives = elf.find_symbols(COLLECTIVE.encode(), ".symtab")
+    every = elf.find_symbols(OP_CALL.encode()) + boxed + nodes + collectives
+    symbols = {s.address: s for s in every if 0 < s.size <= MAX_OP_BYTES}
     if len(symbols) > _MAX_FUNCTIONS:
         raise BadElf(f"it has more than {_MAX_FUNCTIONS} ops")
     namer, planner, sites, skipped, endless = OpNamer(elf), Planner(elf), OpSites(), 0, 0
@@ -85,7 +87,8 @@ def search(elf: ElfFile) -> str:
         if mark and name and not is_node:
             for call in filter(marking.__contains__, instructions):
                 sites.marked.append((elf.file_offset(call.address) + call.size - mark.offset, name))
-        entry, plan = _entry(elf, symbol, name, _NODE_PLAN if is_node else planner.plan(symbol.name))
+        plan = _NODE_PLAN if is_node else None if symbol in collectives else planner.plan(symbol.name)
+        entry, plan = _entry(elf, symbol, name, plan)
         if entry is None or not (name or is_boxed):
             skipped += 1
             continue
@@ -100,7 +103,7 @@ def search(elf: ElfFile) -> str:
     for probe in filter(None, (entry_probe(elf, each.address, Hook.NODE_OUTPUT, 0, NODE) for each in outputs)):
         sites.probes.append(OpProbe(*dataclasses.astuple(probe)))
     if not boxed:
-        sites.warnings.append("libtorch_cpu is stripped, so torch.ops.* and custom ops are not recorded")
+        sites.warnings.append("libtorch_cpu is stripped, so torch.ops.*, custom ops and collectives are not recorded")
     if skipped:
         sites.warnings.append(f"{skipped} ops of this build have no safe probe site and are not recorded")
     if endless:

@@ -9,7 +9,7 @@ import sys
 
 from tracer.failures import Failure, survived
 
-READING_STILL_WORKS = "`census`, `why` and `tls` need neither root nor BPF for your own processes."
+READING_STILL_WORKS = "`stacks`, `census`, `why` and `tls` need neither root nor BPF for your own processes."
 CAP_SYS_PTRACE, CAP_SYS_ADMIN = 19, 21
 _YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 

@@ -72,10 +72,11 @@ def _free_chunks(pages: Pages, bins: int) -> Iterator[tuple[int, int]]:
             continue
 
 
-def free_resident_bytes(pages: Pages) -> int | None:
-    """Returns none if the process does not use glibc's malloc."""
-    arenas, total, count = find_arenas(pages), 0, 0
-    for bins in arenas:
+def free_resident_bytes(pages: Pages) -> list[int]:
+    """Returns a figure for each arena, the main one first, or none if the process does not use glibc's malloc."""
+    totals, count = [], 0
+    for bins in find_arenas(pages):
+        total = 0
         for chunk, size in _free_chunks(pages, bins):
             if size < 2 * PAGE:
                 total += size
@@ -83,7 +84,8 @@ def free_resident_bytes(pages: Pages) -> int | None:
                 total += sum(end - start for start, end in pages.residency.spans(chunk, chunk + size))
             if (count := count + 1) % _MAX_CHUNKS == 0:
                 break
-    return total if arenas else None
+        totals.append(total)
+    return totals
 
 
 def chunk_size(pages: Pages, address: int) -> int:

@@ -1,7 +1,7 @@
 """Tells a block of glibc's heap from bytes inside another that look like one, by walking from a known block."""
 
 import bisect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tracer.target.process.live import MemoryMapping
 from tracer.target.process.memory_copy import MemoryCopy
@@ -17,7 +17,7 @@ def _could_be_a_threads(memory: MemoryCopy, mapping: MemoryMapping, address: int
     return address & -_THREAD_HEAP_BYTES >= mapping.start and bool(memory.word(address - 8) & _OF_A_THREAD)
 
 
-def _passed_over(pages: Pages, addresses: Collection[int], blocks: list[int]) -> set[int]:
+def _passed_over(pages: Pages, addresses: Collection[int], blocks: Sequence[int]) -> set[int]:
     memory, passed, block, steps = MemoryCopy(pages), set(), 0, 0
     previous = 0  # The block before `block`. The walk goes on from there, as the addresses rise.
     for address in sorted(addresses):
@@ -40,8 +40,7 @@ def _passed_over(pages: Pages, addresses: Collection[int], blocks: list[int]) ->
     return passed
 
 
-def inside_blocks(pages: Pages, addresses: Collection[int], blocks: Collection[int]) -> set[int]:
-    """Returns the addresses that are proved not to begin a block, given some that do."""
-    known = sorted(blocks)
+def inside_blocks(pages: Pages, addresses: Collection[int], blocks: Sequence[int]) -> set[int]:
+    """Returns the addresses that are proved not to begin a block, given some that do, in order."""
     # Twice, as a header that changes underfoot leads a walk astray.
-    return _passed_over(pages, _passed_over(pages, addresses, known), known)
+    return _passed_over(pages, _passed_over(pages, addresses, blocks), blocks)

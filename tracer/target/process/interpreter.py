@@ -12,6 +12,7 @@ from tracer.target.process.access import Inaccessible
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
 
 _SYMBOLS = rb"_PyRuntime|Py_Version|Py\w+_Type|Py_NewRef|Py_IsInitialized|_Py_DecRefShared"
+_MAX_SWITCH_MICROSECONDS = 1 << 32
 
 
 class UnknownPython(Exception):
@@ -31,6 +32,7 @@ class Interpreter:
     gc_state: int = 0
     gc_collecting: int = 0  # The address of an int that is set while the cyclic collector runs.
     finalizing: int = 0  # The address of a pointer that is set once the interpreter is shutting down.
+    gil: int = 0  # The address of the GIL's struct, or 0 if that is not where it should be.
 
 
 def _find_file(
@@ -131,4 +133,20 @@ def _validated(process: LiveProcess, python: Interpreter) -> Interpreter:
     if read(word(read, code_type + layout["PyTypeObject.tp_name"]), 5) != b"code\0":
         raise Unreadable("its type objects differ")
     python.code_dealloc = word(read, code_type + layout["PyTypeObject.tp_dealloc"])
+    with survived("find the GIL", Unreadable):
+        python.gil = _find_gil(process, python)
     return python
+
+
+def _find_gil(process: LiveProcess, python: Interpreter) -> int:
+    read, layout, runtime = process.read, python.layout, python.symbols["_PyRuntime"]
+    if layout.minor <= 11:
+        gil = runtime + layout["_PyRuntimeState.ceval.gil"]
+    elif layout.minor == 12:
+        gil = word(read, python.address + layout["PyInterpreterState.ceval.gil"])
+    else:
+        gil = word(read, python.address + word(read, runtime + layout["_Py_DebugOffsets.interpreter_state.ceval_gil"]))
+    interval = word(read, gil + layout["_gil_runtime_state.interval"])
+    if not 0 < interval < _MAX_SWITCH_MICROSECONDS or word(read, gil + layout["_gil_runtime_state.locked"], 4) > 1:
+        raise Unreadable("its switch interval or its flag is out of range")
+    return gil

@@ -1,6 +1,7 @@
 """Copies the parts of a process's memory that are asked for, and reads them many words at a time."""
 
 import mmap
+import time
 from array import array
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracer.failures import survived
 from tracer.model.tables import Integers
+from tracer.target.process.memo import Memo
 from tracer.target.process.pages import Pages
 
 _SHIFT = 14
@@ -29,8 +31,15 @@ class MemoryCopy(dict[int, int]):
         self.pages = pages
         self.is_full = False
         self._used = 1
+        self._memo = Memo(0)
+        self._times_ns = array("q", [time.monotonic_ns()])  # When each place was filled.
         self._bytes = mmap.mmap(-1, _FIRST_BYTES, flags=mmap.MAP_PRIVATE)
         self._words = memoryview(self._bytes).cast("q")
+
+    def close(self) -> None:
+        """Gives the memory back now, as a reader of types keeps its copy in a reference cycle."""
+        self._words.release()
+        self._bytes.close()
 
     def _grow(self) -> None:
         """The mapping may move, so look a piece up before taking `_words`."""
@@ -51,12 +60,15 @@ class MemoryCopy(dict[int, int]):
         if self[piece]:
             self._bytes[self._used << _SHIFT : (self._used + 1) << _SHIFT] = data
             self._used += 1
+            self._times_ns.append(time.monotonic_ns())
         return self[piece]
 
-    def forget(self, address: int, size: int) -> None:
-        """The next read of these bytes copies them anew."""
-        for piece in range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1):
-            self.pop(piece, None)
+    def forget(self, address: int, size: int) -> int:
+        """The next read of these bytes copies them anew. Returns the number of pieces that were dropped."""
+        pieces = range(address >> _SHIFT, (address + min(size, _MAX_BYTES) >> _SHIFT) + 1)
+        dropped = [piece for piece in pieces if self.pop(piece, None) is not None]
+        self._memo.forget(dropped)
+        return len(dropped)
 
     def differences(self) -> Iterator[tuple[Integers, Integers]]:
         """Reads all that was copied once more, and yields the addresses and the values of the words that differ."""
@@ -108,15 +120,20 @@ class MemoryCopy(dict[int, int]):
     def text(self, address: int, limit: int = 200) -> str:
         return self.read(address, limit).partition(b"\0")[0].decode(errors="replace")
 
+    def _places(self, addresses: Integers) -> Integers:
+        return self._memo.look_up(addresses >> _SHIFT, self.__getitem__)
+
     def words(self, addresses: Integers) -> Integers:
-        pieces = addresses >> _SHIFT
-        starts = np.flatnonzero(np.diff(pieces, prepend=pieces[:1] - 1))
-        places = np.fromiter(map(self.__getitem__, pieces[starts].tolist()), np.int64, len(starts))
-        places = np.repeat(places, np.diff(starts, append=len(pieces)))
-        return np.frombuffer(self._bytes, np.int64)[places * _PIECE_WORDS + (addresses % _PIECE_BYTES >> 3)]
+        places = self._places(addresses)
+        return np.frombuffer(self._bytes, np.int64)[places * _PIECE_WORDS + ((addresses & _PIECE_BYTES - 1) >> 3)]
+
+    def copied_ns(self, addresses: Integers) -> Integers:
+        """Tells when each address was copied."""
+        places = self._places(addresses)
+        return np.array(self._times_ns)[places]
 
     def bytes_at(self, addresses: Integers) -> Integers:
-        return self.words(addresses) >> addresses % 8 * 8 & 255
+        return self.words(addresses) >> (addresses & 7) * 8 & 255
 
 
 def could_be_pointer(value: int) -> bool:

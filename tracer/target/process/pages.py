@@ -22,6 +22,7 @@ class Pages:
         self.process = process
         self.mappings = process.mappings()
         self._starts = [mapping.start for mapping in self.mappings]
+        self.code = [mapping for mapping in self.mappings if "x" in mapping.permissions]
         self.scanned_bytes = 0
         self.residency = residency_of(process, self.mappings)
 
@@ -32,14 +33,22 @@ class Pages:
         at = bisect.bisect_right(self._starts, address) - 1
         return self.mappings[at] if at >= 0 and address < self.mappings[at].end else None
 
+    def is_mapped(self, address: int) -> bool:
+        """A long reading outlasts the list of mappings with which it began."""
+        return bool(self.mapping_at(address)) or any(m.start <= address < m.end for m in self.process.mappings())
+
     def is_code(self, addresses: Words) -> NDArray[np.bool_]:
-        code = np.array([(each.start, each.end) for each in self.mappings if "x" in each.permissions], np.uint64)
+        code = np.array([(each.start, each.end) for each in self.code], np.uint64)
         return np.searchsorted(code.ravel(), addresses, "right") % 2 == 1
 
     def read(self, address: int, size: int) -> bytes:
         """It never fails. What is not resident comes from the mapped file, or is zero."""
+        spans = list(self.residency.spans(address, address + size))
+        if spans == [(address, address + size)]:
+            with survived("read resident memory", Unreadable):
+                return self.process.read(address, size)
         data, at = bytearray(size), address
-        for start, end in [*self.residency.spans(address, address + size), (address + size, address + size)]:
+        for start, end in [*spans, (address + size, address + size)]:
             data[at - address : start - address] = self._from_files(at, start)
             with survived("read resident memory", Unreadable):
                 data[start - address : end - address] = self.process.read(start, end - start) if end > start else b""

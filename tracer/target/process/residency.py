@@ -17,7 +17,7 @@ _PRESENT, _SWAPPED = 1 << 63, 1 << 62
 _PAGEMAP_SPAN = 1 << 30
 _ARENA_ALIGNMENT = 64 << 20
 _RESIDENT_SIZE = re.compile(r"^([0-9a-f]+)-[0-9a-f]+ .*?^Rss: +(\d+) kB", re.MULTILINE | re.DOTALL)
-_OTHER_MALLOC = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
+OTHER_MALLOC = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
 
 
 class PageMap:
@@ -66,7 +66,7 @@ class MappingSizes:
         sizes = _RESIDENT_SIZE.findall(process.text("smaps"))
         self._resident_bytes = {int(start, 16): 1024 * int(size) for start, size in sizes}
         self._spans = np.array([(each.start, each.end) for each in mappings], np.uint64).reshape(-1, 2)
-        self._has_other_malloc = any(_OTHER_MALLOC.match(each.name) for each in mappings)
+        self._has_other_malloc = any(OTHER_MALLOC.match(each.name) for each in mappings)
 
     def close(self) -> None:
         pass

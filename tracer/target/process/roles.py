@@ -9,10 +9,19 @@ _LAUNCHER = re.compile(r"\S+( -\S+)* (\S*/)?(torchrun|torch\.distributed\.(run|l
 _WORKER_NAME = "pt_data_worker"
 
 
-def rank_of(process: LiveProcess) -> int | None:
+def _number_in(process: LiveProcess, *variables: str) -> int | None:
     environment = process.environment
-    rank = next((environment[name] for name in _RANK_VARIABLES if name in environment), None)
-    return int(rank) if rank and re.fullmatch(r"[0-9]{1,9}", rank) else None
+    value = next((environment[name] for name in variables if name in environment), None)
+    return int(value) if value and re.fullmatch(r"[0-9]{1,9}", value) else None
+
+
+def rank_of(process: LiveProcess) -> int | None:
+    return _number_in(process, *_RANK_VARIABLES)
+
+
+def local_ranks_of(process: LiveProcess) -> int | None:
+    """Tells how many ranks its launcher started on this host."""
+    return _number_in(process, "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def role_of(process: LiveProcess, rank: int | None, parent_role: str | None) -> str:

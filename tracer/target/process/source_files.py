@@ -56,6 +56,10 @@ class SourceFiles:
         found = [at for at, line in enumerate(lines, 1) if line.strip() == wanted]
         return found[0] if len(found) == 1 else None
 
+    def search(self, file: str, pattern: re.Pattern[bytes]) -> list[int]:
+        """Returns the numbers of the lines that match."""
+        return [number for number, line in enumerate(self._lines(file), 1) if pattern.match(line)]
+
     def is_wrapper(self, file: str, number: int) -> bool:
         """Tells whether a line only passes a decorator's arguments on to the function that it wraps."""
         return bool(_BARE_CALL.match(self.line(file, number) or "")) and number in self._wrapper_lines(file)
@@ -77,3 +81,7 @@ class SourceFiles:
         readable = self._user in (0, status.st_uid) or bool(status.st_mode & stat.S_IROTH)
         is_source = stat.S_ISREG(status.st_mode) and os.readlink(path).endswith(".py")
         return readable and is_source and (status.st_mtime <= self._started + 1 or bool(_GENERATED.match(file)))
+
+
+def is_own_file(file: str) -> bool:
+    return origin_of(file, None) in (Origin.USER, Origin.GENERATED)

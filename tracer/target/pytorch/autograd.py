@@ -126,7 +126,7 @@ class Autograd:
     @functools.cached_property
     def _base_words(self) -> int:
         """Finds the size of Node itself, whose unused space holds stale pointers. An accumulator's leaf comes next."""
-        for tensor in (each for each in self._inventory.tensors.values() if each.autograd):
+        for tensor in (each for each in self._inventory.tensors if each.autograd):
             for word in self._words(tensor.autograd, _META_WORDS + 2):
                 if "AccumulateGrad" in self._name_of(word):
                     places = [at for at, each in enumerate(self._extent(word)) if each == tensor.address]

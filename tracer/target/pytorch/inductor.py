@@ -10,12 +10,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tracer.target.objects.attributes import attributes_of, by_name, items_of
-from tracer.target.objects.types import Form, Types
+from tracer.target.objects.attributes import attributes_of, by_name, items_of, modules_of, sequence_of, small_int
+from tracer.target.objects.types import Types
 
 _CACHE_MODULE = "torch._inductor.codecache"
-# sys.modules is among the first fields of the interpreter's state, at a place that moves between releases.
-_STATE_BYTES = 16 << 10
 _MAX_PATH = 4096
 _MAX_TRACEBACK = 32 << 10
 _MAX_OPS = 100_000
@@ -52,31 +50,6 @@ def parse_traceback(text: str) -> tuple[Recorded, ...]:
     return tuple(Recorded(function_name(name), file, int(line), source.strip()) for file, line, name, source in found)
 
 
-def _modules(types: Types) -> dict[str, int]:
-    start = types.python.address
-    for word in map(types.memory.word, range(start, start + _STATE_BYTES, 8)):
-        if word > 0 and word % 8 == 0 and types.field(word, "PyObject.ob_type") == types.python.symbols["PyDict_Type"]:
-            (items,) = items_of(types, [word])
-            if "sys" in by_name(types, items[:8]):
-                return by_name(types, items)
-    return {}
-
-
-def _sequence(types: Types, address: int, most: int) -> list[int]:
-    kind = types.of(address)
-    if kind is None or kind.form not in (Form.LIST, Form.TUPLE):
-        return []
-    is_list, count = kind.form is Form.LIST, min(types.field(address, "PyVarObject.ob_size"), most)
-    first = types.field(address, "PyListObject.ob_item") if is_list else address + types.layout["PyTupleObject.ob_item"]
-    return [types.memory.word(first + 8 * at) for at in range(count)]
-
-
-def _line_number(types: Types, address: int) -> int:
-    """Reads the first digit of an int, which has 30 bits and follows the word that has its size."""
-    is_int = types.field(address, "PyObject.ob_type") == types.python.symbols["PyLong_Type"]
-    return types.memory.number(address + types.layout["PyVarObject.ob_size"] + 8, 4) if is_int else 0
-
-
 def _imported(types: Types, modules: dict[str, int], base_name: str) -> set[str]:
     stem = base_name.removesuffix(".py")
     # Any package may be the one with this __init__.py.
@@ -87,7 +60,7 @@ def _imported(types: Types, modules: dict[str, int], base_name: str) -> set[str]
 
 def read_line_maps(types: Types, known: Container[str]) -> LineMaps:
     """Reads the maps of the generated files that are not among the known ones."""
-    modules, result = _modules(types), LineMaps()
+    modules, result = modules_of(types), LineMaps()
     cache = attributes_of(types, modules.get(_CACHE_MODULE, 0)).get("PyCodeCache", 0)
     (members,) = items_of(types, [types.field(cache, "PyTypeObject.tp_dict")])
     (maps,) = items_of(types, [by_name(types, members).get("linemaps", 0)])
@@ -96,14 +69,14 @@ def read_line_maps(types: Types, known: Container[str]) -> LineMaps:
     for key, value in maps:
         if (path := types.string(key, _MAX_PATH)) is None or path in known:
             continue
-        columns = [_sequence(types, column, ops_left) for column in _sequence(types, value, 2)]
+        columns = [sequence_of(types, column, ops_left) for column in sequence_of(types, value, 2)]
         lines, texts = columns if len(columns) == 2 else ([], [])
         for address in set(texts) - stacks.keys():
             text = types.string(address, _MAX_TRACEBACK) or "" if text_left > 0 else ""
             # One that was cut has lost its innermost frames.
             stacks[address] = parse_traceback(text) if len(text) < _MAX_TRACEBACK else ()
             text_left -= len(text)
-        ops = [(_line_number(types, line), stacks[text]) for line, text in zip(lines, texts, strict=False)]
+        ops = [(small_int(types, line), stacks[text]) for line, text in zip(lines, texts, strict=False)]
         starts = [start for start, _ in ops]
         if (ops_left := ops_left - len(ops)) <= 0:
             break

@@ -5,26 +5,30 @@ import os
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from probes.layouts import MULTIPLIER
 from symbolizer.elf import BadElf
 from symbolizer.memory import Read, Unreadable, word
 from tracer.failures import Failure, log, survived
-from tracer.model.devices import CPU
+from tracer.model.devices import one_name
+from tracer.model.tables import Table
 from tracer.target.process.access import Inaccessible
 from tracer.target.process.live import LiveProcess, MemoryMapping, load_bias
-from tracer.target.process.pages import Pages
+from tracer.target.process.pages import Pages, Words
 
 # Enough for every field that is read, and within the smallest known size of each struct.
 STORAGE_WORDS, TENSOR_WORDS = 9, 24
+WRAPPER_WORDS = FIRST_FIELD_WORDS = 4
 _INLINE_DIMENSIONS = 5
 _MAX_DIMENSIONS = 64
 _MAX_REFERENCES = 1 << 28
 _DEVICE_TYPES = 21
 _META = 14
+_LAST_DATA = (1 << 64) - (1 << 50)
 _MOST_FILES = 10_000
 # c10::ScalarType, whose numbers never change as they are in saved files, with each one's bytes.
 _FIRST_DTYPES = """uint8:1 int8:1 int16:2 int32:4 int64:8 float16:2 float32:4 float64:8 complex32:4 complex64:8
@@ -35,8 +39,7 @@ DTYPES += [(f"{sign}int{bits}", 1) for sign in ("u", "") for bits in range(1, 8)
 DTYPES += [("float8_e8m0fnu", 1), ("float4_e2m1fn_x2", 1)]
 
 
-@dataclass(frozen=True, slots=True)
-class StorageObject:
+class StorageObject(NamedTuple):
     address: int
     data: int
     bytes: int
@@ -55,6 +58,11 @@ class TensorObject:
     dtype: str | None
     bytes: int  # Of its own elements, which for a view are fewer than its storage's.
 
+
+STORAGE_OBJECT = np.dtype([(name, "u8") for name in StorageObject._fields])
+# `form` is an index into `TensorLayout.forms`.
+TENSOR_OBJECT = np.dtype([(name, "u8") for name in ("address", "storage", "autograd", "python", "form")])
+Form = tuple[tuple[int, ...] | None, str | None, int]  # The shape, the dtype and the bytes of a TensorObject.
 
 # By a file's identity: its vtables, as names and distances from its first byte.
 _vtables: dict[tuple[int, ...], list[tuple[str, int]]] = {}
@@ -98,12 +106,25 @@ def is_referenced(counts: Any) -> Any:
     return (counts & 0xFFFFFFFF != 0) & (counts & 0xFFFFFFFF < _MAX_REFERENCES)
 
 
+def _owns_bytes(data: Any, device: Any, size: Any) -> Any:
+    """Tests the fields of a storage, or of many."""
+    kind = device & 0xFF
+    return (kind < _DEVICE_TYPES) & (kind != _META) & (size > 0) & (size < 1 << 50) & (data > 0) & (data < _LAST_DATA)
+
+
+def _live_rows(words: Words, vtables: set[int]) -> Words:
+    is_live = np.isin(words[:, 0], np.array(list(vtables), np.uint64)) & is_referenced(words[:, 1])
+    return np.flatnonzero(is_live).astype(np.uint64)
+
+
 @dataclass
 class TensorLayout:
     storage_vtables: set[int]
     tensor_vtables: set[int]
     first: int = 2  # In words: the first field after the counts of references.
     sizes: int | None = None  # In words: the number of dimensions, which the sizes follow.
+    forms: list[Form] = field(default_factory=lambda: [(None, None, 0)])  # Those that `tensors` has met.
+    _form_numbers: dict[Form, int] = field(default_factory=lambda: {(None, None, 0): 0})
 
     def discover(self, pages: Pages, storages: Sequence[Sequence[int]], tensors: Sequence[Sequence[int]]) -> bool:
         """Returns false if the objects do not look as any known PyTorch makes them."""
@@ -128,26 +149,63 @@ class TensorLayout:
     def storage(self, address: int, words: Sequence[int]) -> StorageObject | None:
         """Decodes a storage, or returns None for one that owns no bytes or is no storage."""
         data, deleter, context, device, size = words[self.first : self.first + 5]
-        kind = device & 0xFF
-        sound = words[0] in self.storage_vtables and is_referenced(words[1]) and kind < _DEVICE_TYPES
-        if not (sound and data and 0 < size < 1 << 50 and kind != _META):
+        if not (words[0] in self.storage_vtables and is_referenced(words[1]) and _owns_bytes(data, device, size)):
             return None
-        return StorageObject(address, data, size, CPU if kind == CPU else device & 0xFFFF, deleter, context)
+        return StorageObject(address, data, size, one_name(device & 0xFFFF), deleter, context)
+
+    def storages(self, addresses: Words, words: Words) -> Table:
+        """Does the same for many, and returns rows of STORAGE_OBJECT."""
+        at = _live_rows(words, self.storage_vtables)
+        data, deleter, context, device, size = words[at, self.first : self.first + 5].T
+        devices, kinds = np.unique(device & 0xFFFF, return_inverse=True)
+        names = np.array([one_name(each) for each in devices.tolist()], np.uint64)[kinds]
+        rows = np.stack([addresses[at], data, size, names, deleter, context], axis=1)
+        table: Table = rows[_owns_bytes(data, device, size)].view(STORAGE_OBJECT).ravel()
+        return table
+
+    def tensors(self, addresses: Words, words: Words, read: Read) -> Table:
+        """Returns rows of TENSOR_OBJECT for those that are live. Tensors of one shape and dtype are decoded once."""
+        live = _live_rows(words, self.tensor_vtables)
+        rows = np.zeros(len(live), TENSOR_OBJECT)
+        rows["address"] = addresses[live]
+        rows["storage"], rows["autograd"] = words[live, self.first : self.first + 2].T
+        if (at := self.sizes) is not None:
+            rows["python"], dimensions = words[live, at - 1] >> 3 << 3, words[live, at]
+            sizes = [words[live, at + 1 + each] * (dimensions > each) for each in range(_INLINE_DIMENSIONS)]
+            hashes = np.zeros(len(live), np.uint64)
+            for column in (dimensions, *sizes, words[live, at + 12], words[live, at + 13] & 0xFFFF):
+                hashes = (hashes ^ hashes >> 32 ^ column) * np.uint64(MULTIPLIER)
+            _, examples, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+            forms = [self._number_of(self._form(each, at, read)) for each in words[live[examples]].tolist()]
+            rows["form"] = np.array(forms, np.uint64)[kinds]
+        return rows
+
+    def _number_of(self, form: Form) -> int:
+        if form not in self._form_numbers:
+            self._form_numbers[form] = len(self.forms)
+            self.forms.append(form)
+        return self._form_numbers[form]
+
+    def tensor_of_row(self, address: int, storage: int, autograd: int, python: int, form: int) -> TensorObject:
+        return TensorObject(address, storage, autograd, python, *self.forms[form])
+
+    @staticmethod
+    def _form(words: Sequence[int], at: int, read: Read) -> Form:
+        sizes, index = words[at + 1 :][: words[at]], words[at + 13] & 0xFFFF
+        if _INLINE_DIMENSIONS < words[at] <= _MAX_DIMENSIONS:
+            with survived("read a tensor's sizes", Unreadable):
+                sizes = struct.unpack(f"{words[at]}Q", read(words[at + 1], 8 * words[at]))
+        if len(sizes) != words[at] or math.prod(sizes) != words[at + 12]:
+            return None, None, 0
+        dtype, width = DTYPES[index] if index < len(DTYPES) else (None, 0)
+        return tuple(sizes), dtype, width * words[at + 12]
 
     def tensor(self, address: int, words: Sequence[int], read: Read) -> TensorObject | None:
         if words[0] not in self.tensor_vtables or not is_referenced(words[1]):
             return None
-        shape, dtype, size, python = None, None, 0, 0
-        if (at := self.sizes) is not None:
-            sizes, index, python = words[at + 1 :][: words[at]], words[at + 13] & 0xFFFF, words[at - 1] & ~7
-            if _INLINE_DIMENSIONS < words[at] <= _MAX_DIMENSIONS:
-                with survived("read a tensor's sizes", Unreadable):
-                    sizes = struct.unpack(f"{words[at]}Q", read(words[at + 1], 8 * words[at]))
-            if len(sizes) == words[at] and math.prod(sizes) == words[at + 12]:
-                shape = tuple(sizes)
-                dtype, width = DTYPES[index] if index < len(DTYPES) else (None, 0)
-                size = width * words[at + 12]
-        return TensorObject(address, words[self.first], words[self.first + 1], python, shape, dtype, size)
+        at = self.sizes
+        python, form = (0, self.forms[0]) if at is None else (words[at - 1] & ~7, self._form(words, at, read))
+        return TensorObject(address, words[self.first], words[self.first + 1], python, *form)
 
     def read_storage(self, read: Read, address: int) -> StorageObject | None:
         with survived("read a storage", Unreadable):
@@ -172,6 +230,12 @@ def _fields(read: Read, address: int) -> tuple[int, ...]:
 def first_field(read: Read, address: int) -> int:
     """Returns a tensor's storage, or a storage's data."""
     return _fields(read, address)[0]
+
+
+def first_fields(words: Words) -> Words:
+    """Does the same for the first words of many."""
+    _, counts, first, second = words.T
+    return np.where(is_referenced(counts), np.where((first > 0) & (first <= 0xFFFF), second, first), 0)
 
 
 def data_of(read: Read, tensor: int) -> int:
@@ -204,3 +268,9 @@ def wrapped_pointer(read: Read, address: int) -> int:
     references, _, first, second = struct.unpack("4Q", read(address, 32))
     # Older wrappers have a flag ahead of the pointer.
     return int(first if first >> 16 else second) if references else 0
+
+
+def wrapped_pointers(words: Words) -> Words:
+    """Does the same for the first words of many."""
+    references, _, first, second = words.T
+    return np.where(references == 0, 0, np.where(first >> 16 != 0, first, second))

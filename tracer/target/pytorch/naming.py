@@ -1,7 +1,8 @@
 """Finds which tensors a process's modules and optimizers hold now, under the names that PyTorch gives them."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,16 +14,19 @@ from tracer.model.names import UNNAMED_PARAMETER
 from tracer.model.tables import Integers
 from tracer.target.objects.attributes import attributes_of, by_name, items_of
 from tracer.target.objects.graph import tracked_objects
+from tracer.target.objects.pools import PoolScanner, find_arena_table
 from tracer.target.objects.types import Form, Types
 from tracer.target.process.interpreter import UnknownPython, find_interpreter
 from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.process.pages import Pages
+from tracer.target.process.residency import PageMap
 from tracer.target.pytorch.layout import data_of, gradient_of, wrapped_pointer
 
 _MAX_MODULES = 200_000
 _MAX_COUNTED = 10 * _MAX_MODULES
 _MAX_NAME = 400
 _MAX_GRADIENTS = 200_000
+_CLASSES = ("Module", "Optimizer")  # The instances of these, and of their subclasses, give tensors names.
 
 Sighting = tuple[int, int]  # The addresses of a TensorImpl, and of the data that it viewed.
 Gradients = dict[Sighting, Sighting]  # By their parameters.
@@ -57,7 +61,7 @@ def _instances(types: Types, objects: Integers) -> dict[str, list[int]]:
         for address in np.unique(kinds).tolist()
         if (kind := types.at(address))
     }
-    chosen = {name: [kind for kind, names in lineages.items() if name in names] for name in ("Module", "Optimizer")}
+    chosen = {name: [kind for kind, names in lineages.items() if name in names] for name in _CLASSES}
     return {name: objects[np.isin(kinds, own)][:_MAX_MODULES].tolist() for name, own in chosen.items()}
 
 
@@ -129,10 +133,15 @@ def read_names(types: Types, objects: Integers) -> Names:
     return reader.names
 
 
-def find_names(pages: Pages) -> Names:
+def find_names(pages: Pages, stop: Callable[[], bool] = lambda: False) -> Names:
     """Finds no names in a process that has no Python that we know."""
-    with survived("read the names of tensors", UnknownPython, Unreadable):
+    memory = MemoryCopy(pages)
+    with survived("read the names of tensors", UnknownPython, Unreadable), contextlib.closing(memory):
         if python := find_interpreter(pages.process, pages.mappings):
-            types = Types(MemoryCopy(pages), python)
+            types = Types(memory, python)
+            # The collector's lists need a copy of the whole heap. A scan of the pools does not, but it tries words that
+            # only look like pointers, which without a page map would make the memory there resident.
+            if isinstance(pages.residency, PageMap) and (table := find_arena_table(types)):
+                return read_names(types, PoolScanner(table).instances(types, _CLASSES, stop))
             return read_names(types, np.sort(tracked_objects(types)[0]))
     return Names()

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from tracer.target.process.memory_copy import MemoryCopy
 from tracer.target.pytorch.autograd import MAX_NODES, Autograd
-from tracer.target.pytorch.census import MAX_OBJECTS, Inventory
+from tracer.target.pytorch.census import Inventory
 from tracer.target.pytorch.layout import StorageObject, has_wrapper, wrapped_array
+from tracer.target.pytorch.scan import MAX_OBJECTS
 
 
 @dataclass(slots=True)

@@ -10,8 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from symbolizer.memory import Unreadable
+from tracer.capture.stacks.catalog import Catalog
 from tracer.failures import survived
-from tracer.model.names import Part
+from tracer.model.names import Part, common_name
+from tracer.model.schema import PART
+from tracer.model.tables import Chunk
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.pages import Pages
 from tracer.target.pytorch.extents import part_of
@@ -42,6 +45,18 @@ def _read(live: LiveProcess, began_ns: int, others: Sequence[int], with_names: b
         reading.parts = {tensor: part_of(process.read, tensor, sizes_word, name) for tensor, (name, _) in named}
     reading.seconds = time.thread_time() - began
     return reading
+
+
+def name_blocks(parts: dict[int, dict[int, Part]], catalog: Catalog, chunk: Chunk) -> dict[int, int]:
+    """Returns the name of each block, given its named tensors. Those that share one are added to the chunk."""
+    shared = [
+        (block, tensor, part.address, part.bytes, catalog.name(part.name))
+        for block, own in parts.items()
+        if len(own) > 1
+        for tensor, part in own.items()
+    ]
+    chunk.add("parts", np.array(shared, PART))
+    return {block: catalog.name(common_name([part.name for part in own.values()])) for block, own in parts.items()}
 
 
 class NameReader:

@@ -21,11 +21,11 @@ from tracer.capture.sources.tensors import evidence
 from tracer.capture.sources.tensors.block_index import BlockIndex
 from tracer.capture.sources.tensors.early_gradients import EarlyGradients
 from tracer.capture.sources.tensors.events import TENSOR_EVENT, Seen, TensorEvent, learn_signature
-from tracer.capture.sources.tensors.names import NameReader
+from tracer.capture.sources.tensors.names import NameReader, name_blocks
 from tracer.capture.sources.tensors.views import VIEW, ViewTracker
-from tracer.model.codes import Domain, Evidence, State
-from tracer.model.names import Part, common_name
-from tracer.model.schema import MARK, OBJECTS, PART
+from tracer.model.codes import TENSOR_DOMAINS, Evidence, State
+from tracer.model.names import Part
+from tracer.model.schema import MARK, OBJECTS
 from tracer.model.tables import Chunk, Integers, Mask, Table, join, last_of_each, project, where
 from tracer.target.image import C10, LIBTORCH
 from tracer.target.probing.tensors import autograd_vtables, tensor_sites
@@ -128,7 +128,7 @@ class Tensors(Source):
 
     def consume(self, batch: EventBatch) -> None:
         chunk, events, blocks = batch.chunk, batch.events[TENSOR_EVENT], self.capture.blocks.of_batch()
-        blocks = where(blocks, blocks["domain"] == Domain.TENSOR)
+        blocks = where(blocks, np.isin(blocks["domain"], TENSOR_DOMAINS))
         marks = [self._scopes.marks(batch.events[BLOCK_EVENT], chunk["allocations"], chunk["endings"])]
         objects = self._pair_objects(events, chunk)
         for number, each in self._followed.items():
@@ -186,24 +186,12 @@ class Tensors(Source):
         _add_moves(followed, where(project(events, VIEW, block=blocks, object=objects), ~is_gradient), index, chunk)
         return join(marks, MARK)
 
-    def _name_blocks(self, parts: dict[int, dict[int, Part]], chunk: Chunk) -> dict[int, int]:
-        """Returns the name of each block, given its named tensors. Those that share one are added to the chunk."""
-        number = self.capture.stacks.catalog.name
-        shared = [
-            (block, tensor, part.address, part.bytes, number(part.name))
-            for block, own in parts.items()
-            if len(own) > 1
-            for tensor, part in own.items()
-        ]
-        chunk.add("parts", np.array(shared, PART))
-        return {block: number(common_name([part.name for part in own.values()])) for block, own in parts.items()}
-
     def _take_reading(self, number: int, index: BlockIndex, chunk: Chunk) -> Table:
         """Adds the moves and parts that a reading shows to the chunk, and returns the marks."""
         followed, now_ns = self._followed[number], chunk.end_ns
         reading = followed.readings.take()
         if reading.names.modules and self._modules.learn(number, reading.names.modules):
-            self.capture.processes[number].renew_stacks()
+            self.capture.renew_stacks(self.capture.processes[number])
         data = reading.data if followed.losses_at_reading == self._losses else {}
         addresses = np.fromiter(data.values(), np.uint64)
         # A block, like a tensor, is the one that was seen only if it was there from first to last.
@@ -219,7 +207,7 @@ class Tensors(Source):
                 marks["evidence"][at] = Evidence.VIEWED | Evidence[category.name]
                 parts[block][tensor] = reading.parts[tensor]
         parts.pop(0, None)
-        numbers = self._name_blocks(parts, chunk)
+        numbers = name_blocks(parts, self.capture.stacks.catalog, chunk)
         marks["name"] = [numbers.get(block, 0) for block in marks["id"].tolist()]
         lasting = marks["evidence"] & (Evidence.PARAMETER | Evidence.OPTIMIZER_STATE) != 0
         followed.named_blocks = marks["id"][lasting]
@@ -238,7 +226,7 @@ class Tensors(Source):
             del self._followed[number]
         close_chunk(chunk, OBJECTS, endings)
         for number, census in batch.censuses.items():
-            self._followed[number].others = census.tensors
+            self._followed[number].others = census.tensors.data
         if batch.is_caught_up and not batch.is_last:
             self._read_if_due()
 

@@ -76,7 +76,7 @@ class Charts:
         for device in ranked[:_MOST_DEVICES]:
             history, name = devices[device], device_name(device)
             grids = {"live": history.live.of(history.groups), "allocated": history.allocated.of(history.groups)}
-            leaking = frozenset(self._site(leak.stack) for leak in leaks if leak.device == device)
+            leaking = frozenset(self._site(leak.stack) for leak in leaks if device in leak.devices)
             self._charts.append(_Chart(name, history.groups.keys, grids, leaking))
         for each in times:
             if each.groups.keys:

@@ -15,6 +15,7 @@ from tracer.reports.commands.leaks import LeaksReport
 from tracer.reports.exports.page.wording import shown
 from tracer.reports.parts import text
 from tracer.reports.parts.header import Header
+from tracer.reports.parts.heap import holder_text
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.shared import Json
 from tracer.reports.parts.verdict import verdict_lines
@@ -32,9 +33,11 @@ def _place(frame: Frame | None) -> str | None:
 
 def _leak_json(view: View, leak: Leak) -> Json:
     frame = view.sites.frame(leak.stack)
-    holders = [{"text": shown(describe(each)), "advice": shown(advice(each))} for each in leak.holders()]
+    texts = (describe(each) if leak.is_of_tensors else holder_text(view, leak, each.path) for each in leak.holders())
+    holders = [{"text": shown(own), "advice": shown(advice(h))} for own, h in zip(texts, leak.holders(), strict=True)]
+    where = " and ".join(map(device_name, leak.devices)) if leak.is_of_tensors else f"cpu ({leak.domain.name.lower()})"
     return {
-        **{"kind": leak.kind, "device": device_name(leak.device), "live_bytes": leak.live_bytes},
+        **{"kind": leak.kind, "device": where, "live_bytes": leak.live_bytes},
         **{"live_blocks": leak.live_blocks, "bytes_per_second": round(leak.bytes_per_second)},
         "place": _place(frame),
         "source": shown(frame.source if frame else None),
@@ -60,7 +63,7 @@ def ops_json(view: View, allocated: StackSums, op_times: OpTimes) -> Json:
 
 def findings_json(view: View, found: Leaks | None) -> Json:
     """`found` is None for a recording that has no allocations."""
-    header = itertools.islice(Header(view, found.overview if found else None).lines(), _MOST_LEAKS)
+    header = itertools.islice(Header(view, found.overview if found else None, not found).lines(), _MOST_LEAKS)
     verdict = verdict_lines(view, found) if found else ["This recording has clock samples, and no allocations."]
     report = itertools.islice(LeaksReport(view, found, _MOST_LEAKS).lines(), _MOST_LINES) if found else ()
     leaks, survivors = found.sites if found else [], found.objects.survivors if found and found.objects else []

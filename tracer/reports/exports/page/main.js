@@ -50,7 +50,8 @@ class Explorer {
     const sizes = [["live", "Live"], ["allocated", "Allocated"], ["leaked", "Leaked", !hasLeaks && "No line keeps growing"]];
     const times = data.times.map(({ name }) => [name, TIME_LABELS[name]]);
     const measures = [...(isMemory ? sizes : []), ...(times.length ? times : [["cpu", "Time", "Record with --cpu or --ops"]])];
-    byId("timeline-title").textContent = isMemory ? `Live tensors on ${this.source.name}` : TIME_LABELS[this.source.name];
+    const live = data.has_heap && this.source.name === "cpu" ? "Live tensors and heap" : "Live tensors";
+    byId("timeline-title").textContent = isMemory ? `${live} on ${this.source.name}` : TIME_LABELS[this.source.name];
     choice("devices", devices, this.source, (source) => this.update({ source }));
     choice("stacking", isMemory ? stackings : [], this.stacking, (stacking) => this.update({ stacking }));
     choice("measures", measures, this.measure, (measure) => this.update({ measure }));

@@ -24,7 +24,7 @@ function showLeaks() {
   ];
   const columns = [
     ["Growth", (leak) => `${estimated(leak.bytes_per_second)}/s`, "number"],
-    ["Live", (leak) => [estimated(leak.live_bytes), note(`${count(leak.live_blocks)} on ${leak.device}`)], "number"],
+    ["Live", (leak) => [estimated(leak.live_bytes), note(`${leak.live_blocks ? count(leak.live_blocks) : ""} on ${leak.device}`)], "number"],
     ["Kind", (leak) => leak.kind.replaceAll("_", " ")],
     ["Line", line],
     ["Held by", holders],

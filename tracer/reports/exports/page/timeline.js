@@ -1,6 +1,10 @@
 const COLOURS = ["#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#76b7b2", "#edc948", "#b07aa1", "#ff9da7", "#9c755f"];
 const GREY = "#b4bac4";
 const CATEGORIES = ["parameter", "optimizer_state", "gradient", "input", "activation", "temporary", "autograd_detail"];
+const GPU_LINES = {
+  reserved: { label: "reserved by the allocator", colour: "ink" },
+  driver: { label: "with the driver's memory outside it", colour: "muted", dash: [5, 3] },
+};
 
 // Live bytes, or in a recording that has none CPU time, stacked from the bottom up.
 class Timeline {
@@ -36,7 +40,8 @@ class Timeline {
     this.totals = new Array(data.slices).fill(0);
     const tops = this.layers.map(({ values }) => (this.totals = this.totals.map((sum, at) => sum + values[at])));
     this.peak = highest(this.totals);
-    this.hasRss = data.rss.some(Boolean);
+    this.lines = Object.entries(data.gpus[source.name] ?? {}).map(([name, values]) => ({ ...GPU_LINES[name], values }));
+    this.hasRss = data.rss.some(Boolean) && !this.lines.length;
     // On one axis, an RSS that is mostly libraries would flatten the tensors.
     this.rssApart = source.name !== "cpu" || !this.isMemory || Math.max(...data.rss) > 3 * this.totals[this.peak];
 
@@ -44,7 +49,7 @@ class Timeline {
     const closed = (values) => [...values, values.at(-1)];
     const times = Array.from({ length: data.slices + 1 }, (_, slice) => timeOf(slice));
     this.plot?.destroy();
-    this.plot = new uPlot(this.options(), [times, ...[...tops.reverse(), data.rss].map(closed)], byId("timeline"));
+    this.plot = new uPlot(this.options(), [times, ...[...tops.reverse(), data.rss, ...this.lines.map(({ values }) => values)].map(closed)], byId("timeline"));
     this.marker = this.plot.over.appendChild(element("div", { className: "chosen" }));
     this.plot.over.addEventListener("mousedown", (event) => this.follow(event));
   }
@@ -53,7 +58,8 @@ class Timeline {
     const { ink, muted, rule } = this.colours;
     const paths = uPlot.paths.stepped({ align: 1 });
     const areas = this.layers.map(({ colour }) => ({ fill: colour, width: 0, paths, points: { show: false } })).reverse();
-    const rss = { stroke: ink, width: 1.5, dash: [5, 3], scale: this.rssApart ? "rss" : "y", points: { show: false } };
+    const rss = { stroke: ink, width: 1.5, dash: [5, 3], scale: this.rssApart ? "rss" : "y", points: { show: false }, show: this.hasRss };
+    const lines = this.lines.map(({ colour, dash }) => ({ stroke: this.colours[colour], width: 1.5, dash, paths, points: { show: false } }));
     const axis = { stroke: muted, font: "12px system-ui", ticks: { show: false }, grid: { stroke: rule, width: 1 } };
     const labelled = (format) => ({ ...axis, size: 84, values: (_, ticks) => ticks.map((tick) => format(tick)) });
     const bytes = { ...labelled(size), incrs: Array.from({ length: 53 }, (_, power) => 2 ** power) };
@@ -63,7 +69,7 @@ class Timeline {
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { x: false, y: false } },
       scales: { x: { time: false }, y: { range }, rss: { range } },
-      series: [{}, ...areas, rss],
+      series: [{}, ...areas, rss, ...lines],
       axes: [
         { ...axis, size: 28, space: 80, grid: { show: false }, values: (_, ticks) => ticks.map((tick) => `${count(tick)} s`) },
         this.isMemory ? bytes : labelled(this.format),
@@ -129,6 +135,9 @@ class Timeline {
     if (this.hasRss) {
       const label = this.rssApart ? "RSS (right axis)" : "RSS";
       items.push(item(this.colours.ink, "line", label, data.rss[slice] ? size(data.rss[slice]) : "-"));
+    }
+    for (const { colour, label, values } of this.lines) {
+      items.push(item(this.colours[colour], "line", label, values[slice] ? size(values[slice]) : "-"));
     }
     if (data.steps) {
       const label = data.steps.stride > 1 ? `steps, one in ${count(data.steps.stride)} marked` : "steps";

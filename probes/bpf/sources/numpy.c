@@ -1,0 +1,26 @@
+/* NumPy tells tracemalloc of each array's data, whether that is on or not. */
+
+#define NUMPY_TRACE_DOMAIN 389047
+
+/* PyTraceMalloc_Track(domain, address, size) and PyTraceMalloc_Untrack(domain, address) */
+INLINE void handle_numpy(struct pt_regs *ctx)
+{
+    struct hit hit = decode_hit(ctx);
+    u64 domain = ARGUMENT_1(ctx), address = ARGUMENT_2(ctx), size = ARGUMENT_3(ctx);
+    struct process *process = processes.lookup(&hit.process);
+    if (!process)
+        return;
+    struct event event = {.process = hit.process, .time = time_if_metered(process), .kind = hit.hook};
+    if (!charge_hit(process, hit.process, event.time) || (u32)domain != NUMPY_TRACE_DOMAIN || !address)
+        return;
+    event.block_address = address;
+    event.block_size = hit.hook == EVENT_BLOCK_FREE ? size_from_header(process, address) : size;
+    event.block_pool = DOMAIN_NUMPY << POOL_BITS;
+    send_block(ctx, process, &event);
+}
+
+int on_numpy(struct pt_regs *ctx)
+{
+    handle_numpy(ctx);
+    return 0;
+}

@@ -1,0 +1,82 @@
+"""`why --heap` and the scans of pymalloc's pools only read, so the targets here have no probes."""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+from conftest import other_python
+from harness import AS_NOBODY, COMMAND, TARGETS, Started, eventually, output_of, run
+
+from tracer.target.heap.containers import largest
+from tracer.target.heap.growth import Growth
+from tracer.target.heap.snapshot import Snapshot
+from tracer.target.objects.pools import find_arena_table
+from tracer.target.objects.types import Types
+from tracer.target.process.interpreter import find_interpreter
+from tracer.target.process.live import LiveProcess
+from tracer.target.process.memory_copy import MemoryCopy
+from tracer.target.process.pages import Pages
+from tracer.target.pytorch.census import Inventory
+
+VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+ITEM_BYTES = 1100  # What growing.py adds to its memo for each word, to within a twentieth in every version.
+
+
+def containers(pid, *options):
+    return json.loads(output_of("why", "--heap", "-p", pid, "--json", *options))["holders"]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_largest_holders_have_the_sizes_that_python_gives(live, c10_shim, version):
+    target = live.start("growing.py", c10_shim, python=other_python(version))
+    first, second, *_ = containers(target.pid)
+    assert {each["path"]: each["bytes"] for each in (first, second)} == pytest.approx(target.ask("sizes"), rel=0.1)
+    assert (first["type"], first["items"], second["type"], second["items"]) == ("list", 30_000, "dict", 20_000)
+
+
+def test_only_what_grew_is_listed_with_its_rates(live, c10_shim):
+    target = live.start("growing.py", c10_shim)
+    target.ask("grow")
+    (memo,) = containers(target.pid, "-d", 3)
+    assert memo["path"] == "__main__.tokenizer.memo"
+    assert memo["items_per_second"] == pytest.approx(2000, rel=0.15)
+    assert memo["bytes_per_second"] / memo["items_per_second"] == pytest.approx(ITEM_BYTES, rel=0.15)
+
+
+def test_a_list_that_moves_to_a_new_mapping_during_a_reading_keeps_its_items(live, c10_shim):
+    target = live.start("growing.py", c10_shim)
+    with contextlib.closing(LiveProcess(target.pid)) as process, contextlib.closing(Pages(process)) as pages:
+        python, inventory = find_interpreter(process, pages.mappings), Inventory(pages)
+        target.ask("enlarge 1000000")
+        corpus = largest(Snapshot(Types(MemoryCopy(pages), python), inventory))[0]
+    assert (corpus.path, corpus.items) == ("__main__.corpus", 1_030_000)
+    assert corpus.bytes == pytest.approx(30_000 * 1050 + 8 * 1_030_000, rel=0.1)
+
+
+def test_it_needs_no_root(live, c10_shim, open_folder):
+    command = [*AS_NOBODY, other_python("3.12"), TARGETS / "growing.py", shutil.copy(c10_shim, open_folder)]
+    target = live.ready(live.keep(Started(command)))
+    result = run("why", "--heap", "-p", target.pid, command=[*AS_NOBODY, *COMMAND])
+    assert "__main__.corpus: list, 30,000 items" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_scans_of_the_pools_measure_what_a_container_gains(live, c10_shim, version):
+    target = live.start("growing.py", c10_shim, python=other_python(version))
+    target.ask("grow")
+    with contextlib.closing(LiveProcess(target.pid)) as process:
+        python, growth, rounds = find_interpreter(process, process.mappings()), [], []
+
+        def has_scanned_enough():
+            with contextlib.closing(Pages(process)) as pages:
+                types = Types(MemoryCopy(pages), python)
+                growth[:] = growth or [Growth(find_arena_table(types))]
+                rounds.append(growth[0].next_round(types))
+            return sum(bool(each.gains) for each in rounds) >= 8
+
+        eventually(has_scanned_enough)
+    memo = max(rounds[-1].gains, key=lambda address: rounds[-1].gains[address].bytes_by_type.total())
+    first, *later = (each for each in rounds if memo in each.gains)
+    size = sum(each.gains[memo].bytes_by_type.total() for each in later)
+    assert size / (later[-1].lengths[memo] - first.lengths[memo]) == pytest.approx(ITEM_BYTES, rel=0.15)

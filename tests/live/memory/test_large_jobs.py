@@ -1,0 +1,40 @@
+"""Jobs that are larger than the pieces in which they are read, or than a limit."""
+
+import pytest
+from harness import TARGETS, TIMEOUT, output_of
+
+from tracer.capture.options import Options
+from tracer.capture.session import Session
+from tracer.capture.stacks import catalog
+from tracer.target.process.live import LiveProcess
+
+JOB, TENSORS = TARGETS / "large.py", 120_000
+
+
+@pytest.fixture(scope="module")
+def crowded(module_live):
+    return module_live.start(JOB, "tensors", TENSORS)
+
+
+def test_the_census_counts_every_tensor(crowded):
+    (row,) = (line.split() for line in output_of("census", "-p", crowded.pid).splitlines() if "float32[16]" in line)
+    assert f"{TENSORS:,}" in row
+
+
+@pytest.mark.parametrize("options", [[], ["--sample-bytes", "4k"]])
+def test_a_recording_has_every_older_block(live, crowded, options):
+    report = live.record(crowded, "-d", 0.5, *options).finish().json("stat")
+    # The others are those that it has leaked.
+    assert report["census_bytes"] == 64 * TENSORS + 65536 * (report["census_blocks"] - TENSORS)
+    assert report["lost_events"] == 0
+    assert any("100,000 largest" in each for each in report["warnings"]) == bool(options)
+
+
+def test_past_the_limit_on_stacks_events_have_none_and_a_warning_says_so(live, monkeypatch):
+    monkeypatch.setattr(catalog, "MAX_STACKS", 100)
+    target = live.start(JOB, "stacks", 500)
+    with Session(Options(census=False, duration=TIMEOUT), lambda _: None) as session:
+        session.follow(LiveProcess(target.pid), is_root=True)
+        session.run(lambda: bool(session.recording.warnings), 0.1)
+    assert len(session.definitions.stacks) == 100
+    assert "distinct stacks" in session.recording.warnings[0]

@@ -1,0 +1,95 @@
+"""`record --holders` also finds the Python containers that grew between the start of the recording and its end."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+
+from tracer.capture.processes.traced import Traced
+from tracer.capture.sources.base import Capture
+from tracer.failures import explain, log
+from tracer.model.census import Hold
+from tracer.model.codes import Domain, Trait
+from tracer.model.definitions import Holding
+from tracer.model.tables import Table, estimated_bytes, where
+from tracer.target.heap.containers import Named, grown
+from tracer.target.heap.helper import HeapHelper
+from tracer.target.heap.snapshot import Snapshot, Tree, snapshot_of
+from tracer.target.process.live import LiveProcess
+
+# A program that has just begun is still importing, and every module would seem to grow.
+_START_UP_NS = 3_000_000_000
+_MOST_PROCESSES, _MOST_CONTAINERS = 16, 200
+
+
+def _holdings(rows: Table, path: str) -> Iterator[Holding]:
+    sizes, counts = Counter[int](), Counter(rows["stack"].tolist())
+    for stack, size in zip(rows["stack"].tolist(), estimated_bytes(rows).tolist(), strict=True):
+        sizes[stack] += size
+    for stack, size in sizes.items():
+        yield Holding(int(rows["process"][0]), stack, path, Hold.PATH, size, counts[stack], size)
+
+
+def _heap_holdings(live: Table, snapshot: Snapshot, named: list[Named]) -> Iterator[Holding]:
+    arrays, items = where(live, live["domain"] == Domain.NUMPY), where(live, live["traits"] & Trait.IN_CONTAINER != 0)
+    for each in named:
+        yield from _holdings(
+            where(arrays, np.isin(arrays["address"].astype(np.int64), each.arrays)), each.container.path
+        )
+    addresses = np.unique(items["address"]).astype(np.int64)
+    for address, number in zip(addresses.tolist(), snapshot.graph.index(addresses).tolist(), strict=True):
+        if number >= 0 and snapshot.is_reached(number):
+            yield from _holdings(where(items, items["address"] == address), snapshot.path(number))
+
+
+class GrowingContainers:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._thread = ThreadPoolExecutor(1, "containers")
+        self._earlier: dict[int, Future[Tree]] = {}
+        self._helper: HeapHelper | None = None
+
+    def _tree(self, live: LiveProcess) -> Tree:
+        self._helper = self._helper or HeapHelper()
+        with contextlib.closing(live.copy()) as process:
+            return self._helper.tree(process)
+
+    def update(self) -> None:
+        """Begins the first reading of each process that is due."""
+        for number in self._earlier.keys() - self._capture.processes.keys():
+            self._earlier.pop(number).cancel()
+        for number, each in self._capture.processes.items():
+            due_ns = 0 if each.record.gap_start_ns is None else each.record.attached_ns + _START_UP_NS
+            is_due = each.image.python and number not in self._earlier and time.monotonic_ns() >= due_ns
+            if is_due and len(self._earlier) < _MOST_PROCESSES:
+                self._earlier[number] = self._thread.submit(self._tree, each.live)
+
+    def _compare(self, process: Traced, before: Tree, live: Table) -> None:
+        definitions = self._capture.definitions
+        with contextlib.closing(process.live.copy()) as copy, snapshot_of(copy) as snapshot:
+            named = grown(before, snapshot)
+            definitions.holdings += _heap_holdings(where(live, live["process"] == process.number), snapshot, named)
+        definitions.containers += (replace(each.container, process=process.number) for each in named)
+
+    def finish(self, live: Table) -> None:
+        """Reads each process again. `live` are the blocks that the trace ends with."""
+        begun = {number: each for number, each in self._earlier.items() if not each.cancel()}
+        for number in begun.keys() & self._capture.processes.keys():
+            process = self._capture.processes[number]
+            try:
+                self._compare(process, begun[number].result(), live)
+            except Exception as error:  # Whatever one process's memory does to the search, the trace is kept.
+                log.debug("could not compare the objects of process %d", process.live.pid, exc_info=True)
+                if process.live.has_memory:
+                    self._capture.warn(f"the containers of process {process.live.pid} are unknown: {explain(error)}")
+        ranked = sorted(self._capture.definitions.containers, key=lambda each: -each.grown_bytes)
+        self._capture.definitions.containers = ranked[:_MOST_CONTAINERS]
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        if self._helper:
+            self._helper.close()

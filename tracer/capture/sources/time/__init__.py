@@ -1,0 +1,1 @@
+"""`record --wall` accounts for all of each thread's time."""

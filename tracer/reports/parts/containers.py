@@ -1,0 +1,48 @@
+"""Puts in words the Python objects that retain memory, or that have grown."""
+
+import textwrap
+from collections.abc import Collection, Iterable, Iterator
+
+from tracer.model.causes import Cause, cause_of
+from tracer.model.definitions import Container
+from tracer.reports.parts import text
+from tracer.reports.parts.shared import Json
+
+_WIDTH = 110
+
+
+def _rate(container: Container, amount: int) -> float:
+    return 1e9 * amount / max(1, container.span_ns)
+
+
+def container_json(container: Container) -> Json:
+    cause, has_span = cause_of([container.path]), container.span_ns > 0
+    return {name: getattr(container, name) for name in ("path", "type", "items", "bytes")} | {
+        "growth_bytes": container.grown_bytes if has_span else None,
+        "bytes_per_second": round(_rate(container, container.grown_bytes)) if has_span else None,
+        "items_per_second": round(_rate(container, container.grown_items), 2) if has_span else None,
+        "known_cause": cause and cause.name,
+        "advice": cause and cause.cure,
+    }
+
+
+def container_text(container: Container) -> str:
+    parts = [container.type]
+    if container.span_ns:
+        if container.items is not None and (items := _rate(container, container.grown_items)):
+            parts.append(f"{items:+,.{0 if abs(items) >= 10 else 1}f} items/s")
+        parts += [f"+{text.size(_rate(container, container.grown_bytes))}/s", f"{text.size(container.bytes)} now"]
+    else:
+        parts += [] if container.items is None else [text.counted(container.items, "item")]
+        parts.append(text.size(container.bytes))
+    return f"{container.path}: {', '.join(parts)}"
+
+
+def cure_lines(cure: str, indent: int = 0) -> list[str]:
+    return textwrap.wrap(cure, _WIDTH, initial_indent=" " * indent, subsequent_indent=" " * indent)
+
+
+def cures(containers: Iterable[Container], told: Collection[Cause | None] = ()) -> Iterator[str]:
+    for cause in dict.fromkeys(cause_of([each.path]) for each in containers):
+        if cause and cause not in told:
+            yield from ("", *cure_lines(cause.cure))

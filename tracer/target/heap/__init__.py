@@ -1,0 +1,1 @@
+"""Reads the memory that is no tensor: Python's objects, malloc's blocks and mappings."""

@@ -1,0 +1,48 @@
+"""Reads the holders of any memory in each process of a job, once or twice."""
+
+import time
+
+from tracer.model.census import Containers
+from tracer.model.storages import OwnershipTest
+from tracer.target.heap.containers import grown, largest
+from tracer.target.heap.snapshot import Snapshot, Tree, snapshot_of
+from tracer.target.process.live import LiveProcess
+
+
+def _totals(snapshot: Snapshot) -> Containers:
+    return Containers([], int(snapshot.own.sum()), len(snapshot.own), warnings=snapshot.warnings)
+
+
+class HeapReader:
+    """Each method reads one process of a family, whose parents come first."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self._span_ns = round(1e9 * seconds)
+        self._earlier: dict[tuple[int, bytes], tuple[int, Tree]] = {}
+        self._seen: set[tuple[bytes, str, int | None]] = set()
+
+    def largest(self, process: LiveProcess, is_own: OwnershipTest) -> Containers:
+        """A fork has copies of its parent's objects. Those that it has not changed count for the parent."""
+        with snapshot_of(process, is_own) as snapshot:
+            found, lineage = _totals(snapshot), process.exec_id
+            named = largest(snapshot)
+        found.containers = [each for each in named if (lineage, each.path, each.items) not in self._seen]
+        if any(each == lineage for each, _, _ in self._seen):
+            found.bytes = sum(each.bytes for each in found.containers)
+        self._seen.update((lineage, each.path, each.items) for each in named)
+        return found
+
+    def remember(self, process: LiveProcess, is_own: OwnershipTest) -> None:
+        began_ns = time.monotonic_ns()
+        with snapshot_of(process, is_own) as snapshot:
+            self._earlier[process.pid, process.exec_id] = began_ns, snapshot.tree
+
+    def grown(self, process: LiveProcess, is_own: OwnershipTest) -> Containers:
+        if (process.pid, process.exec_id) not in self._earlier:
+            return Containers(warnings=["it began after the first reading"])
+        began_ns, before = self._earlier.pop((process.pid, process.exec_id))
+        time.sleep(max(0, began_ns + self._span_ns - time.monotonic_ns()) / 1e9)
+        with snapshot_of(process, is_own) as snapshot:
+            found = _totals(snapshot)
+            found.containers = [each.container for each in grown(before, snapshot)]
+        return found

@@ -1,0 +1,171 @@
+"""Gives each Python object to the shortest path that leads to it, and sums the bytes that each one retains."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from symbolizer.memory import Unreadable
+from tracer.failures import Failure
+from tracer.model.census import Hold
+from tracer.model.storages import OwnershipTest, owns_all
+from tracer.model.tables import Integers
+from tracer.target.objects.frames import running_frames
+from tracer.target.objects.graph import CHANGED, Graph
+from tracer.target.objects.labels import GLOBALS
+from tracer.target.objects.search import Search
+from tracer.target.objects.sizes import ARRAY_DATA, Sizes
+from tracer.target.objects.types import Type, Types
+from tracer.target.process.interpreter import UnknownPython, find_interpreter
+from tracer.target.process.live import LiveProcess
+from tracer.target.process.memory_copy import MemoryCopy
+from tracer.target.process.pages import Pages
+from tracer.target.process.source_files import is_own_file
+from tracer.target.pytorch.census import Inventory
+
+NO_ITEMS = -1
+_LARGE_BYTES = 64 << 10
+
+
+class Tree(NamedTuple):
+    """Holds what is compared between two moments. The arrays have an entry for each object, by rising address."""
+
+    times_ns: Integers
+    addresses: Integers
+    types: Integers
+    slots: Integers  # Where its holder refers to it.
+    items: Integers
+    retained: Integers
+
+
+class Snapshot:
+    def __init__(self, types: Types, inventory: Inventory) -> None:
+        self._types, memory = types, types.memory
+        self._frames = [frame for _, frame in running_frames(types)]
+        values = [memory.word(frame.start + 8 * at) & ~1 for frame in self._frames for at in range(len(frame.names))]
+        self.graph = graph = Graph(types, [*values, *(frame.globals for frame in self._frames)], has_leaves=True)
+        self._search = Search(graph)
+        self._scopes = self._search.module_scopes()
+        levels = list(self._reach())
+        self.order = np.concatenate(levels)  # Each object comes after its holder.
+        self.holders, slots = self._search.slots_to(np.arange(len(graph.addresses)))
+        slots *= self.holders >= 0
+        self.own, self.array_data = self._own_sizes(slots)
+        self._add_storages(inventory)
+        retained = self.own.copy()
+        for level in reversed(levels):
+            held = level[self.holders[level] >= 0]
+            np.add.at(retained, self.holders[held], retained[held])
+        times_ns, items = memory.copied_ns(graph.addresses), np.full(len(graph.addresses), NO_ITEMS)
+        containers, lengths, read_ns = graph.lengths()
+        items[containers], times_ns[containers] = lengths, read_ns
+        kinds = np.array([each.address for each in graph.kinds])[graph.kind_of]
+        self.tree = Tree(times_ns, graph.addresses, kinds, slots, items, retained)
+        # Objects come and go in every step, and those few weigh nothing.
+        self.warnings = [each for each in graph.warnings + self._search.warnings if each != CHANGED]
+
+    def _reach(self) -> Iterator[Integers]:
+        """Yields the objects a level at a time. The program's own names come before those of its libraries."""
+        search, types, scopes = self._search, self._types, self._scopes
+        search.allow_keys()
+        search.reserve(list(scopes))
+        for own in (True, False):
+            chosen = [key for key, (name, file) in scopes.items() if (name == "__main__" or is_own_file(file)) == own]
+            chosen.sort(key=lambda scope: scopes[scope][0] != "__main__")
+            search.add_roots(chosen, [search.root(Hold.PATH, scopes[scope][0]) for scope in chosen], GLOBALS)
+            yield from search.levels()
+            for frame in self._frames:
+                if is_own_file(types.string(types.field(frame.code, "PyCodeObject.co_filename"), 1024) or "") == own:
+                    function = types.string(types.field(frame.code, "PyCodeObject.co_name"))
+                    module = f"{scopes[frame.globals][0]}." if frame.globals in scopes else ""
+                    values = [types.memory.word(frame.start + 8 * at) & ~1 for at in range(len(frame.names))]
+                    search.add_roots(values, [search.root(Hold.PATH, f"{module}{function}().{n}") for n in frame.names])
+            yield from search.levels()
+        search.add_outside_roots(self.graph.held_from_outside(self.graph.counts))
+        yield from search.levels()
+
+    def _own_sizes(self, slots: Integers) -> tuple[Integers, Integers]:
+        """Returns each object's bytes, and the address of the data that it owns if it is an array."""
+        graph, sizes = self.graph, Sizes(self._types)
+        own, data = np.zeros((2, len(graph.addresses)), np.int64)
+        order = np.argsort(graph.kind_of, kind="stable")
+        for numbers in np.split(order, np.flatnonzero(np.diff(graph.kind_of[order])) + 1):
+            if graph.kind_of[numbers[0]] >= 0:
+                kind, objects = graph.kind(numbers[0]), graph.addresses[numbers]
+                own[numbers], owns_data = sizes.whole(kind, objects), sizes.array_data(kind, objects) > 0
+                data[numbers[owns_data]] = self._types.memory.words(objects[owns_data] + ARRAY_DATA)
+                if len(large := numbers[own[numbers] >= _LARGE_BYTES]):
+                    own[large] = np.minimum(own[large], self._sizes_now(kind, graph.addresses[large], slots[large]))
+        return own, data
+
+    def _sizes_now(self, kind: Type, objects: Integers, slots: Integers) -> Integers:
+        """An object that came or went during the copy has any size. A value that has replaced it can vouch for it."""
+        memory = MemoryCopy(self._types.memory.pages)
+        sizes = Sizes(Types(memory, self._types.python))
+        return np.maximum(sizes.whole(kind, objects), sizes.whole(kind, memory.words(slots) & ~1))
+
+    def _add_storages(self, inventory: Inventory) -> None:
+        """A storage counts for the first of its tensors, and not at all if it is an array's data."""
+        numbers = self.graph.index(inventory.tensors.rows["python"].astype(np.int64))
+        chosen = np.flatnonzero((numbers >= 0) & (inventory.places >= 0))
+        ranks = np.full(len(self.own), len(self.own))
+        ranks[self.order] = np.arange(len(self.order))
+        chosen = chosen[np.argsort(ranks[numbers[chosen]], kind="stable")]
+        places, firsts = np.unique(inventory.places[chosen], return_index=True)
+        rows = inventory.census.storages.rows.take(places)
+        is_array = np.isin(rows["address"].astype(np.int64), self.array_data[self.array_data != 0])
+        np.add.at(self.own, numbers[chosen[firsts]], rows["bytes"] * (rows["is_own"] & ~is_array))
+
+    def is_namespace(self, number: int) -> bool:
+        """Tells whether an object is the dict of a module, a class or an instance."""
+        return self._search.place_of(number)[1] == GLOBALS
+
+    def is_reached(self, number: int) -> bool:
+        return bool((self.order == number).any())
+
+    def path(self, number: int) -> str:
+        """A class is named in the module that defines it, whichever one imported it."""
+        chain = [number]
+        while self.holders[chain[-1]] >= 0:
+            chain.append(int(self.holders[chain[-1]]))
+        path = self._search.path_to(number)
+        for step in chain:
+            if name := self._class_name(step):
+                return name + str(path).removeprefix(str(self._search.path_to(step)))
+        return str(path)
+
+    def _class_name(self, number: int) -> str | None:
+        types, graph = self._types, self.graph
+        kind = types.at(address := int(graph.addresses[number]))
+        if kind and types.python.symbols["PyType_Type"] in graph.kind(number).bases:
+            scope = np.array([types.field(address, "PyTypeObject.tp_dict")])
+            tables, starts, _ = graph.references.dict_values(scope)
+            # A class statement sets this first.
+            if types.string(types.memory.word(int(tables.entries[0]))) == "__module__":
+                module = types.string(types.memory.word(int(starts[0])), 200)
+                return f"{module}.{kind.name}" if module else None
+        return None
+
+
+@contextlib.contextmanager
+def snapshot_of(process: LiveProcess, is_own: OwnershipTest = owns_all) -> Iterator[Snapshot]:
+    gone = Failure(f"process {process.pid} exited while it was read", "Try again while it runs.")
+    try:
+        pages = Pages(process)
+    except Unreadable:
+        raise gone from None
+    with contextlib.closing(pages):
+        try:
+            python = find_interpreter(process, pages.mappings)
+        except UnknownPython as error:
+            raise Failure(f"{error}, so no holder can be named", "See docs/limits.md.") from None
+        if python is None:
+            raise Failure(f"process {process.pid} has no Python", "`tensorsnoop census` lists its tensors.")
+        inventory = Inventory(pages, is_own)
+        if not process.has_memory:
+            raise gone
+        snapshot = Snapshot(Types(MemoryCopy(pages), python), inventory)
+        if not process.has_memory:
+            raise gone
+        yield snapshot

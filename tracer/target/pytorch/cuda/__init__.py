@@ -1,0 +1,1 @@
+"""Reads the state of PyTorch's CUDA allocators from outside the process."""
