@@ -81,12 +81,19 @@ def _by_survivors(stacks: Stacks, clock: Series, rows: Table, scans: Table) -> J
     return Judgement(Trend.GROWING, float(gains.sum()), int(times[since]), int(times[-1]), found.rises, variance)
 
 
+def _floors(stacks: Stacks, clock: Series, rows: Table, amounts: Integers | Floats) -> Judgement:
+    born, ended = (stacks.history.cumulative(rows[name], amounts) for name in ("alloc_ns", "end_ns"))
+    return judge(clock.of(born - ended))
+
+
 def _judged(stacks: Stacks, clock: Series, rows: Table, scans: Table) -> tuple[Judgement, LeakKind]:
     found = _by_survivors(stacks, clock, rows, scans)
     if found.trend is not Trend.GROWING and _overdue_ns(rows):
-        born, ended = (stacks.history.cumulative(rows[name], estimated_bytes(rows)) for name in ("alloc_ns", "end_ns"))
-        if (floors := judge(clock.of(born - ended))).trend is Trend.GROWING:
-            return floors, LeakKind.GROWING_BUFFER
+        floors = _floors(stacks, clock, rows, estimated_bytes(rows))
+        if floors.trend is Trend.GROWING:
+            # A buffer grows in size. Where the number of blocks grows as well, some are freed and the rest pile up.
+            piles_up = _floors(stacks, clock, rows, rows["weight"]).trend is Trend.GROWING
+            return floors, LeakKind.NEVER_FREED if piles_up else LeakKind.GROWING_BUFFER
     has_stopped = found.trend in (Trend.LEVELLED_OFF, Trend.PAUSED)
     return found, LeakKind.LEVELLED_OFF if has_stopped else LeakKind.NEVER_FREED
 
