@@ -5,6 +5,7 @@ import ctypes
 import sys
 import threading
 import time
+from xml.etree import ElementTree
 
 from protocol import serve
 
@@ -28,15 +29,34 @@ def grow():
             recent.append(bytes(1000))
 
 
+def spread():
+    for number in range(21_000):
+        by_user[number % 7].append(bytes(1000))
+
+
+def branch():
+    for _ in range(50_000):
+        ElementTree.SubElement(document, "row")
+
+
+def mimic():
+    """These words look like a tuple of a billion bytes, but for the count of references, which is an address."""
+    mimics.append((ctypes.c_size_t * 8)(id(mimics), id(tuple), 1 << 27))
+
+
 ctypes.CDLL(sys.argv[1])
 tokenizer, recent = Tokenizer(), collections.deque((bytes(1000) for _ in range(5000)), 5000)
 corpus = [f"{number:01000}" for number in range(30_000)]
 lookup = {f"{number:0100}": (bytes(200), 0.5 + number) for number in range(20_000)}
+by_user, document, mimics = [[] for _ in range(7)], ElementTree.Element("table"), []
 
 serve(
     {
         "sizes": lambda: {"__main__.corpus": deep_size(corpus), "__main__.lookup": deep_size(lookup)},
         "enlarge": lambda count: corpus.extend([corpus[0]] * count),
+        "spread": spread,
+        "branch": branch,
+        "mimic": mimic,
         "grow": lambda: threading.Thread(target=grow, daemon=True).start(),
     }
 )

@@ -41,9 +41,9 @@ def _heap_holdings(live: Table, snapshot: Snapshot, named: list[Named]) -> Itera
             where(arrays, np.isin(arrays["address"].astype(np.int64), each.arrays)), each.container.path
         )
     addresses = np.unique(items["address"]).astype(np.int64)
-    for address, number in zip(addresses.tolist(), snapshot.graph.index(addresses).tolist(), strict=True):
-        if number >= 0 and snapshot.is_reached(number):
-            yield from _holdings(where(items, items["address"] == address), snapshot.path(number))
+    numbers = [each for each in snapshot.graph.index(addresses).tolist() if each >= 0 and snapshot.is_reached(each)]
+    for address, path in zip(snapshot.graph.addresses[numbers].tolist(), snapshot.paths(numbers), strict=True):
+        yield from _holdings(where(items, items["address"] == address), path)
 
 
 class GrowingContainers:
@@ -86,7 +86,7 @@ class GrowingContainers:
                 log.debug("could not compare the objects of process %d", process.live.pid, exc_info=True)
                 if process.live.has_memory:
                     self._capture.warn(f"the containers of process {process.live.pid} are unknown: {explain(error)}")
-        ranked = sorted(self._capture.definitions.containers, key=lambda each: -each.grown_bytes)
+        ranked = sorted(self._capture.definitions.containers, key=lambda each: -each.bytes_per_second)
         self._capture.definitions.containers = ranked[:_MOST_CONTAINERS]
 
     def close(self) -> None:

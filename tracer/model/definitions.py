@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -188,7 +188,7 @@ class Holding:
 
 @dataclass(frozen=True)
 class Container:
-    """Describes a Python object by the memory that it retains, and by how that grew between two moments."""
+    """Describes Python objects with one path by the memory that they retain, and by its growth between two moments."""
 
     process: Int64
     path: str
@@ -198,6 +198,25 @@ class Container:
     grown_items: Int64 = 0
     grown_bytes: Int64 = 0
     span_ns: Int64 = 0
+    count: Int64 = 1
+
+    def per_second(self, amount: int) -> float:
+        return 1e9 * amount / max(1, self.span_ns)
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.per_second(self.grown_bytes)
+
+
+def summed(containers: Sequence[Container]) -> Container:
+    """Each was read at its own moments, so the sum gets the span over which its growth has the sum of their rates."""
+    names = ("bytes", "grown_items", "grown_bytes", "count")
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in containers) for name in names}
+    if containers[0].items is not None:
+        sums["items"] = sum(each.items or 0 for each in containers)
+    if rate := sum(each.bytes_per_second for each in containers):
+        sums["span_ns"] = round(1e9 * sums["grown_bytes"] / rate)
+    return replace(containers[0], **sums)
 
 
 DEFAULT_HEAP_BUDGET = 0.1

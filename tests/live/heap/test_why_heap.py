@@ -8,9 +8,9 @@ import pytest
 from conftest import other_python
 from harness import AS_NOBODY, COMMAND, TARGETS, Started, eventually, output_of, run
 
-from tracer.target.heap.containers import largest
+from tracer.target.heap.containers import grown, largest
 from tracer.target.heap.growth import Growth
-from tracer.target.heap.snapshot import Snapshot
+from tracer.target.heap.snapshot import Snapshot, snapshot_of
 from tracer.target.objects.pools import find_arena_table
 from tracer.target.objects.types import Types
 from tracer.target.process.interpreter import find_interpreter
@@ -42,6 +42,36 @@ def test_only_what_grew_is_listed_with_its_rates(live, c10_shim):
     assert memo["path"] == "__main__.tokenizer.memo"
     assert memo["items_per_second"] == pytest.approx(2000, rel=0.15)
     assert memo["bytes_per_second"] / memo["items_per_second"] == pytest.approx(ITEM_BYTES, rel=0.15)
+
+
+def grown_by(target, request):
+    with contextlib.closing(LiveProcess(target.pid)) as process:
+        with snapshot_of(process) as snapshot:
+            before = snapshot.tree
+        target.ask(request)
+        with snapshot_of(process) as snapshot:
+            return [each.container for each in grown(before, snapshot)]
+
+
+def test_containers_with_one_path_are_summed(live, c10_shim):
+    target = live.start("growing.py", c10_shim)
+    (lists,) = grown_by(target, "spread")
+    assert (lists.path, lists.type, lists.count, lists.grown_items) == ("__main__.by_user[*]", "list", 7, 21_000)
+    assert lists.grown_bytes == pytest.approx(21_000 * 1050, rel=0.05)
+    assert "__main__.by_user[*]: 7 list objects, 21,000 items" in output_of("why", "--heap", "-p", target.pid)
+
+
+def test_objects_that_native_code_holds_are_summed_by_type(live, c10_shim):
+    (rows,) = grown_by(live.start("growing.py", c10_shim), "branch")
+    assert (rows.path, rows.count) == ("<xml.etree.ElementTree.Element held by native code>", 50_000)
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.14"])
+def test_words_that_look_like_a_large_object_count_for_nothing(live, c10_shim, version):
+    target = live.start("growing.py", c10_shim, python=other_python(version))
+    before = sum(each["bytes"] for each in containers(target.pid))
+    target.ask("mimic")
+    assert sum(each["bytes"] for each in containers(target.pid)) == pytest.approx(before, rel=0.01)
 
 
 def test_a_list_that_moves_to_a_new_mapping_during_a_reading_keeps_its_items(live, c10_shim):

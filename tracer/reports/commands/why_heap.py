@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tracer.model.census import Containers, Family
+from tracer.model.definitions import Container
 from tracer.reports.parts import text
 from tracer.reports.parts.containers import container_json, container_text, cures
 from tracer.reports.parts.family import FamilySummary
@@ -13,12 +14,17 @@ _UNSEEN = "What native code allocates is not counted here: `tensorsnoop record -
 _NOTABLE_SHARE = 0.1
 
 
+def _weight(container: Container) -> float:
+    """Containers are read at different moments, so their rates are compared and not their gains."""
+    return container.bytes_per_second or container.bytes
+
+
 class WhyHeapReport:
     def __init__(self, pid: int, family: Family[Containers], limit: int, shows_growth: bool) -> None:
         self._limit, self._shows_growth = limit, shows_growth
         self._objects = sum(found.objects for _, found in family.members)
         rows = [(process, each) for process, found in family.members for each in found.containers]
-        self._rows = sorted(rows, key=lambda row: -(row[1].grown_bytes or row[1].bytes))
+        self._rows = sorted(rows, key=lambda row: -_weight(row[1]))
         sizes = [found.bytes for _, found in family.members]
         self._summary, self._bytes = FamilySummary(pid, family, sizes), sum(sizes)
 
@@ -29,12 +35,12 @@ class WhyHeapReport:
     def lines(self) -> Iterator[str]:
         yield from self._summary.lines(f"{text.size(self._bytes)} in {text.counted(self._objects, 'Python object')}")
         yield ""
-        whole = sum(each.grown_bytes for _, each in self._rows) if self._shows_growth else self._bytes
+        whole = sum(_weight(each) for _, each in self._rows) if self._shows_growth else self._bytes
         for process, each in self._rows[: self._limit]:
-            share = text.share(each.grown_bytes or each.bytes, whole)
+            share = text.share(_weight(each), whole)
             yield f"{share:>6}  {self._summary.prefix(process)}{container_text(each)}"
         yield from text.more(len(self._rows) - self._limit)
         if self._shows_growth and not self._rows:
             yield "No Python object grew."
-        yield from cures(each for _, each in self._rows if (each.grown_bytes or each.bytes) >= _NOTABLE_SHARE * whole)
+        yield from cures(each for _, each in self._rows if _weight(each) >= _NOTABLE_SHARE * whole)
         yield from ("", _UNSEEN)

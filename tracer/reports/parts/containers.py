@@ -11,16 +11,12 @@ from tracer.reports.parts.shared import Json
 _WIDTH = 110
 
 
-def _rate(container: Container, amount: int) -> float:
-    return 1e9 * amount / max(1, container.span_ns)
-
-
 def container_json(container: Container) -> Json:
     cause, has_span = cause_of([container.path]), container.span_ns > 0
-    return {name: getattr(container, name) for name in ("path", "type", "items", "bytes")} | {
+    return {name: getattr(container, name) for name in ("path", "type", "count", "items", "bytes")} | {
         "growth_bytes": container.grown_bytes if has_span else None,
-        "bytes_per_second": round(_rate(container, container.grown_bytes)) if has_span else None,
-        "items_per_second": round(_rate(container, container.grown_items), 2) if has_span else None,
+        "bytes_per_second": round(container.bytes_per_second) if has_span else None,
+        "items_per_second": round(container.per_second(container.grown_items), 2) if has_span else None,
         "known_cause": cause and cause.name,
         "advice": cause and cause.cure,
     }
@@ -28,10 +24,13 @@ def container_json(container: Container) -> Json:
 
 def container_text(container: Container) -> str:
     parts = [container.type]
+    if container.count > 1:
+        is_told = container.path.startswith(f"<{container.type} ")
+        parts = [text.counted(container.count, "object" if is_told else f"{container.type} object")]
     if container.span_ns:
-        if container.items is not None and (items := _rate(container, container.grown_items)):
+        if container.items is not None and (items := container.per_second(container.grown_items)):
             parts.append(f"{items:+,.{0 if abs(items) >= 10 else 1}f} items/s")
-        parts += [f"+{text.size(_rate(container, container.grown_bytes))}/s", f"{text.size(container.bytes)} now"]
+        parts += [f"+{text.size(container.bytes_per_second)}/s", f"{text.size(container.bytes)} now"]
     else:
         parts += [] if container.items is None else [text.counted(container.items, "item")]
         parts.append(text.size(container.bytes))

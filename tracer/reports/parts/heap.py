@@ -9,7 +9,7 @@ from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.leak import Leak
 from tracer.analysis.replay.view import View
 from tracer.model.codes import Domain
-from tracer.model.definitions import Container, Frame
+from tracer.model.definitions import Container, Frame, summed
 from tracer.reports.parts import text
 from tracer.reports.parts.containers import container_json, container_text, cures
 from tracer.reports.parts.shared import Json, frame_json
@@ -68,14 +68,19 @@ def heap_lines(view: View, leak: Leak) -> Iterator[str]:
 
 
 def holder_text(view: View, leak: Leak, path: str) -> str:
+    """One of a large container's many items has no figures of its own, so it is shown with those of that container."""
     processes = {each.process for each in leak.holdings}
-    own = (each for each in view.definitions.containers if each.path == path and each.process in processes)
-    return next(map(container_text, own), path)
+    own = [each for each in view.definitions.containers if each.process in processes]
+    around = (each.path for each in own if f"{path}[".startswith(f"{each.path}["))
+    if (nearest := max(around, key=len, default=None)) is None:
+        return path
+    whole = container_text(summed([each for each in own if each.path == nearest]))
+    return whole if nearest == path else f"{path}, in {whole}"
 
 
 def _containers(view: View) -> list[Container]:
     own = (each for each in view.definitions.containers if each.process in view.processes)
-    return sorted(own, key=lambda each: -each.grown_bytes)
+    return sorted(own, key=lambda each: -each.bytes_per_second)
 
 
 def grown_json(view: View, found: Leaks) -> Json:

@@ -21,7 +21,7 @@ _KEYS = {
     Stack: "frames ops cut node scanned module domain type is_guess",
     Input: "argument shape dtype",
     Holding: "process stack path kind bytes count viewed_bytes",
-    Container: "process path type items bytes grown_items grown_bytes span_ns",
+    Container: "process path type items bytes grown_items grown_bytes span_ns count",
     Process: "pid parent_pid command python attached_ns gap_start_ns ops_attached_ns forked has_census role rank host"
     " first_allocation_ns last_allocation_ns end_ns ending status is_exiting gpus has_segments unseen_allocator"
     " has_tensor_heap last_refusal_ns has_heap malloc_arenas cores quota periods throttled_periods recompiled"

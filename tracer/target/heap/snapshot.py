@@ -1,7 +1,7 @@
 """Gives each Python object to the shortest path that leads to it, and sums the bytes that each one retains."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from symbolizer.memory import Unreadable
 from tracer.failures import Failure
 from tracer.model.census import Hold
 from tracer.model.storages import OwnershipTest, owns_all
-from tracer.model.tables import Integers
+from tracer.model.tables import Integers, Mask
 from tracer.target.objects.frames import running_frames
 from tracer.target.objects.graph import CHANGED, Graph
 from tracer.target.objects.labels import GLOBALS
@@ -37,6 +37,7 @@ class Tree(NamedTuple):
     slots: Integers  # Where its holder refers to it.
     items: Integers
     retained: Integers
+    is_native: Mask  # No Python object leads to it, and native code holds it.
 
 
 class Snapshot:
@@ -61,7 +62,7 @@ class Snapshot:
         containers, lengths, read_ns = graph.lengths()
         items[containers], times_ns[containers] = lengths, read_ns
         kinds = np.array([each.address for each in graph.kinds])[graph.kind_of]
-        self.tree = Tree(times_ns, graph.addresses, kinds, slots, items, retained)
+        self.tree = Tree(times_ns, graph.addresses, kinds, slots, items, retained, self._is_native)
         # Objects come and go in every step, and those few weigh nothing.
         self.warnings = [each for each in graph.warnings + self._search.warnings if each != CHANGED]
 
@@ -82,7 +83,8 @@ class Snapshot:
                     values = [types.memory.word(frame.start + 8 * at) & ~1 for at in range(len(frame.names))]
                     search.add_roots(values, [search.root(Hold.PATH, f"{module}{function}().{n}") for n in frame.names])
             yield from search.levels()
-        search.add_outside_roots(self.graph.held_from_outside(self.graph.counts))
+        self._is_native = self.graph.held_from_outside(self.graph.counts) & ~search.is_reached()
+        search.add_outside_roots(self._is_native)
         yield from search.levels()
 
     def _own_sizes(self, slots: Integers) -> tuple[Integers, Integers]:
@@ -103,7 +105,7 @@ class Snapshot:
         """An object that came or went during the copy has any size. A value that has replaced it can vouch for it."""
         memory = MemoryCopy(self._types.memory.pages)
         sizes = Sizes(Types(memory, self._types.python))
-        return np.maximum(sizes.whole(kind, objects), sizes.whole(kind, memory.words(slots) & ~1))
+        return np.maximum(sizes.believable(kind, objects), sizes.believable(kind, memory.words(slots) & ~1))
 
     def _add_storages(self, inventory: Inventory) -> None:
         """A storage counts for the first of its tensors, and not at all if it is an array's data."""
@@ -124,7 +126,13 @@ class Snapshot:
     def is_reached(self, number: int) -> bool:
         return bool((self.order == number).any())
 
-    def path(self, number: int) -> str:
+    def paths(self, numbers: Sequence[int]) -> list[str]:
+        """Objects that differ only in an index get one path, which has `[*]` in its place."""
+        for number in numbers:
+            self._search.path_to(number)
+        return list(map(self._path, numbers))
+
+    def _path(self, number: int) -> str:
         """A class is named in the module that defines it, whichever one imported it."""
         chain = [number]
         while self.holders[chain[-1]] >= 0:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tracer.model.tables import Integers, Mask
-from tracer.target.objects.references import ITEMS_OFFSET, SIZED_FORMS, References, Spans
+from tracer.target.objects.references import ITEMS_OFFSET, SIZED_FORMS, References, Spans, are_referenced
 from tracer.target.objects.types import Form, Type, Types
 from tracer.target.process.memo import Memo, sorted_unique
 from tracer.target.process.memory_copy import could_be_pointers
@@ -18,7 +18,6 @@ MAX_SLOTS = 2_000_000_000
 _MAX_ROUNDS = 200
 _RETRIES = 4
 _MAX_RENEWALS, _RENEWED_BYTES = 1024, 128
-_MOST_REFERENCES = 1 << 22
 _LONG_SPAN = 4096
 _BATCH = 1 << 18
 _GC_HEADER = 16
@@ -172,10 +171,7 @@ class Graph:
 
     def _follow(self, objects: Integers, anew: bool = False) -> Integers:
         memory, found = self.types.memory, [np.zeros(0, np.int64)]
-        # Neither a freed object has references, nor a word that merely comes before a pointer to a type.
-        counts = memory.words(objects)
-        counts = counts & 0xFFFFFFFF if self.types.layout.minor >= 14 else counts
-        objects = objects[(counts > 0) & (counts < _MOST_REFERENCES) & (self._kinds_of(objects) >= 0)]
+        objects = objects[are_referenced(self.types, objects) & (self._kinds_of(objects) >= 0)]
         if not len(objects):
             return objects
         kind_of = self._kinds_of(objects)

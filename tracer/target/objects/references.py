@@ -8,7 +8,7 @@ import numpy as np
 
 from symbolizer.memory import Unreadable, word
 from tracer.failures import survived
-from tracer.model.tables import Integers
+from tracer.model.tables import Integers, Mask
 from tracer.target.objects.frames import variables_of
 from tracer.target.objects.types import Form, Type, Types
 from tracer.target.process.memory_copy import could_be_pointer
@@ -16,11 +16,19 @@ from tracer.target.process.memory_copy import could_be_pointer
 SIZED_FORMS = (Form.LIST, Form.DICT, Form.SET, Form.DEQUE)  # All four keep their number of items in one place.
 ITEMS_OFFSET = 16
 _MAX_ITEMS = 1 << 28
+_MOST_REFERENCES = 1 << 22
 _WORTH_CHECKING = 8
 # collections.deque is private, and the same in every version: its blocks, its indices, and a block's items.
 _DEQUE_FIELDS, _DEQUE_BLOCK_ITEMS = 24, 64
 MANAGED_DICT, _MANAGED_VALUES_311 = -24, -32
 _CONTAINERS = {Form.LIST, Form.TUPLE, Form.SET, Form.DICT, Form.DEQUE, Form.FRAME, Form.GENERATOR}
+
+
+def are_referenced(types: Types, objects: Integers) -> Mask:
+    """Neither a freed object has a believable count, nor a word that merely comes before a pointer to a type."""
+    counts = types.memory.words(objects)
+    counts = counts & 0xFFFFFFFF if types.layout.minor >= 14 else counts
+    return (counts > 0) & (counts < _MOST_REFERENCES)
 
 
 class Spans(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tracer.model.tables import Integers
-from tracer.target.objects.references import ITEMS_OFFSET, References
+from tracer.target.objects.references import ITEMS_OFFSET, References, are_referenced
 from tracer.target.objects.types import Form, Type, Types
 
 ALIGNMENT = 16
@@ -86,6 +86,13 @@ class Sizes:
         ahead = tables.entries - keys
         size = (ahead + room * tables.strides) * ((room <= ahead) & (ahead <= 12 * room + 64))
         return _rounded(np.where(is_shared, 8 * tables.counts * (tables.counts <= _MOST_SHARED_KEYS), size))
+
+    def believable(self, kind: Type, objects: Integers) -> Integers:
+        """Returns what `whole` does, or 0 for what only looks like an object. It is meant for a few large ones."""
+        ends = objects - header_bytes(kind, self._layout.minor) + self.own(kind, objects) - ALIGNMENT
+        is_real = are_referenced(self._types, objects)
+        is_real[is_real] = list(map(self._types.memory.pages.is_mapped, ends[is_real].tolist()))
+        return is_real * self.whole(kind, objects)
 
     def whole(self, kind: Type, objects: Integers) -> Integers:
         """Returns each object's bytes with its buffers and its data, or 0 where there is none of that type."""
