@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Cause(NamedTuple):
     name: str
-    pattern: str  # It is searched for in a holder's path, a block's type, and the names and files of its frames.
+    pattern: str  # It is searched for in a holder's path, and in the lines of what `Sites.names` tells of a stack.
     cure: str
     is_spread: bool = True  # Its blocks come from many lines, none of which is at fault.
 
@@ -32,7 +32,8 @@ CAUSES = (
     ),
     Cause(
         "compiler_caches",
-        r"torch[./]_(inductor|dynamo[./](convert_frame|guards|output_graph|utils|symbolic_convert))",
+        r"torch[./]_(inductor|dynamo[./](convert_frame|guards|output_graph|utils|symbolic_convert))"
+        r"|\btorch\.compile\(|^compile\n.*torch/__init__\.py$",
         "torch.compile keeps all that it compiles, and is still compiling. TORCH_LOGS=recompiles tells why;"
         " compile once, outside the loop, and mark the sizes that vary as dynamic.",
     ),

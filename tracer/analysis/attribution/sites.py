@@ -185,10 +185,11 @@ class Sites:
         )
 
     def names(self, stack: int) -> list[str | None]:
-        """Returns the type of a stack's blocks, and the names and files of all its frames."""
+        """Returns the type of a stack's blocks, its innermost Python line, and the names and files of its frames."""
         own = self._definitions.stacks[stack]
-        frames = (self._definitions.frames[number] for number in own.frames)
-        return [own.type, *(text for frame in frames for text in (frame.name, frame.file))]
+        frames = [self._definitions.frames[number] for number in own.frames]
+        source = next((each.source for each in frames if each.origin != Origin.NATIVE), None)
+        return [own.type, source, *(text for frame in frames for text in (frame.name, frame.file))]
 
     def inside(self, stack: int) -> Frame | None:
         """Returns the innermost frame of a package, where that lies within the site."""

@@ -139,7 +139,7 @@ def _joined(leaks: list[Leak]) -> Leak:
 
 
 def by_site(leaks: Sequence[Leak], across_ranks: bool = False) -> list[Leak]:
-    """Makes one leak of those that do the same at the same site, and puts the worst first.
+    """Makes one leak of those that do the same at one site, or for one known cause, and puts the worst first.
 
     With `across_ranks`, that includes processes which each do it on a GPU of their own.
     """
@@ -149,7 +149,8 @@ def by_site(leaks: Sequence[Leak], across_ranks: bool = False) -> list[Leak]:
     for leak in leaks:
         is_rank = across_ranks and leak.device != CPU and len(gpus[leak.site, leak.pids[0]]) == 1
         kind = (leak.kind,) if leak.is_of_tensors else (leak.domain, leak.cause, leak.kind is LeakKind.LEVELLED_OFF)
-        groups[leak.site, None if is_rank else leak.device, kind, leak.trend.answer].append(leak)
+        site = None if leak.cause and leak.cause.is_spread else leak.site
+        groups[site, None if is_rank else leak.device, kind, leak.trend.answer].append(leak)
     joined = list(map(_joined, groups.values()))
     # A known cause keeps much else alive, as a figure does its image, so it leads unless it is small.
     least = _LEADING_SHARE * max((each.cost_per_second for each in joined), default=0)

@@ -123,6 +123,7 @@ class LeaksReport:
             for leak in findings.suspects[: self._limit]:
                 yield f"   {site_with_source(self._sites, leak.stack)}"
                 yield f"       {doubt(leak, findings.min_growth)}"
+                yield from self._cure(leak, indent=7)
             yield from text.more(len(findings.suspects) - self._limit)
         yield from container_lines(self._view, found)
         if found.objects:
@@ -142,6 +143,11 @@ class LeaksReport:
                 else "record, and stop before the job does,"
             )
             yield f"To see what holds them, {how} with --holders."
+
+    def _cure(self, leak: Leak, indent: int) -> list[str]:
+        """A cure is told once, under the first line that has its cause."""
+        alike = (each for each in (*self._leaks, *self._found.findings.suspects) if each.cause is leak.cause)
+        return cure_lines(leak.cause.cure, indent) if leak.cause and leak is next(alike) else []
 
     def _describe(self, rank: int, leak: Leak) -> Iterator[str]:
         frame = self._sites.frame(leak.stack)
@@ -179,7 +185,6 @@ class LeaksReport:
             yield f"   held by {describe(holder) if leak.is_of_tensors else holder_text(self._view, leak, holder.path)}"
             if rank == 0 and (tip := advice(holder)):
                 yield f"       {tip}"
-        if leak.cause and leak is next(each for each in self._leaks if each.cause is leak.cause):
-            yield from cure_lines(leak.cause.cure, indent=3)
+        yield from self._cure(leak, indent=3)
         if len(self._view.processes) > 1:
             yield "   in " + who_text(each for each in self._view.processes.values() if each.pid in leak.pids)

@@ -94,7 +94,7 @@ def grown_json(view: View, found: Leaks) -> Json:
 def container_lines(view: View, found: Leaks) -> Iterator[str]:
     """Lists those that grew by enough to matter, and that no line above has as its holder."""
     named = [each.path for leak in found.sites for each in leak.holdings]
-    least, told = found.findings.min_growth, {leak.cause for leak in found.sites}
+    least, told = found.findings.min_growth, {leak.cause for leak in (*found.sites, *found.findings.suspects)}
     others = [c for c in _containers(view) if c.grown_bytes >= least and not any(p.startswith(c.path) for p in named)]
     if others and not found.is_filtered:
         yield from ("", f"{'Other containers' if named else 'Containers'} that grew:")
