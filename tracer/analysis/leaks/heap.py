@@ -49,22 +49,27 @@ def _overdue_ns(rows: Table) -> float:
     return OVERDUE * float(np.quantile(lives_ns, _COMMON_LIFE, weights=sizes[ended], method="inverted_cdf"))
 
 
-def _gains(rows: Table, scans: Table) -> tuple[Integers, Floats]:
+def _gains(rows: Table, scans: Table, first_ns: int) -> tuple[Integers, Floats]:
     """Returns times, and the bytes that were gained between each and the next."""
     at = np.searchsorted(scans["block"], rows["id"])
     if len(rows) and at.max() < len(scans) and (scans["block"][at] == rows["id"]).all():
         times, places = np.unique(scans["read_ns"][at], return_inverse=True)
         start_ns = min(times[0] - 1, scans["start_ns"][at].min())
         return np.insert(times, 0, start_ns), np.bincount(places, rows["bytes"]).astype(float)
-    # Any other row has what was gained since the reading before it, so the first only marks the start.
     times, places = np.unique(rows["alloc_ns"], return_inverse=True)
-    return times, np.bincount(places, estimated_bytes(rows))[1:].astype(float)
+    gains = np.bincount(places, estimated_bytes(rows)).astype(float)
+    if len(times) > 1 and (rows["weight"] > 1).any():
+        # A line is written once two of malloc's windows have seen it, so its first rows stand for two gaps.
+        start_ns = max(first_ns, times[0] - 2 * np.diff(times).mean())
+        return np.insert(times, 0, min(times[0] - 1, start_ns)), gains
+    # Any other row has what was gained since the reading before it, so the first only marks the start.
+    return times, gains[1:]
 
 
 def _by_survivors(stacks: Stacks, clock: Series, rows: Table, scans: Table) -> Judgement:
     until_ns = clock.times_ns[-1] - _overdue_ns(rows)
     rows = where(rows, (rows["end_ns"] == OPEN) & (rows["alloc_ns"] <= until_ns))
-    times, gains = _gains(rows, scans)
+    times, gains = _gains(rows, scans, int(clock.times_ns[0]))
     if len(times) < 2:
         return Judgement(Trend.FLAT)
     first, last = np.searchsorted(clock.times_ns, [times[0], until_ns]).clip(max=len(clock) - 1)

@@ -20,6 +20,8 @@ from tracer.target.heap.blocks import Head, head_if_in_use, is_same_block
 _MOST_OF_A_STACK = 16  # In one window.
 _MOST_FOLLOWED = 50_000
 _CHECKS_AT_A_TIME = 2_000
+# Under a small budget the next cycle is far off, so a block that has lived this long is read without waiting for it.
+_LASTING_NS = 2_000_000_000
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class MallocSamples:
         self._fresh: dict[int, list[_Sample]] = defaultdict(list)  # By window, until its cycle has ended.
         self._due: list[tuple[int, int, _Sample]] = []  # A heap, by the cycle after which each is read next.
         self._order = itertools.count()
+        self._newest: tuple[int, list[_Sample]] = 0, []  # When the last cycle ended, and what its window saw.
         # What one window alone kept may be a rare event that its weight makes huge. It waits here for a second.
         self._first_of_line: dict[tuple[int, ...], list[_Sample]] = {}
         self._proven_lines: set[tuple[int, ...]] = set()
@@ -109,6 +112,7 @@ class MallocSamples:
         for sample in filter(self._is_followed, self._fresh.pop(cycle.window, [])):
             by_stack[sample.piece.stack].append(sample)
         due = [each for samples in by_stack.values() for each in self._thinned(samples, reading, cycle.weight)]
+        self._newest = cycle.end_ns, [*due]
         while self._due and self._due[0][0] <= cycle.window and len(due) < _CHECKS_AT_A_TIME:
             due.append(heapq.heappop(self._due)[2])
         for sample in filter(self._is_followed, sorted(due, key=lambda each: each.window)):
@@ -121,6 +125,14 @@ class MallocSamples:
             else:
                 later = cycle.window + max(1, (cycle.window - sample.window) // 3)
                 heapq.heappush(self._due, (later, next(self._order), sample))
+
+    def confirm_newest(self, now_ns: int, reading: Reading) -> None:
+        end_ns, samples = self._newest
+        if now_ns - end_ns >= _LASTING_NS:
+            self._newest = end_ns, []
+            for sample in filter(self._is_followed, samples):
+                if not self._check(sample, reading):
+                    self.drop(sample.piece.address)
 
     def close(self) -> None:
         for address in self._samples:

@@ -61,6 +61,7 @@ class MallocWindows(threading.Thread):
         self._maps, self._process, self._returns, self._frees = programs.maps, process, returns, frees
         self._key, self._account = (struct.pack("I", process.number | bit) for bit in (0, MALLOC_ACCOUNT))
         self._trap_ns, self._share = trap_ns, share
+        self.spare_share = 0.0  # What other parts of the recorder have left of their budgets.
         self._seen_frees = self._seen_ns = 0.0
         self.own_share = 1.0  # Of the process's time, the part that other probes leave to it.
         self.cycles = queue.SimpleQueue[Cycle]()
@@ -121,11 +122,12 @@ class MallocWindows(threading.Thread):
             for number in itertools.count(1):
                 # The budget is earned before it is spent, so that it holds from the first second.
                 paid_up_ns = max(paid_up_ns, time.monotonic_ns() - 1e9)
-                ahead_ns = _WINDOW[0] / self._share * random.uniform(0.5, 1.5)
+                share = self._share + self.spare_share
+                ahead_ns = _WINDOW[0] / share * random.uniform(0.5, 1.5)
                 if self.stopping.wait(max(0, paid_up_ns + ahead_ns - time.monotonic_ns()) / 1e9):
                     break
                 cycle, last = self._cycle(number, last)
                 self.cycles.put(cycle)
-                paid_up_ns += cycle.cost_ns / (self._share * self.own_share)
+                paid_up_ns += cycle.cost_ns / (share * self.own_share)
         self._maps["meters"].delete(self._account)
         self._maps["malloc_windows"].delete(self._key)

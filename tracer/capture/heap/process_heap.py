@@ -106,6 +106,7 @@ class ProcessHeap:
             while self._cycles and self._cycles[0].end_ns <= horizon_ns:
                 self._process.reading_cost_ns += self._cycles[0].cost_ns
                 self._samples.end_cycle(self._cycles.pop(0), reading)
+            self._samples.confirm_newest(horizon_ns, reading)
             self._mappings.check(horizon_ns, reading)
         self._process.reading_cost_ns += round(READING_COST * (time.thread_time_ns() - began))
 

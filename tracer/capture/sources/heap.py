@@ -14,7 +14,7 @@ from tracer.capture.bpf.syscall import close_links, link_tracepoint
 from tracer.capture.heap.events import HEAP_EVENT, HeapEvent
 from tracer.capture.heap.process_heap import ProcessHeap
 from tracer.capture.options import Options
-from tracer.capture.processes.governor import HEAP_SHARE
+from tracer.capture.processes.governor import HEAP_SHARE, READING_SHARE
 from tracer.capture.processes.traced import Pace, ProbeSet, Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.capture.sources.blocks import Blocks
@@ -30,6 +30,8 @@ from tracer.target.process.residency import OTHER_MALLOC
 
 _TRAPS_FOR_A_BLOCK = 1.5  # With the work of its program.
 _LEAST_OWN_SHARE = 0.3
+# Of the budget for reading, what is free once the census is done. The rest pays for checking the older blocks.
+_SPARE_READING = 0.75
 
 
 class Heap(Source):
@@ -102,6 +104,8 @@ class Heap(Source):
                 with survived("follow the heap of a process that has gone", ProcessLookupError):
                     self._start(process)
             heap = self._heaps.get(number)
+            if heap and heap.windows and not process.awaits_census:
+                heap.windows.spare_share = self.capture.options.budget * READING_SHARE * _SPARE_READING
             if heap and heap.scans and heap.scans.problem:
                 self.capture.warn(f"small objects are not followed in process {process.live.pid}: {heap.scans.problem}")
 
