@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,11 +14,18 @@ from tracer.failures import survived
 from tracer.target.process.live import LiveProcess, MemoryMapping
 
 PAGE = mmap.PAGESIZE
-_PRESENT, _SWAPPED = 1 << 63, 1 << 62
+_PRESENT, _SWAPPED, _GUARD = 1 << 63, 1 << 62, 1 << 58
+# The kernel moves a batch of pages in milliseconds, unless the task that moves them loses its core.
+_MOVE_SECONDS, _POLL_SECONDS = 1.0, 0.001
 _PAGEMAP_SPAN = 1 << 30
 _ARENA_ALIGNMENT = 64 << 20
 _RESIDENT_SIZE = re.compile(r"^([0-9a-f]+)-[0-9a-f]+ .*?^Rss: +(\d+) kB", re.MULTILINE | re.DOTALL)
 OTHER_MALLOC = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
+
+
+def _is_away(entries: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """Tells which pages have contents that are not mapped now. A guard page has the same mark, and no contents."""
+    return entries & np.uint64(_SWAPPED | _GUARD) == _SWAPPED
 
 
 class PageMap:
@@ -25,6 +33,7 @@ class PageMap:
 
     def __init__(self, process: LiveProcess) -> None:
         self.problem: str | None = None  # Why a scan may have missed something.
+        self._process = process
         try:
             self._pagemap = os.open(process.path("pagemap"), os.O_RDONLY)
         except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -41,15 +50,34 @@ class PageMap:
             data = os.pread(self._pagemap, 8 * count, 8 * first)
         return np.frombuffer(data.ljust(8 * count, b"\0"), np.uint64)
 
+    def _once_moved(self, start: int, end: int, away: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Waits for pages that are away, and tells which of them came back.
+
+        Compaction, NUMA balancing and the splitting of a huge page all mark a page as swapped while they move it.
+        """
+        back, deadline = np.zeros_like(away), time.monotonic() + _MOVE_SECONDS
+        while self.problem is None:
+            entries = self._entries(start, end)
+            back |= away & (entries >= _PRESENT)
+            if not (away := away & _is_away(entries)).any():
+                break
+            if self._process.status("VmSwap")[:1] not in ([], ["0"]):
+                self.problem = "some of the process's memory is in swap, and was not read"
+            elif time.monotonic() > deadline:
+                self.problem = "some of the process's memory has been moved out of RAM, and was not read"
+            time.sleep(_POLL_SECONDS)
+        return back
+
     def spans(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         for base in range(start // PAGE * PAGE, end, _PAGEMAP_SPAN):
-            entries = self._entries(base, min(end, base + _PAGEMAP_SPAN))
+            limit = min(end, base + _PAGEMAP_SPAN)
+            entries = self._entries(base, limit)
             present = entries >= _PRESENT
             if present.all():
-                yield max(start, base), min(end, base + _PAGEMAP_SPAN)
+                yield max(start, base), limit
                 continue
-            if (entries & np.uint64(_SWAPPED)).any():
-                self.problem = "some of the process's memory is in swap, and was not read"
+            if (away := _is_away(entries)).any():
+                present |= self._once_moved(base, limit, away)
             edges = (np.flatnonzero(np.diff(present, prepend=False, append=False)) * PAGE).tolist()
             for low, high in zip(edges[::2], edges[1::2], strict=True):
                 yield max(start, base + low), min(end, base + high)
