@@ -13,6 +13,12 @@ torch.set_num_threads(1)
 model, spent = torch.nn.Linear(64, 64), collections.Counter()
 blocked = threading.Thread(target=threading.Event().wait, daemon=True)
 blocked.start()
+schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+
+def queued_ns():
+    """Returns how long this thread has waited for a core, by the scheduler's count."""
+    return int(os.pread(schedstat, 100, 0).split()[1])
 
 
 class Slow(Dataset):
@@ -20,20 +26,24 @@ class Slow(Dataset):
         return 10**6
 
     def __getitem__(self, index):
-        began = time.monotonic_ns()
+        began, queued = time.monotonic_ns(), queued_ns()
         time.sleep(0.02)  # READS
-        spent["data"] += time.monotonic_ns() - began
+        queued, length = queued_ns() - queued, time.monotonic_ns() - began
+        spent["data"] += length
+        # The first read comes before the first step.
+        spent["asleep_in_steps"] += length - queued if index else 0
         return torch.ones(64)
 
 
 def train(steps):
     """A step lasts from one call of backward() to the next."""
+    used = time.thread_time_ns()
     for step, batch in zip(range(steps + 1), DataLoader(Slow()), strict=False):
         began = time.monotonic_ns()
         time.sleep(0.3 if step == steps // 2 else 0.01)  # PAUSES
         spent["pause"] += time.monotonic_ns() - began
         model(batch).sum().backward()
-    return {"blocked": blocked.native_id, **spent}
+    return {"blocked": blocked.native_id, "running": time.thread_time_ns() - used, **spent}
 
 
 def short_threads():

@@ -53,7 +53,9 @@ def test_steps_are_split_and_the_slow_one_is_explained(trained):
     (loop,) = trace.json("steps")["wall"]
     assert len(loop["steps"]) == 40
     assert all(sum(each["split"].values()) == each["end_ns"] - each["start_ns"] for each in loop["steps"])
-    assert sum(each["split"]["data_wait_ns"] for each in loop["steps"]) == pytest.approx(truth["data"], rel=0.1)
+    # A wait for a core is a part of its own, and samples decide how much of the running time was the loader's.
+    asleep, data_wait = truth["asleep_in_steps"], sum(each["split"]["data_wait_ns"] for each in loop["steps"])
+    assert 0.95 * asleep <= data_wait <= 1.05 * asleep + truth["running"]
     slowest = loop["slow_steps"][0]
     assert (slowest["step"], slowest["part"], slowest["line"]) == (20, "other", marked_line(TIMED, "# PAUSES"))
     assert "step 20 took" in trace.text("steps")
