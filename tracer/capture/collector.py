@@ -1,8 +1,12 @@
 """Drains the rings, routes each event to the sources, and makes chunks of what they write."""
 
+import gc
+import math
 import struct
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +18,16 @@ from tracer.failures import explain
 from tracer.model.tables import Chunk, Integers, Table, where
 
 BATCH_EVENTS = 1 << 16
+# New stacks are decoded for this long at a time, so that a flood of them does not hold up the main loop.
+SLICE_SECONDS = 0.08
+
+
+class _Mark(NamedTuple):
+    """Holds the ends of both rings at one time. The details that those events need were all sent before them."""
+
+    time_ns: int
+    events: int
+    details: int
 
 
 def strictly_rising(times: Integers, after_ns: int) -> Integers:
@@ -30,6 +44,9 @@ class Collector:
         self.sources = [source(capture) for source in sources]
         self.time_ns = 0  # Where the last chunk ended; 0 until the first process is live.
         self._ending: dict[int, End] = {}
+        self._marks: deque[_Mark] = deque()  # Those whose details are still to be read.
+        self._decoded = _Mark(0, 0, 0)
+        self._round_ns: int | None = None  # When `before_drain` was called, until the events up to then are read.
         # A file turns over between chunks, so a chunk must be a small part of it.
         max_size = capture.options.max_size
         self._batch_events = min(BATCH_EVENTS, max(256, max_size // 128)) if max_size else BATCH_EVENTS
@@ -55,28 +72,57 @@ class Collector:
         ring = self.capture.programs.events
         return ring.pending >= self._batch_events or ring.pending_bytes > ring.size // 4
 
-    def read_details(self) -> None:
-        if self.capture.programs.details.pending_bytes:
+    @property
+    def decoded_ns(self) -> int:
+        """Gives the time up to which all details have been read."""
+        return self._decoded.time_ns
+
+    def read_details(self, to_the_end: bool = False) -> bool:
+        """Reads them for a slice of time, and tells whether that was enough for all that had been sent."""
+        programs, marks = self.capture.programs, self._marks
+        marks.append(_Mark(time.monotonic_ns(), programs.events.end, programs.details.end))
+        if programs.details.pending_bytes:
             for source in self.sources:
                 source.before_details()
-        for record in self.capture.programs.details.records():
-            for handler in self.capture.handlers.get(struct.unpack_from("I", record)[0], ()):
-                try:
-                    handler(record)
-                except Exception as error:  # One target's libraries or code objects must not end everyone's recording.
-                    self.capture.warn(f"a stack or a notice could not be decoded: {explain(error)}")
+            self._handle_details(math.inf if to_the_end else time.monotonic() + SLICE_SECONDS)
+        while marks and not programs.details.bytes_before(marks[0].details):
+            self._decoded = marks.popleft()
+        return not marks
+
+    def _handle_details(self, deadline: float) -> None:
+        # Nearly all that is made here lasts, and the collections that it would set off take longer than the work.
+        gc.disable()
+        try:
+            for record in self.capture.programs.details.records():
+                for handler in self.capture.handlers.get(struct.unpack_from("I", record)[0], ()):
+                    try:
+                        handler(record)
+                    except Exception as error:  # One target's libraries or code must not end everyone's recording.
+                        self.capture.warn(f"a stack or a notice could not be decoded: {explain(error)}")
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            gc.enable()
 
     def drain(self, write: Callable[[Chunk], None], last: bool = False) -> None:
-        """Makes chunks of all that is in the ring now."""
+        """Makes chunks of all that is in the ring now, but for the events whose stacks are still to be decoded."""
         capture = self.capture
         for number, process in capture.processes.items():
             if process.enabled_ns and not process.settings["loader_state"] and capture.stacks.has_replaced_code(number):
                 capture.renew_stacks(process)
-        for source in self.sources:
-            source.before_drain()
-        now, pending = time.monotonic_ns(), capture.programs.events.pending
-        capture.losses.read(now if last else None)
-        for batch in self.batches(now, pending, last):
+        if self._round_ns is None or last:
+            for source in self.sources:
+                source.before_drain()
+            self._round_ns = time.monotonic_ns()
+        self.read_details(to_the_end=last)
+        if last and self._marks:
+            # A record whose writer is stuck must not cost the events after it.
+            self._decoded = self._marks.pop()
+            self._marks.clear()
+        if self.decoded_ns >= self._round_ns:
+            self._round_ns = None
+        capture.losses.read(self.decoded_ns if last else None)
+        for batch in self.batches(last):
             self._fill(batch)
             write(batch.chunk)
             for number in batch.chunk.ended:
@@ -84,11 +130,10 @@ class Collector:
                 del capture.processes[number], capture.definitions.processes[number]
         capture.stacks.bound_keys()
 
-    def batches(self, now_ns: int, pending: int, last: bool = False) -> Iterator[EventBatch]:
-        """Takes the events that were pending at a time from the ring, and sorts them by type."""
-        capture = self.capture
-        # Their stacks were all sent before them. Reading on between batches could hold them up without end.
-        self.read_details()
+    def batches(self, last: bool = False) -> Iterator[EventBatch]:
+        """Takes the events whose details have been read from the ring, and sorts them by type."""
+        capture, now_ns = self.capture, self.decoded_ns
+        pending = capture.programs.events.pending_before(self._decoded.events)
         capture.stacks.define_stacks()
         while True:
             wanted = min(pending, self._batch_events)
@@ -104,7 +149,7 @@ class Collector:
             numbers, events["kind"] = events["kind"] >> KIND_BITS, events["kind"] & (1 << KIND_BITS) - 1
             types = enumerate(capture.programs.assembly.event_types)
             routed = {each: where(events, numbers == number).view(each.layout) for number, each in types}
-            yield EventBatch(routed, chunk, horizon_ns, not pending, last)
+            yield EventBatch(routed, chunk, horizon_ns, not pending and self._round_ns is None, last)
             if not pending or is_stuck:
                 return
 

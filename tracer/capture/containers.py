@@ -1,6 +1,7 @@
 """`record --holders` also finds the Python containers that grew between the start of the recording and its end."""
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -9,12 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracer.capture.overtime import Overtime, Work, processes
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture
 from tracer.failures import explain, log
 from tracer.model.census import Hold
 from tracer.model.codes import Domain, Trait
-from tracer.model.definitions import Holding
+from tracer.model.definitions import Container, Holding
 from tracer.model.tables import Table, estimated_bytes, where
 from tracer.target.heap.containers import Named, grown
 from tracer.target.heap.helper import HeapHelper
@@ -46,6 +48,14 @@ def _heap_holdings(live: Table, snapshot: Snapshot, named: list[Named]) -> Itera
         yield from _holdings(where(items, items["address"] == address), path)
 
 
+def _compare(process: Traced, before: Future[Tree], live: Table) -> tuple[list[Holding], list[Container]]:
+    tree = before.result()
+    with contextlib.closing(process.live.copy()) as copy, snapshot_of(copy) as snapshot:
+        named = grown(tree, snapshot)
+        holdings = list(_heap_holdings(where(live, live["process"] == process.number), snapshot, named))
+    return holdings, [replace(each.container, process=process.number) for each in named]
+
+
 class GrowingContainers:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -68,26 +78,24 @@ class GrowingContainers:
             if is_due and len(self._earlier) < _MOST_PROCESSES:
                 self._earlier[number] = self._thread.submit(self._tree, each.live)
 
-    def _compare(self, process: Traced, before: Tree, live: Table) -> None:
-        definitions = self._capture.definitions
-        with contextlib.closing(process.live.copy()) as copy, snapshot_of(copy) as snapshot:
-            named = grown(before, snapshot)
-            definitions.holdings += _heap_holdings(where(live, live["process"] == process.number), snapshot, named)
-        definitions.containers += (replace(each.container, process=process.number) for each in named)
-
-    def finish(self, live: Table) -> None:
+    def finish(self, live: Table, overtime: Overtime) -> None:
         """Reads each process again. `live` are the blocks that the trace ends with."""
-        begun = {number: each for number, each in self._earlier.items() if not each.cancel()}
-        for number in begun.keys() & self._capture.processes.keys():
-            process = self._capture.processes[number]
+        definitions, traced = self._capture.definitions, self._capture.processes
+        begun = {number: each for number, each in self._earlier.items() if not each.cancel() and number in traced}
+        for done, (number, before) in enumerate(begun.items()):
+            process, work = traced[number], Work("finding the containers that grew", processes(len(begun) - done))
             try:
-                self._compare(process, begun[number].result(), live)
+                if found := overtime.run(work, functools.partial(_compare, process, before, live)):
+                    definitions.holdings += found[0]
+                    definitions.containers += found[1]
+                else:
+                    self._capture.warn("the search for containers that grew was cut short")
             except Exception as error:  # Whatever one process's memory does to the search, the trace is kept.
                 log.debug("could not compare the objects of process %d", process.live.pid, exc_info=True)
                 if process.live.has_memory:
                     self._capture.warn(f"the containers of process {process.live.pid} are unknown: {explain(error)}")
-        ranked = sorted(self._capture.definitions.containers, key=lambda each: -each.bytes_per_second)
-        self._capture.definitions.containers = ranked[:_MOST_CONTAINERS]
+        ranked = sorted(definitions.containers, key=lambda each: -each.bytes_per_second)
+        definitions.containers = ranked[:_MOST_CONTAINERS]
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

@@ -2,15 +2,16 @@
 
 import bisect
 import contextlib
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from probes.events import BLOCK_EVENT
 from tracer.capture.collector import Collector
+from tracer.capture.overtime import Overtime, Work, processes
 from tracer.failures import Failure, log
 from tracer.model.census import Holder, Holders
 from tracer.model.codes import TENSOR_DOMAINS
@@ -86,23 +87,26 @@ def _holdings(process: int, holders: list[Holder], births: _Births) -> Iterator[
                 yield Holding(process, stack, holder.path, holder.kind, sum(own), len(own), round(viewed * sum(own)))
 
 
-def find_holdings(collector: Collector) -> list[Holding]:
+def find_holdings(collector: Collector, overtime: Overtime) -> list[Holding]:
     """Is called after the last chunk. It goes on pairing blocks, as a buffer may be replaced in every step."""
     capture, births, holdings = collector.capture, _Births(), list[Holding]()
     births.add(live := capture.blocks.live())
-    processes = set(live["process"][(live["census"] == 0) & np.isin(live["domain"], TENSOR_DOMAINS)].tolist())
-    subjects = {number: each.live for number, each in capture.processes.items() if number in processes}
-    with ThreadPoolExecutor(1) as thread:
-        searches = {number: thread.submit(_find, live) for number, live in subjects.items()}
-        while searches:
-            time.sleep(0.05)
-            done = [number for number, search in searches.items() if search.done()]
-            for batch in collector.batches(time.monotonic_ns(), capture.programs.events.pending):
-                capture.blocks.pair(batch.events[BLOCK_EVENT], batch.chunk)
-                births.add(batch.chunk["allocations"])
-            for number in done:
-                found = searches.pop(number).result()
-                for warning in found.warnings:
-                    capture.warn(f"the holders in process {subjects[number].pid} are partial: {warning}")
-                holdings += _holdings(number, found.holders, births)
+    owners = set(live["process"][(live["census"] == 0) & np.isin(live["domain"], TENSOR_DOMAINS)].tolist())
+    subjects = {number: each.live for number, each in capture.processes.items() if number in owners}
+
+    def pair_blocks() -> None:
+        now_ns = time.monotonic_ns()
+        while collector.decoded_ns < now_ns and not overtime.is_cut_short():
+            collector.read_details()
+        for batch in collector.batches():
+            capture.blocks.pair(batch.events[BLOCK_EVENT], batch.chunk)
+            births.add(batch.chunk["allocations"])
+
+    for done, (number, process) in enumerate(subjects.items()):
+        work = Work("finding what holds the tensors", processes(len(subjects) - done))
+        found = overtime.run(work, functools.partial(_find, process), pair_blocks)
+        found = found or Holders(process.pid, warnings=["the search was cut short"])
+        for warning in found.warnings:
+            capture.warn(f"the holders in process {process.pid} are partial: {warning}")
+        holdings += _holdings(number, found.holders, births)
     return sorted(holdings, key=lambda holding: -holding.bytes)[:_KEPT]

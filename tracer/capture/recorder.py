@@ -11,6 +11,7 @@ from typing import Protocol
 from tracer.capture.containers import GrowingContainers
 from tracer.capture.holders import find_holdings
 from tracer.capture.options import Options
+from tracer.capture.overtime import Overtime
 from tracer.capture.session import Session, Sink
 from tracer.failures import Failure
 from tracer.model.losses import lost_events
@@ -40,6 +41,8 @@ class Progress:
 
 class Console(Protocol):
     def say(self, message: str) -> None: ...
+
+    def status(self, line: str) -> None: ...
 
     def show(self, progress: Progress) -> None: ...
 
@@ -75,32 +78,32 @@ class Recorder(Sink):
                     "Check that it is the PyTorch process; --wait sets how long to wait for `import torch`.",
                 )
             earlier = interruptions()
-            self._finish(lambda: interruptions() > earlier)
+            self._finish(Overtime(self._console.say, self._console.status, lambda: interruptions() > earlier))
             self.recording.stopped_by = reason
             self._writer.write_notes()
             if self._writer.restore_if_deleted():
                 self._console.say(f"warning: {self._output.path} was deleted meanwhile, and has been written again")
             self.was_moved = not self._writer.is_in_place
 
-    def _finish(self, hurry: Callable[[], bool]) -> None:
+    def _finish(self, overtime: Overtime) -> None:
         session = self._session
-        session.wind_down(hurry)
+        session.wind_down(overtime)
         finds_holders = self._options.holders and not session.tree.root_ended
         if not finds_holders:
             session.silence()
         for each in session.capture.processes.values():
             each.record.is_exiting = bool(each.image.python and is_shutting_down(each.live, each.image.python))
+        session.catch_up(overtime)
         session.flush(last=True)
         if finds_holders:
-            self._console.say("finding what holds the memory")
             live = session.collector.checkpoint()[BLOCKS[0]]
-            session.definitions.holdings, self.recording.holders = find_holdings(session.collector), True
+            session.definitions.holdings, self.recording.holders = find_holdings(session.collector, overtime), True
             session.silence()
-            self._containers.finish(live)
+            self._containers.finish(live, overtime)
         elif self._options.holders:
             advice = "use -d or Ctrl-C with --holders"
             session.capture.warn(f"the process exited, so nothing holds its tensors any more; {advice}")
-        session.capture.stacks.native_frames.finish(_NAMING_SECONDS, hurry)
+        session.capture.stacks.native_frames.finish(_NAMING_SECONDS, overtime)
 
     def update(self) -> str | None:
         session, waited = self._session, time.monotonic() - self._began

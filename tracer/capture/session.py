@@ -14,6 +14,7 @@ from tracer.capture.bpf.programs import Programs
 from tracer.capture.bpf.syscall import close_links
 from tracer.capture.collector import Collector
 from tracer.capture.options import Options
+from tracer.capture.overtime import Overtime, Work
 from tracer.capture.processes.tree import Tree
 from tracer.capture.sources.base import Capture
 from tracer.capture.sources.registry import assembly_of, wanted_sources
@@ -134,14 +135,28 @@ class Session:
         for source in self.collector.sources:
             source.at_boundary()
 
-    def wind_down(self, hurry: Callable[[], bool]) -> None:
+    def wind_down(self, overtime: Overtime) -> None:
         """Goes on until the sources have finished what they are doing in the background."""
         while True:
             self.update()
             self.flush()
-            if not [source for source in self.collector.sources if not source.wind_down(hurry())]:
+            left = [work for source in self.collector.sources if (work := source.wind_down(overtime.is_cut_short()))]
+            if not left:
                 return self.mark_boundary()
-            time.sleep(_POLL_SECONDS / _HASTE)
+            self._hurry_or_report(overtime, left[0])
+            self._news.poll(1000 * _POLL_SECONDS / _HASTE)
+
+    def catch_up(self, overtime: Overtime) -> None:
+        """Decodes the stacks that have been sent so far."""
+        now_ns, ring = time.monotonic_ns(), self._programs.details
+        end = ring.end
+        while not self.collector.read_details(self.capture.stacks.skips_stacks) and self.collector.decoded_ns < now_ns:
+            self.flush()
+            self._hurry_or_report(overtime, Work("decoding stacks", f"{ring.bytes_before(end) >> 10:,} KiB"))
+
+    def _hurry_or_report(self, overtime: Overtime, work: Work) -> None:
+        self.capture.stacks.skips_stacks = overtime.is_cut_short()
+        overtime.report(work)
 
     def silence(self) -> None:
         for process in self.capture.processes.values():

@@ -1,11 +1,17 @@
 """Jobs that are larger than the pieces in which they are read, or than a limit."""
 
-import pytest
-from harness import TARGETS, TIMEOUT, output_of
+import itertools
+from types import SimpleNamespace
 
+import pytest
+from harness import TARGETS, TIMEOUT, Reports, output_of
+
+from tracer.capture import collector
 from tracer.capture.options import Options
+from tracer.capture.recorder import Recorder
 from tracer.capture.session import Session
 from tracer.capture.stacks import catalog
+from tracer.store.output import Output
 from tracer.target.process.live import LiveProcess
 
 JOB, TENSORS = TARGETS / "large.py", 120_000
@@ -38,3 +44,27 @@ def test_past_the_limit_on_stacks_events_have_none_and_a_warning_says_so(live, m
         session.run(lambda: bool(session.recording.warnings), 0.1)
     assert len(session.definitions.stacks) == 100
     assert "distinct stacks" in session.recording.warnings[0]
+
+
+def record_and_cut_short(target, path, options):
+    """Interrupts a recording once it has events, and again as soon as it has ended."""
+    said, interruptions = [], itertools.count(1)
+    console = SimpleNamespace(say=said.append, status=said.append, show=lambda _: None)
+    recorder = Recorder(Output(str(path)), options, console)
+    recorder.record(
+        LiveProcess(target.pid), False, lambda: recorder.progress.rows["allocations"] and next(interruptions)
+    )
+    return Reports(path).json("stat")
+
+
+def test_a_second_interruption_cuts_the_decoding_of_stacks_short_and_keeps_the_events(live, tmp_path, monkeypatch):
+    # The recorder then decodes one record at a time, and so falls behind on any machine.
+    monkeypatch.setattr(collector, "SLICE_SECONDS", -1)
+    report = record_and_cut_short(live.start(JOB, "stacks", 5000), tmp_path / "trace", Options(census=False))
+    assert "decoding was cut short, so some of the last events have no stack" in report["warnings"]
+    assert report["lost_events"] == 0
+
+
+def test_a_second_interruption_cuts_the_search_for_holders_short(crowded, tmp_path):
+    report = record_and_cut_short(crowded, tmp_path / "trace", Options(census=False, holders=True))
+    assert f"the holders in process {crowded.pid} are partial: the search was cut short" in report["warnings"]

@@ -13,6 +13,7 @@ from saved_rings import Replayed, ring_bytes
 from probes import layouts
 from probes.events import BLOCK_EVENT, POOL_BITS, BlockEvent, EventType
 from probes.layouts import Detail
+from tracer.capture import collector
 from tracer.capture.bpf.ring import DetailRing
 from tracer.capture.processes.tree import End
 from tracer.capture.sources.blocks import Blocks
@@ -104,6 +105,18 @@ def test_details_reach_every_handler_of_their_kind(job):
     job.capture.on(Detail.THREAD, seen.append)
     job.feed(details=ring_bytes([struct.pack("I", 999), thread]))
     assert (seen, job.capture.definitions.threads) == ([thread], {(1, 7): "loader"})
+
+
+def test_chunks_go_on_during_a_flood_of_details_and_events_wait_for_theirs(job, monkeypatch):
+    monkeypatch.setattr(collector, "SLICE_SECONDS", -1)
+    seen, caught_up = [], []
+    job.capture.on(Detail.REFUSAL, seen.append)
+    monkeypatch.setattr(job.collector.sources[0], "settle", lambda batch: caught_up.append(batch.is_caught_up))
+    job.feed(ring_bytes([allocate(job, 20, 4096)]), ring_bytes(3 * [struct.pack("I", Detail.REFUSAL)]))
+    job.collector.drain(job.chunks.append)
+    assert (len(seen), len(job.chunks), job.rows("allocations", "address")) == (2, 2, [])
+    job.collector.drain(job.chunks.append)
+    assert (job.rows("allocations", "address", "alloc_ns"), caught_up) == ([(4096, 20)], [False, False, True])
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 5)), max_size=700, min_size=1), st.sampled_from([None, 1]))

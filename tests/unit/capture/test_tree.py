@@ -33,9 +33,9 @@ def following(root, follows_children=True):
         yield tree, followed
 
 
-def changes(tree, *notices):
-    records = [np.array([notice], layouts.LIFECYCLE_RECORD).tobytes() for notice in notices]
-    return list(tree.changes(lambda: tree.notices.extend(records)))
+def changes(tree, *notices, are_all_read=True):
+    tree.notices.extend(np.array([notice], layouts.LIFECYCLE_RECORD).tobytes() for notice in notices)
+    return list(tree.changes(lambda: are_all_read))
 
 
 def test_a_fork_an_exec_and_an_end_are_reported_in_order(sleepers):
@@ -60,6 +60,8 @@ def test_a_root_that_left_without_a_notice_still_ends(sleepers):
     with following(sleepers[0]) as (tree, _):
         sleepers[0].kill()
         sleepers[0].wait()
+        # Its notice may be among those that are still to be read.
+        assert not changes(tree, are_all_read=False)
         assert [(end.pid, end.ending) for end in changes(tree)] == [(sleepers[0].pid, "unknown")]
 
 

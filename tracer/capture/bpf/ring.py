@@ -46,8 +46,16 @@ class _Ring:
         return (bytes(self._data[at : self.size]) + bytes(self._data[:at]))[:count]
 
     @property
+    def end(self) -> int:
+        """Gives the position after the last record that has been begun. Positions never wrap."""
+        return int(self._producer[0])
+
+    def bytes_before(self, position: int) -> int:
+        return max(0, position - int(self._consumer[0]))
+
+    @property
     def pending_bytes(self) -> int:
-        return int(self._producer[0]) - int(self._consumer[0])
+        return self.bytes_before(self.end)
 
     def _wait_for(self, at: int) -> int | None:
         """Returns the record's length and flags. Its writer may have been preempted, but not for long."""
@@ -65,7 +73,10 @@ class EventRing(_Ring):
 
     @property
     def pending(self) -> int:
-        return self.pending_bytes // _SLOT.itemsize
+        return self.pending_before(self.end)
+
+    def pending_before(self, position: int) -> int:
+        return self.bytes_before(position) // _SLOT.itemsize
 
     def take(self, count: int) -> Table:
         """`count` of the pending records, or fewer if one of them stays busy."""
@@ -91,7 +102,7 @@ class DetailRing(_Ring):
 
     def records(self) -> Iterator[bytes]:
         """Yields the records that had been begun when this was called."""
-        end = int(self._producer[0])
+        end = self.end
         while (position := int(self._consumer[0])) < end:
             at = position % self.size
             header = self._wait_for(at)

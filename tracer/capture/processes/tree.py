@@ -98,12 +98,16 @@ class Tree:
                         child.close()
         self._rescan_ns = time.monotonic_ns()
 
-    def changes(self, read_notices: Callable[[], None]) -> Iterator[Fork | Exec | End]:
-        """Reports what has happened since the last call. A process stays open until its End has been handled."""
+    def changes(self, read_notices: Callable[[], bool]) -> Iterator[Fork | Exec | End]:
+        """Reports what has happened since the last call. A process stays open until its End has been handled.
+
+        `read_notices` tells whether it has read them all.
+        """
         is_due = time.monotonic_ns() > self._rescan_ns + RESCAN_NS
         # These are looked at before the notices, so that an exit that has one is not taken for one that was lost.
         dead = [each for each in self.processes.values() if (is_due or each is self.root) and not each.alive]
-        read_notices()
+        if not read_notices():
+            dead = []
         while self.notices:
             yield from self._decode(*np.frombuffer(self.notices.popleft(), layouts.LIFECYCLE_RECORD, 1)[0].item())
         for process in dead:

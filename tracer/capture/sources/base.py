@@ -13,6 +13,7 @@ from tracer.capture.blocks.lifetimes import Lifetimes
 from tracer.capture.bpf.programs import Programs
 from tracer.capture.losses import Losses
 from tracer.capture.options import Options
+from tracer.capture.overtime import Work
 from tracer.capture.processes.traced import ProbeSet, Traced
 from tracer.capture.stacks.decoder import StackDecoder
 from tracer.capture.threads.snapshot import ThreadReader
@@ -139,9 +140,8 @@ class Source:
     def at_boundary(self) -> None:
         """Is called when every source is ready, and again just before the last chunk."""
 
-    def wind_down(self, hurry: bool) -> bool:
-        """Is called when the recording is to end, and again until it returns True."""
-        return True
+    def wind_down(self, hurry: bool) -> Work | None:
+        """Is called when the recording is to end, and again for as long as it returns work that it is doing."""
 
     def close(self) -> None:
         pass

@@ -12,6 +12,7 @@ import numpy as np
 from probes.events import BLOCK_EVENT, BlockEvent
 from tracer.capture.blocks.older import MOST_WATCHED, OlderBlocks
 from tracer.capture.options import Options
+from tracer.capture.overtime import Work, processes
 from tracer.capture.processes.governor import READING_COST, READING_SHARE
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
@@ -116,7 +117,6 @@ class OpeningCensus(Source):
         self._older = OlderBlocks(capture.programs.maps["watched"])
         self._windows_checked: Counter[int] = Counter()
         self._gone: dict[int, list[int]] = defaultdict(list)
-        self._is_winding_down = False
 
     @staticmethod
     def is_wanted(options: Options) -> bool:
@@ -195,13 +195,10 @@ class OpeningCensus(Source):
         """Until the census is in, nothing that is seen of an older tensor object can be tied to its block."""
         return not (self.capture.options.tensors and self._pending)
 
-    def wind_down(self, hurry: bool) -> bool:
+    def wind_down(self, hurry: bool) -> Work | None:
         if hurry or self.capture.options.budget:
             self._stop.set()
-        elif not self._is_winding_down and not all(each.census.done() for each in self._pending.values()):
-            self.capture.say("finishing the census; Ctrl-C cuts it short")
-        self._is_winding_down = True
-        return not self._pending
+        return Work("finishing the census", processes(len(self._pending))) if self._pending else None
 
     def close(self) -> None:
         self._stop.set()

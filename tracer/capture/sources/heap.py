@@ -147,10 +147,9 @@ class Heap(Source):
     def checkpoint(self) -> dict[str, Table]:
         return {"allocations": join([each.kept.rows() for each in self._heaps.values()], ALLOCATION)}
 
-    def wind_down(self, hurry: bool) -> bool:
+    def wind_down(self, hurry: bool) -> None:
         for heap in self._heaps.values():
             heap.stop()
-        return True
 
     def close(self) -> None:
         close_links(self._tracepoint)

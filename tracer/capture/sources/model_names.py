@@ -15,6 +15,7 @@ from probes.events import BLOCK_EVENT, POOL_BITS
 from probes.layouts import module_key
 from symbolizer.elf import BadElf
 from tracer.capture.options import Options
+from tracer.capture.overtime import Work, processes
 from tracer.capture.processes.traced import Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.capture.sources.tensors.block_index import BlockIndex
@@ -150,11 +151,13 @@ class ModelNames(Source):
         chunk.tables["marks"] = merged(join([chunk["marks"], where(marks, marks["id"] != 0)], MARK))
         process.record.has_names = True
 
-    def wind_down(self, hurry: bool) -> bool:
+    def wind_down(self, hurry: bool) -> Work | None:
         self._is_ending = True
         if hurry:
             self._stop.set()
-        return hurry or not any(each.pending for each in self._followed.values())
+            return None
+        left = sum(bool(each.pending) for each in self._followed.values())
+        return Work("reading the names of tensors", processes(left)) if left else None
 
     def close(self) -> None:
         self._stop.set()

@@ -38,6 +38,7 @@ class StackDecoder:
         self._binaries = Binaries(warn)
         self._raw: dict[int, RawStack] = {}  # By the thread that is sending it.
         self._unmerged: dict[int, Unmerged] = {}
+        self.skips_stacks = False  # The user will not wait for those that are still to be decoded.
         self.catalog = Catalog(definitions)
         self.native_frames = NativeFrames(definitions, self.catalog, options.debug_folders)
         self.chains = OpChains(programs.maps, self.catalog, options.times)
@@ -98,7 +99,7 @@ class StackDecoder:
         self._definitions.threads[process, tid] = name.decode(errors="replace")
 
     def _learn_code(self, record: bytes) -> None:
-        if python := self._python.get(struct.unpack_from("4xI", record)[0]):
+        if not self.skips_stacks and (python := self._python.get(struct.unpack_from("4xI", record)[0])):
             python.learn_code(record)
 
     def _learn_library(self, record: bytes) -> None:
@@ -108,6 +109,8 @@ class StackDecoder:
 
     def _learn_stack(self, record: bytes) -> None:
         header, raw = np.frombuffer(record, layouts.STACK_RECORD, 1)[0], self._raw.pop(_sender(record))
+        if self.skips_stacks:
+            return self._warn("decoding was cut short, so some of the last events have no stack")
         frames = np.frombuffer(record, layouts.PYTHON_FRAME, header["python_frames"], layouts.STACK_RECORD.itemsize)
         process, own = int(header["process"]), int(header["borrowed"] or len(frames) + 1) - 1
         python = self._python.get(process)
@@ -136,7 +139,7 @@ class StackDecoder:
         self.native_frames.release_idle_workers()
 
     def bound_keys(self) -> None:
-        """Call this when the events ring is empty. Stacks that are still in use will be sent again."""
+        """Call this after the events have been read. Stacks that are still in use will be sent again."""
         if len(self.catalog.keys) > MAX_KEYS:
             for key in list(self._programs.maps["announced"]):
                 self._programs.maps["announced"].delete(key)

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from symbolizer.elf import BadElf
 from symbolizer.symbols import SymbolIndex
 from symbolizer.worker import Answer, Worker
+from tracer.capture.overtime import Overtime, Work
 from tracer.capture.stacks.catalog import Catalog
 from tracer.model.definitions import Definitions, Frame, Origin, with_places
 from tracer.target.probing.op_names import OpNamer, node_name
@@ -126,13 +127,14 @@ class NativeFrames:
                 worker.close()
                 self._workers[lines] = Worker(), thread
 
-    def finish(self, seconds: float, give_up: Callable[[], bool]) -> None:
+    def finish(self, seconds: float, overtime: Overtime) -> None:
         deadline = time.monotonic() + seconds
         while True:
             self.apply_answers()
             awaited = [r for r in self._requests if not (r.lines and r.binary.path in self.interpreters)]
-            if not awaited or time.monotonic() > deadline or give_up():
+            if not awaited or time.monotonic() > deadline or overtime.is_cut_short():
                 break
+            overtime.report(Work("naming native frames", f"{sum(len(each.frames) for each in awaited):,}"))
             time.sleep(0.005)
         for request in awaited:
             folder = os.path.dirname(request.binary.path)

@@ -51,18 +51,18 @@ class _Console:
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
 
-    def _status(self, line: str) -> None:
+    def status(self, line: str) -> None:
         if self._is_terminal:
             with survived("print the status line", OSError):
                 columns = os.get_terminal_size(2).columns or 80
                 print(f"\r\033[K{line[: columns - 1]}\r", end="", file=sys.stderr, flush=True)
 
     def say(self, message: str) -> None:
-        self._status("")
+        self.status("")
         say(message)
 
     def show(self, progress: Progress) -> None:
-        self._status(f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}")
+        self.status(f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}")
 
 
 def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) -> int:

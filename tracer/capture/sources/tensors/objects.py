@@ -15,6 +15,7 @@ from probes.layouts import Detail
 from symbolizer.elf import BadElf
 from tracer.capture.blocks.pairing import Pairing, close_chunk
 from tracer.capture.options import Options
+from tracer.capture.overtime import Work
 from tracer.capture.processes.traced import ProbeSet, Traced
 from tracer.capture.sources.base import Capture, EventBatch, Source
 from tracer.capture.sources.tensors import evidence
@@ -104,13 +105,13 @@ class Tensors(Source):
     def begin(self, process: Traced) -> None:
         self._followed[process.number] = _Followed(NameReader(process.live, self._thread))
 
-    def wind_down(self, hurry: bool) -> bool:
+    def wind_down(self, hurry: bool) -> Work | None:
         """Looks at every tensor once more, as one may have been given another storage and not been used since."""
         if not self._is_ending:
             self._is_ending = True
             for each in self._followed.values():
                 each.others = each.viewing.addresses()
-        return self.is_ready()
+        return None if hurry or self.is_ready() else Work("reading the names of tensors")
 
     def before_drain(self) -> None:
         self._finished_readings = [number for number, each in self._followed.items() if each.readings.is_finished]
