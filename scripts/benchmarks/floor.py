@@ -1,23 +1,22 @@
-"""A program that does nothing, on the allocator's sites: the cost of the trap alone."""
+"""A recording's probes, with a program that does nothing in place of each of its own: the cost of the traps alone."""
 
 import contextlib
 import os
+import time
 
-from tracer.capture.bpf import syscall
-from tracer.target.image import C10, Inspector
-from tracer.target.probing.entries import allocator_probes
+from tracer.capture.options import Options
+from tracer.capture.session import Session
 from tracer.target.process.live import LiveProcess
 
 
 @contextlib.contextmanager
-def bare_probes(pid):
-    with contextlib.closing(Inspector()) as inspector, contextlib.closing(LiveProcess(pid)) as process:
-        c10 = inspector.image(process).libraries[C10].elf
-        program = syscall.load_program("floor", syscall.UPROBE_PROGRAM, syscall.UPROBE_MULTI, syscall.EMPTY_PROGRAM)
-        offsets = [probe.offset for probe in allocator_probes(c10)[0]]
-        link = syscall.link_uprobes(program, f"/proc/self/fd/{c10.file.fileno()}", pid, offsets, offsets)
-    try:
+def empty_probes(pid, tensors):
+    with Session(Options(census=False, ops=tensors, tensors=tensors), print) as session:
+        programs = session.capture.programs
+        for name in (name for part in programs.assembly.wanted for name in part.uprobes):
+            os.dup2(programs.loaded["empty"], programs.loaded[name], inheritable=False)
+        session.follow(LiveProcess(pid), is_root=True)
+        while not session.attached or session.attacher.is_searching:
+            time.sleep(0.01)
+            session.update()
         yield
-    finally:
-        os.close(link)
-        os.close(program)

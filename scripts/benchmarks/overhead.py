@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.floor import bare_probes
+from benchmarks.floor import empty_probes
 from benchmarks.twins import ON_A_GPU, ratio, start, twins_of
 from harness import Recording, Started, children_of, output_of
 
@@ -23,7 +23,8 @@ _FIRST_SECOND = "record --budget 1%, first second"
 OURS[_FIRST_SECOND] = OURS["record --budget 1%"]
 OURS["record --device cuda"] = ["--device", "cuda"]
 IN_PROCESS = ["profiler", "profiler-stacks", "profiler-shapes", "memray", "memray-native", "history"]
-TOOLS = ["control", "floor", *OURS, "py-spy", *IN_PROCESS]
+_FLOORS = {"floor": False, "floor --tensors": True}
+TOOLS = ["control", *_FLOORS, *OURS, "py-spy", *IN_PROCESS]
 _ONLY_ON_A_GPU = {"record --device cuda", "history"}
 _ONLY_ON_THE_CPU = {"memray", "memray-native"}
 # The seconds of each half of a round.
@@ -57,8 +58,8 @@ def attached(tool, folder, facts, target):
         facts["rss"] = max(facts["rss"], peak_rss(recording.pid))
         totals = recording.stop().json("stat")
         facts["lost"] += totals["lost_events"] + totals["losses"]["stacks"]
-    elif tool == "floor":
-        with bare_probes(target.pid):
+    elif tool in _FLOORS:
+        with empty_probes(target.pid, _FLOORS[tool]):
             yield
     elif tool == "py-spy":
         spy = [Path(sys.executable).with_name("py-spy"), "record", "-r", 50, "-o", folder / "spy", "-p", target.pid]

@@ -137,6 +137,9 @@ class Session:
 
     def wind_down(self, overtime: Overtime) -> None:
         """Goes on until the sources have finished what they are doing in the background."""
+        # The last events decide on their last readings. But a flood that overflows the ring would refill it meanwhile.
+        if self.capture.options.tensors or not self.recording.losses.get("stacks"):
+            self.catch_up(overtime)
         while True:
             self.update()
             self.flush()

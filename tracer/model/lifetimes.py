@@ -7,7 +7,7 @@ import numpy as np
 from tracer.model.codes import State
 from tracer.model.live_set import LiveSet
 from tracer.model.schema import ALLOCATION, BLOCKS, ENDING, OBJECTS, OPEN
-from tracer.model.tables import Chunk, Integers, Table, project, sorted_by, where
+from tracer.model.tables import Chunk, Integers, Table, project, raw, sorted_by, where
 
 
 def distinct_ids(rows: Table) -> Table:
@@ -53,7 +53,7 @@ class LiveRows(LiveSet):
         self.add(where(born, is_open))
         # Most rows end in their own chunk, so they are copied only once. With a mode, `take` uses no buffer.
         ended = np.empty(len(earlier) + len(born) - np.count_nonzero(is_open), ALLOCATION)
-        ended[: len(earlier)] = earlier
+        raw(ended)[: len(earlier)] = raw(earlier)
         born.take(np.flatnonzero(~is_open), out=ended[len(earlier) :], mode="clip")
         return ended
 

@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.model.tables import Mask, Table, empty, join, sorted_by, where
+from tracer.model.tables import Mask, Table, empty, join, raw, sorted_by, where
 
 
 class _Run:
     def __init__(self, rows: Table, key: str) -> None:
-        self.rows = sorted_by(rows, key)
+        is_usable = not rows.flags.writeable and (rows[key][1:] > rows[key][:-1]).all()
+        self.rows = rows if is_usable else sorted_by(rows, key)
         self.keys = np.ascontiguousarray(self.rows[key])
         self.present = np.ones(len(rows), bool)
         self.count = len(rows)
@@ -29,11 +30,18 @@ class LiveSet:
         return sum(run.count for run in self._runs)
 
     def rows(self) -> Table:
-        return join([run.remaining() for run in self._runs], self._layout)
+        return join(self.parts(), self._layout)
+
+    def parts(self) -> list[Table]:
+        """Returns the rows as several tables, which must not be changed."""
+        return [run.remaining() for run in self._runs]
 
     def add(self, rows: Table) -> None:
+        """Sorted rows that are read-only are kept as they are, which spares a census of millions its copies."""
         if not len(rows):
             return
+        if len(rows) > 2 * len(self):
+            return self._runs.insert(0, _Run(rows, self._key))
         while self._runs and self._runs[-1].count <= 2 * len(rows):
             rows = join([self._runs.pop().remaining(), rows], self._layout)
         self._runs.append(_Run(rows, self._key))
@@ -47,7 +55,7 @@ class LiveSet:
         for run in self._runs:
             at = np.minimum(np.searchsorted(run.keys, keys), len(run.keys) - 1)
             hit = (run.keys[at] == keys) & run.present[at]
-            rows[hit] = run.rows.take(at[hit])
+            raw(rows)[hit] = raw(run.rows.take(at[hit]))
             run.present[at[hit]] = False
             run.count -= int(hit.sum())
             found |= hit

@@ -18,15 +18,26 @@ def empty(layout: np.dtype[np.void]) -> Table:
     return np.zeros(0, layout)
 
 
+def raw(table: Table) -> Table:
+    """Views rows as plain bytes. NumPy copies and assigns other rows field by field, which is several times slower."""
+    return table.view((np.void, table.itemsize))
+
+
 def join(tables: Sequence[Table], layout: np.dtype[np.void]) -> Table:
-    """Concatenates rows as raw bytes. np.concatenate copies field by field, which is several times slower."""
-    raw = np.dtype((np.void, layout.itemsize))
-    return np.concatenate([table.view(raw) for table in (empty(layout), *tables)]).view(layout)
+    return np.concatenate([raw(table) for table in (empty(layout), *tables)]).view(layout)
 
 
 def where(table: Table, mask: Mask) -> Table:
     """Selects rows. The result is the table itself if all are selected, so copy it before changing it."""
     return table if mask.all() else table.take(np.flatnonzero(mask))
+
+
+def stable_order(values: Integers) -> Integers:
+    """Is a stable argsort. Where it can, it sorts numbers that have the index in their low bits, which is quicker."""
+    bits = len(values).bit_length()
+    if not bits or int(values.max()) - int(lowest := values.min()) >> 63 - bits:
+        return np.argsort(values, kind="stable")
+    return np.sort((values - lowest).astype(np.int64, copy=False) << bits | np.arange(len(values))) & (1 << bits) - 1
 
 
 def sorted_by(table: Table, column: str) -> Table:

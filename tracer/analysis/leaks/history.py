@@ -63,13 +63,14 @@ class History:
 
     def add(self, blocks: Table) -> None:
         """Takes each block once, when its end is known or no longer matters."""
-        rows, born, ended = self.rows_of(blocks), self.columns(blocks["alloc_ns"]), self.columns(blocks["end_ns"])
-        np.add.at(self._births.reshape(-1), rows * (SLICES + 2) + born, np.ascontiguousarray(blocks["weight"]))
+        born_ns, ended_ns, weights = (np.ascontiguousarray(blocks[name]) for name in ("alloc_ns", "end_ns", "weight"))
+        rows, born, ended = self.rows_of(blocks), self.columns(born_ns), self.columns(ended_ns)
+        np.add.at(self._births.reshape(-1), rows * (SLICES + 2) + born, weights)
         self.shared_rows.update(rows[blocks["source"] == Provider.SHARED].tolist())
         freed = (blocks["state"] == State.FREED) & (ended <= SLICES) & is_block(blocks)
-        lives_ns = (blocks["end_ns"] - blocks["alloc_ns"]) * freed
+        lives_ns = (ended_ns - born_ns) * freed
         np.maximum.at(self.longest_life_ns, rows, lives_ns)
-        areas = lives_ns.astype(np.float32) * blocks["bytes"].astype(np.float32) * blocks["weight"]
+        areas = lives_ns.astype(np.float32) * blocks["bytes"].astype(np.float32) * weights
         np.add.at(self._areas.reshape(-1), rows * (SLICES + 2) + ended, areas)
         # Most blocks begin and end within one slice, and change no level.
         lasts = born != ended

@@ -79,9 +79,17 @@ class HostParts(Analysis):
     def _on_host(self, rows: Table) -> Table:
         return where(rows, (rows["device"] == CPU) & np.isin(rows["process"], self._exact))
 
+    def _live_at_a_reading(self, rows: Table) -> Table:
+        if not len(rows):
+            return rows
+        ends = np.ascontiguousarray(rows["end_ns"])
+        # A batch's ends lie among few of the readings, and searching those alone is several times quicker.
+        first, last = np.searchsorted(self.times_ns, [ends.min(), ends.max()])
+        near = np.append(self.times_ns[first - 1] if first else -1, self.times_ns[first:last])
+        return where(rows, rows["alloc_ns"] <= near[np.searchsorted(near[1:], ends)])
+
     def add(self, batch: Batch) -> None:
-        born, ended = (np.searchsorted(self.times_ns, batch.settled[name]) for name in ("alloc_ns", "end_ns"))
-        rows = where(batch.settled, born != ended)
+        rows = self._live_at_a_reading(batch.settled)
         pinned = self._on_host(where(rows, rows["domain"] == Domain.PINNED))
         arrays = self._on_host(where(rows, rows["domain"] == Domain.NUMPY))
         rows = self._on_host(where(rows, (rows["domain"] == Domain.TENSOR) & (rows["source"] != Provider.SHARED)))

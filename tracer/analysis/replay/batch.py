@@ -21,6 +21,7 @@ from tracer.model.tables import (
     estimated_bytes,
     join,
     sorted_by,
+    stable_order,
     weighted_bytes,
     where,
 )
@@ -62,7 +63,7 @@ class Changes:
     def __init__(self, born: Table, ended: Table, has_holes: bool = False, shared: SharedOnce | None = None) -> None:
         # Ends come first: a block whose free was lost ends at the very moment when its address is used again.
         times = np.concatenate([ended["end_ns"], born["alloc_ns"]])
-        self._tables, self._order = (ended, born), np.argsort(times, kind="stable")
+        self._tables, self._order = (ended, born), stable_order(times)
         signs = counts = np.repeat([-1, 1], [len(ended), len(born)])
         if has_holes:
             counts = signs * np.concatenate([is_block(ended), is_block(born)])

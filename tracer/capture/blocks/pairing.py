@@ -11,7 +11,7 @@ from tracer.model.devices import CPU, CUDA
 from tracer.model.lifetimes import settle
 from tracer.model.live_set import LiveSet
 from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN
-from tracer.model.tables import Chunk, Integers, Table, join, project, sorted_by, where
+from tracer.model.tables import Chunk, Integers, Table, join, project, sorted_by, stable_order, where
 
 
 class Paired(NamedTuple):
@@ -50,7 +50,8 @@ class Pairing:
         self._last_id = 0
 
     def live(self, process: int | None = None) -> Table:
-        return join([space.rows() for key, space in self._live.items() if process in (None, key >> 24)], ALLOCATION)
+        spaces = (space for key, space in self._live.items() if process in (None, key >> 24))
+        return join([part for space in spaces for part in space.parts()], ALLOCATION)
 
     def pair(self, events: Table) -> Paired:
         """`events` are allocations and frees in the order in which they happened."""
@@ -62,7 +63,7 @@ class Pairing:
         earlier_ended, unmatched = [], []
         for key, indices in _spaces(events):
             addresses = events["address"][indices]
-            order = np.argsort(addresses, kind="stable")
+            order = stable_order(addresses)
             indices, addresses = indices[order], addresses[order]
             first = np.concatenate(([True], addresses[1:] != addresses[:-1]))
             allocates = kinds[indices] == BlockEvent.ALLOCATE
@@ -107,9 +108,10 @@ class Pairing:
         return born
 
     def adopt(self, rows: Table) -> None:
-        """Gives a census's blocks their IDs, and lets frees pair with them."""
+        """Gives a census's blocks their IDs, and lets frees pair with them. The table cannot be changed after that."""
         rows["id"] = self.new_ids(len(rows))
         live = where(rows, rows["end_ns"] == OPEN)
+        live.flags.writeable = False
         for key, indices in _spaces(live):
             own = live if len(indices) == len(live) else live.take(indices)
             self._live.setdefault(key, LiveSet(ALLOCATION, "address")).add(own)

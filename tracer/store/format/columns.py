@@ -14,6 +14,8 @@ from tracer.store.format.packets import MAX_RAW_BYTES, Damaged, Payload
 
 _LENGTH = struct.Struct("<I")
 _STEPS = "steps"
+# Each column of a table touches all of its memory, so a table is filled in pieces that fit in the processor's cache.
+_ROWS_IN_CACHE = 4096
 
 Columns = dict[str, NDArray[Any]]
 
@@ -96,7 +98,10 @@ def decode(payload: Payload, wanted: frozenset[str] | None = None) -> list[tuple
 
 def as_table(name: str, rows: int, columns: Columns) -> Table:
     table = np.zeros(rows, LAYOUTS[name])
-    for column, values in columns.items():
-        if len(values) > 1 or values[0]:
-            table[column] = values
+    used = [
+        (table[column], np.broadcast_to(each, rows)) for column, each in columns.items() if len(each) > 1 or each[0]
+    ]
+    for start in range(0, rows, _ROWS_IN_CACHE):
+        for column, values in used:
+            column[start : start + _ROWS_IN_CACHE] = values[start : start + _ROWS_IN_CACHE]
     return table

@@ -28,6 +28,7 @@ def gather(process: LiveProcess, addresses: Words, count: int, spans: Spans | No
     """
     order = np.argsort(addresses, kind="stable")
     ordered, rows = addresses[order].astype(np.int64), np.empty((len(addresses), count), np.uint64)
+    is_sorted = bool((addresses[1:] >= addresses[:-1]).all())
     is_first = (np.diff(ordered // PAGE, prepend=-2) > 1) | (np.diff(ordered // _RUN_BYTES, prepend=-1) != 0)
     buffer = np.empty(_RUN_BYTES // 8 + count, np.uint64)
     windows, raw = np.lib.stride_tricks.sliding_window_view(buffer, count), buffer.view(np.uint8)
@@ -39,5 +40,5 @@ def gather(process: LiveProcess, addresses: Words, count: int, spans: Spans | No
             while low < high:
                 low += process.read_into(raw[low - start : high - start].data, low)
                 low = (low // PAGE + 1) * PAGE
-        rows[order[first:last]] = windows[ordered[first:last] - start >> 3]
+        rows[slice(first, last) if is_sorted else order[first:last]] = windows[ordered[first:last] - start >> 3]
     return rows

@@ -46,6 +46,8 @@ class MemoryCopy(dict[int, int]):
         self._words.release()
         with survived("enlarge the copy of a process's memory", OSError):
             self._bytes.resize(min(_MAX_BYTES, len(self._bytes) * 3 // 2 >> _SHIFT << _SHIFT))
+        with survived("use huge pages, which spare a large copy most of its faults", OSError):
+            self._bytes.madvise(mmap.MADV_HUGEPAGE)
         self._words = memoryview(self._bytes).cast("q")
         self.is_full = self._used << _SHIFT == len(self._bytes)
 

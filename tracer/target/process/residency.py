@@ -78,7 +78,8 @@ class PageMap:
                 continue
             if (away := _is_away(entries)).any():
                 present |= self._once_moved(base, limit, away)
-            edges = (np.flatnonzero(np.diff(present, prepend=False, append=False)) * PAGE).tolist()
+            padded = np.frombuffer(b"\0" + present.tobytes() + b"\0", bool)
+            edges = ((padded[1:] != padded[:-1]).nonzero()[0] * PAGE).tolist()
             for low, high in zip(edges[::2], edges[1::2], strict=True):
                 yield max(start, base + low), min(end, base + high)
 

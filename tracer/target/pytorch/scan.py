@@ -9,7 +9,7 @@ import numpy as np
 
 from tracer.failures import Failure
 from tracer.model.devices import CPU
-from tracer.model.tables import Integers, Mask, Table, empty, where
+from tracer.model.tables import Integers, Mask, Table, empty, raw, where
 from tracer.target.process.gather import batches, gather
 from tracer.target.process.glibc import chunk_size
 from tracer.target.process.heap_walk import inside_blocks
@@ -77,12 +77,14 @@ def _candidates(pages: Pages, layout: TensorLayout, stop: Stop) -> tuple[Words, 
 
 
 def _read_in_batches(addresses: Words, read: Callable[[Words], Table], layout: np.dtype[np.void], stop: Stop) -> Table:
-    rows = bytearray()
+    rows, count = np.empty(len(addresses), layout), 0
     for batch in batches(len(addresses)):
         if batch.start and stop():
             break
-        rows += read(addresses[batch]).tobytes()
-    return np.frombuffer(rows, layout)
+        found = read(addresses[batch])
+        raw(rows)[count : count + len(found)] = raw(found)
+        count += len(found)
+    return rows[:count]
 
 
 class _Data:
@@ -179,9 +181,11 @@ def scan_heap(pages: Pages, layout: TensorLayout, stop: Stop, with_gradients: bo
     tensors = _read_in_batches(at_tensors, read_tensors, TENSOR_OBJECT, stop)
     if with_gradients:
         scan.gradients = gradients_of(process.read, tensors["address"][tensors["autograd"] != 0].data)
-    data = _Data(storages, _are_viewed(storages, tensors))
+    data, count = _Data(storages, is_genuine := _are_viewed(storages, tensors)), len(storages) + len(tensors)
     storages, scan.tensors = (where(rows, data.lacks(rows["address"])) for rows in (storages, tensors))
-    is_genuine, addresses = _are_viewed(storages, scan.tensors), storages["address"]
+    if len(storages) + len(scan.tensors) < count:
+        is_genuine = _are_viewed(storages, scan.tensors)
+    addresses = storages["address"]
     unviewed = _without_copied_storages(pages, addresses[~is_genuine], addresses[is_genuine], data, stop)
     is_genuine[np.searchsorted(addresses, np.array(list(unviewed), np.uint64))] = True
     scan.storages = where(storages, is_genuine)
