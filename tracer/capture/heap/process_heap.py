@@ -99,6 +99,7 @@ class ProcessHeap:
             self._process.record.heap_scans = min(ENOUGH_SCANS, self._process.record.heap_scans + 1)
             self._objects.add(found)
         self._objects.write()
+        self._objects.check_lengths()
         while self.windows and not self.windows.cycles.empty():
             self._cycles.append(self.windows.cycles.get())
         began = time.thread_time_ns()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from symbolizer.memory import Unreadable, word
 from tracer.capture.bpf.perf_events import watch_word
 from tracer.capture.bpf.syscall import close_links
 from tracer.capture.heap.kept import Kept, Level, Piece
@@ -25,6 +26,7 @@ _TYPES_WRITTEN, _LINES_WRITTEN = 4, 3
 _LEAST_BYTES = 16 << 10  # A container that has gained less is not worth a watchpoint.
 _LEAST_REST = 256 << 10
 _GAINS_FOR_A_TREND = 4
+_MOST_CHECKED = 32
 
 
 class LargeBlocks(NamedTuple):
@@ -73,8 +75,8 @@ class PythonObjects:
         self._claimed_types = Counter[str]()
         self._first_scan_ns = 0
 
-    def resized(self, word: int, length: int, stack: int, tid: int) -> None:
-        if container := self._containers.get(word - ITEMS_OFFSET):
+    def resized(self, address: int, length: int, stack: int, tid: int) -> None:
+        if container := self._containers.get(address - ITEMS_OFFSET):
             if length > container.length:
                 container.lines[stack, tid] += 1
             container.length = length
@@ -128,6 +130,15 @@ class PythonObjects:
             self._small_bytes -= small_bytes
             for piece in pieces:
                 self._kept.end(piece)
+
+    def check_lengths(self) -> None:
+        """Scans that are far apart can fall in step with a container that is cleared, and then see it only grow."""
+        counted = [(address, each) for address, each in self._containers.items() if each.written]
+        for address, container in random.sample(counted, min(len(counted), _MOST_CHECKED)):
+            with survived("read a container's length", Unreadable):
+                # A list has no length while it is being sorted.
+                if 0 < (length := word(self._process.read, address + ITEMS_OFFSET)) < container.written[-1][0] // 2:
+                    self._shrink(container, length)
 
     def add(self, found: Round) -> None:
         self._first_scan_ns = self._first_scan_ns or sum(found.scans_ns) // 2

@@ -107,6 +107,9 @@ def _reason(found: Leaks, sites: Sites) -> str:
     elif verdict and parts:
         part = max(parts, key=verdict.growth.__getitem__)
         reason = f"the {PART_TITLES[part].removeprefix('other ')} grew by {text.size(verdict.growth[part])}, {how}"
+        if part == "heap_in_use" and verdict.growth[part] < verdict.growth["heap_free"] and answer is Answer.UNDECIDED:
+            size = text.size(max(0, verdict.growth[part]) + verdict.growth["heap_free"])
+            reason = f"the heap grew by {size} with its free parts, {how}"
     elif outside := [each for each in found.outside if each.answer is answer]:
         worst = max(outside, key=lambda each: each.bytes)
         reason = (
