@@ -42,6 +42,13 @@ def test_blocks_and_op_counts_equal_the_profilers_from_a_dozen_sites(live):
     assert "ops have no end times" in trace.text("report")
 
 
+def test_a_pattern_chooses_among_the_ops_that_the_one_site_sees(live):
+    target = live.start("steps.py", "mlp")
+    trace, _ = live.trace(target, "run 2", "--ops-matching", "mm$")
+    wanted = [name for name in target.ask("profile 2")["ops"] if name in ("aten::mm", "aten::addmm")]
+    assert Counter(op["name"] for op in trace.events("op")) == Counter(wanted)
+
+
 def test_threads_and_children_are_covered_and_bystanders_are_not(live, bare):
     target, bystander = bare(), bare()
     recording = live.record(target)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tracer.model.storages import STORAGE, Storages, have_equals
-from tracer.model.tables import project
+from tracer.model.tables import project, stable_order
 from tracer.target.process.gather import gather
 from tracer.target.process.live import LiveProcess
 from tracer.target.process.residency import PAGE, PageMap
@@ -118,3 +118,14 @@ def test_gathering_reads_past_a_hole_and_touches_no_page_that_is_not_resident():
         addresses = start + PAGE * np.arange(3, 8, dtype=np.uint64)
         assert gather(process, addresses, 1, pages.spans).ravel().tolist() == [4, 0, 0, 7, 0]
         assert sum(end - first for first, end in pages.spans(start + 3 * PAGE, start + 8 * PAGE)) == 2 * PAGE
+
+
+@seeds
+@pytest.mark.parametrize(
+    ("kind", "lowest", "span"),
+    [("u8", 0x7F << 40, 1 << 30), ("u8", 1 << 63, 99), ("u8", 0, (1 << 64) - 1), ("i8", -(1 << 53), 1 << 54)],
+)
+def test_the_quick_order_is_that_of_a_stable_sort(seed, kind, lowest, span):
+    chance = np.random.default_rng(seed)
+    values = chance.choice(chance.integers(lowest, lowest + span, 50, kind), 100 * seed)
+    assert stable_order(values).tolist() == sorted(range(len(values)), key=values.item)
