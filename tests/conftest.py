@@ -30,6 +30,9 @@ os.environ["PATH"] += f"{os.pathsep}{TESTS.parent}/.venv/tools/usr/bin"
 # Inductor's trials of vector instructions and its precompiled headers take longer than the tests' small kernels.
 os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 
+# Where a report wraps depends on the paths of this checkout. The tests of that set their own widths.
+os.environ["COLUMNS"] = "1000"
+
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -6,6 +6,7 @@ import click
 
 from tracer.cli.quantities import Percent, Size
 from tracer.model.definitions import DEFAULT_HEAP_BUDGET
+from tracer.reports.parts.text import ROWS
 
 SAMPLE_BYTES = Size(0, 1 << 32)
 
@@ -25,7 +26,13 @@ pid_option = click.option(
     "-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read."
 )
 limit_option = click.option(
-    "-n", "--limit", type=click.IntRange(1), default=25, show_default=True, help="Rows to show; JSON has all."
+    "-n", "--limit", type=click.IntRange(1), default=ROWS, show_default=True, help="Rows to show; JSON has all."
+)
+folding_limit_option = click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(1),
+    help=f"Rows to show; JSON has all. [default: {ROWS}, of 0.5% or more]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from tracer.cli import pager, progress
 from tracer.cli.colour import coloured, wants_colour
 from tracer.failures import survived
+from tracer.reports.parts.fitting import fitted
 from tracer.reports.parts.text import clean
 
 
@@ -39,7 +40,7 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def print_report(report: Report, as_json: bool) -> None:
-    print_lines(json.dumps(report.json(), indent=1).split("\n") if as_json else report.lines())
+    print_lines(json.dumps(report.json(), indent=1).split("\n") if as_json else fitted(map(clean, report.lines())))
 
 
 def print_and_gate(report: Report, as_json: bool, excess: str | None) -> None:

@@ -29,6 +29,12 @@ def trace(tmp_path_factory):
     return job.write(tmp_path_factory.mktemp("terminal") / "job.data")
 
 
+@pytest.fixture(autouse=True)
+def as_wide_as_the_terminal(monkeypatch):
+    """What is printed for comparison gets this. On the terminal, the command has to find the width for itself."""
+    monkeypatch.setenv("COLUMNS", "100")
+
+
 def after_delay(seconds):
     """The command, with the wait before a progress bar set so that no test depends on speed."""
     setting = f"from tracer.cli import main, progress; progress.DELAY_SECONDS = {seconds}"

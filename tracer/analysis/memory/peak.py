@@ -50,6 +50,12 @@ class Peak:
     live: Table = field(default_factory=lambda: empty(ALLOCATION))
     other_devices: dict[int, int] = field(default_factory=dict)
 
+    @property
+    def last_block(self) -> np.void | None:
+        """Gives the block that made the peak, unless that was there from before the recording."""
+        traced = self.live[self.live["census"] == 0]
+        return traced[traced["alloc_ns"].argmax()] if len(traced) else None
+
 
 def shares(view: View, live: Table, names: Sequence[str] = ("site",)) -> list[Share]:
     """Groups live blocks by the sort keys, largest first."""
@@ -65,8 +71,9 @@ def shares(view: View, live: Table, names: Sequence[str] = ("site",)) -> list[Sh
     return sorted(found.values(), key=lambda share: -share.bytes)
 
 
-def find_peak(view: View) -> Peak:
-    scan(view, levels := Levels(view))
+def find_peak(view: View, *others: Analysis) -> Peak:
+    """`others` are fed by the same pass over the trace."""
+    scan(view, levels := Levels(view), *others)
     if not (peaks := dict(levels.peak_bytes)):
         return Peak()
     device = max(peaks, key=peaks.__getitem__)

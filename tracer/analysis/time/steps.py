@@ -2,20 +2,24 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from tracer.analysis.attribution.sites import Phase
-from tracer.analysis.replay.scan import batches
+from tracer.analysis.replay.batch import Batch
+from tracer.analysis.replay.scan import Analysis, batches
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Origin
 from tracer.model.schema import ALLOCATION
-from tracer.model.tables import Integers, Mask, Table, join, where
+from tracer.model.tables import Integers, Mask, Table, join, project, where
 
 _LEAST_STEPS = 3
 _SAMPLE_ROWS = 200_000
 _MOST_CANDIDATES = 48
+_TAIL_SHARES = (1 / 64, 1 / 8, 1)
 _OWN_ORIGINS = (Origin.USER, Origin.PACKAGE)
+_START = np.dtype([(name, ALLOCATION[name]) for name in ("alloc_ns", "stack")])
 
 STEP = np.dtype(
     [(name, "i8") for name in ("start_ns", "end_ns", "allocations", "allocated_bytes", "peak_bytes", "growth_bytes")]
@@ -95,8 +99,8 @@ def _find_pattern(view: View, rows: Table) -> _Pattern | None:
     return _Pattern(int(tids[busy.argmax()]), device, marker, opens, regular)
 
 
-def _patterns(view: View) -> dict[int, _Pattern]:
-    """Finds each process's pattern from its last allocations, which are past its start-up."""
+def _samples(view: View) -> dict[int, deque[Table]]:
+    """Gathers each process's last allocations, which are past its start-up."""
     samples: dict[int, deque[Table]] = defaultdict(deque)
     for rows in map(view.made_in_range, view.rows("allocations")):
         for number in np.unique(rows["process"]).tolist():
@@ -104,40 +108,76 @@ def _patterns(view: View) -> dict[int, _Pattern]:
             sample.append(where(rows, rows["process"] == number))
             while sum(map(len, sample)) - len(sample[0]) > _SAMPLE_ROWS:
                 sample.popleft()
+    return samples
+
+
+def _patterns(view: View, samples: dict[int, deque[Table]]) -> dict[int, _Pattern]:
     found = {number: _find_pattern(view, join(list(sample), ALLOCATION)) for number, sample in samples.items()}
     return {number: pattern for number, pattern in found.items() if pattern}
 
 
-def _starts(view: View, patterns: dict[int, _Pattern]) -> dict[int, Table]:
+class StepStarts(Analysis):
     """Finds the allocations with which steps begin: ahead of each marker, the one at which the body was entered."""
-    found: dict[int, list[Table]] = defaultdict(list)
-    was_opening = dict.fromkeys(patterns, False)
-    for rows in view.rows("allocations"):
-        for number, pattern in patterns.items():
-            of_thread = (rows["process"] == number) & (rows["tid"] == pattern.tid)
-            own = where(rows, of_thread & pattern.regular[rows["stack"]])
-            if len(own):
-                opens = np.concatenate(([was_opening[number]], pattern.opens[own["stack"]]))
-                found[number].append(where(own, (opens[1:] & ~opens[:-1]) | (own["stack"] == pattern.marker)))
-                was_opening[number] = bool(opens[-1])
-    starts = {}
-    for number, tables in found.items():
-        rows, pattern = join(tables, ALLOCATION), patterns[number]
-        markers = np.flatnonzero(rows["stack"] == pattern.marker)
-        # The first entry after the marker before, as the body's first line may hold an inner loop.
-        entries = np.concatenate(([0], markers[:-1] + 1))
-        steps = rows.take(entries)
-        typical = np.bincount(steps["stack"]).argmax()
-        starts[number] = steps if steps["stack"][0] == typical else steps[1:]
-    return starts
+
+    def __init__(self, view: View, patterns: dict[int, _Pattern]) -> None:
+        super().__init__(view)
+        self._patterns = patterns
+        self._found: dict[int, list[Table]] = defaultdict(list)
+        self._was_opening = dict.fromkeys(patterns, False)
+
+    @classmethod
+    def for_another_pass(cls, view: View) -> Self:
+        """Learns the loops from the end of a long trace alone, so that the steps can be counted in any one pass."""
+        if view.is_estimate:
+            return cls(view, {})
+        for share in _TAIL_SHARES:
+            tail = view.derive(since_ns=view.end_ns - round(share * (view.end_ns - view.start_ns)), lasting=False)
+            samples = _samples(tail)
+            if sum(len(each) for own in samples.values() for each in own) >= _SAMPLE_ROWS:
+                break
+        return cls(view, _patterns(view, samples))
+
+    def add(self, batch: Batch) -> None:
+        if self._patterns:
+            self.add_rows(batch.rows("allocations"))
+
+    def add_rows(self, rows: Table) -> None:
+        for number, pattern in self._patterns.items():
+            is_own = (rows["process"] == number) & (rows["tid"] == pattern.tid) & pattern.regular[rows["stack"]]
+            if len(at := np.flatnonzero(is_own)):
+                stacks = rows["stack"][at]
+                opens = np.concatenate(([self._was_opening[number]], pattern.opens[stacks]))
+                chosen = at[(opens[1:] & ~opens[:-1]) | (stacks == pattern.marker)]
+                self._found[number].append(project(rows.take(chosen), _START))
+                self._was_opening[number] = bool(opens[-1])
+
+    def result(self) -> dict[int, Table]:
+        starts = {}
+        for number, tables in self._found.items():
+            rows = join(tables, _START)
+            if len(markers := np.flatnonzero(rows["stack"] == self._patterns[number].marker)):
+                # The first entry after the marker before, as the body's first line may hold an inner loop.
+                steps = rows.take(np.concatenate(([0], markers[:-1] + 1)))
+                typical = np.bincount(steps["stack"]).argmax()
+                starts[number] = steps if steps["stack"][0] == typical else steps[1:]
+        return {number: rows for number, rows in starts.items() if len(rows) > 1}
+
+    def step_at(self, process: int, time_ns: int) -> tuple[int, int] | None:
+        """Returns the step that a moment is in, and the number of whole steps. The two cut ones are 0 and one more."""
+        if (rows := self.result().get(process)) is None:
+            return None
+        return int(np.searchsorted(rows["alloc_ns"], time_ns, "right")), len(rows) - 1
 
 
 def find_loops(view: View) -> list[Loop]:
     """Finds none in a recording that misses allocations, or in a process that does not repeat itself."""
     view = view.derive(lasting=False) if view.has_heap else view
-    patterns = {} if view.is_estimate else _patterns(view)
-    starts = {number: rows for number, rows in _starts(view, patterns).items() if len(rows) > 1} if patterns else {}
-    if not starts:
+    if view.is_estimate or not (patterns := _patterns(view, _samples(view))):
+        return []
+    found = StepStarts(view, patterns)
+    for rows in view.rows("allocations"):
+        found.add_rows(rows)
+    if not (starts := found.result()):
         return []
     edges = {number: np.ascontiguousarray(rows["alloc_ns"]) for number, rows in starts.items()}
     # Bin 0 is the time before the first step, and the last bin the time after the last.

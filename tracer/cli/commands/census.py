@@ -1,6 +1,6 @@
 import click
 
-from tracer.cli.options import follow_option, json_option, limit_option, pid_option
+from tracer.cli.options import folding_limit_option, follow_option, json_option, pid_option
 from tracer.cli.output import print_report
 from tracer.reports.commands.census import SORT_KEYS, CensusReport
 from tracer.target.family import read_family
@@ -12,9 +12,9 @@ from tracer.target.pytorch.census import named_census
 @pid_option
 @follow_option
 @click.option("-s", "--sort", "key", type=click.Choice(SORT_KEYS), default="shape", help="What to total by.")
-@limit_option
+@folding_limit_option
 @json_option
-def census(pid: int, follow: bool, key: str, limit: int, as_json: bool) -> None:
+def census(pid: int, follow: bool, key: str, limit: int | None, as_json: bool) -> None:
     """List the storages that a running process and its children have now.
 
     \b

@@ -2,7 +2,7 @@ import click
 
 from tracer.analysis.memory.roles import can_infer_roles
 from tracer.analysis.replay.view import View
-from tracer.cli.options import limit_option
+from tracer.cli.options import folding_limit_option
 from tracer.cli.output import print_and_gate
 from tracer.cli.quantities import Size
 from tracer.cli.reading import reads_trace, require_keys, require_memory, sort_option
@@ -14,8 +14,8 @@ from tracer.reports.commands.peak import PeakReport
 @reads_trace
 @sort_option
 @click.option("--fail-over", type=Size(), help="Exit with status 3 if a device's peak is more than this.")
-@limit_option
-def peak(view: View, as_json: bool, keys: list[str], fail_over: int | None, limit: int) -> None:
+@folding_limit_option
+def peak(view: View, as_json: bool, keys: list[str], fail_over: int | None, limit: int | None) -> None:
     """Show what was live at the high-water mark.
 
     \b

@@ -1,7 +1,7 @@
 import click
 
 from tracer.analysis.replay.view import View
-from tracer.cli.options import limit_option
+from tracer.cli.options import folding_limit_option
 from tracer.cli.output import print_report
 from tracer.cli.reading import reads_trace, require_keys, sort_option
 from tracer.failures import Failure
@@ -13,8 +13,8 @@ from tracer.reports.commands.usage import UsageReport
 @sort_option
 @click.option("-g", "--callers", is_flag=True, help="Show each row's tree of callers.")
 @click.option("--ops", "needs_ops", is_flag=True, help="Insist on time by op, which is shown whenever it was recorded.")
-@limit_option
-def report(view: View, as_json: bool, keys: list[str], callers: bool, needs_ops: bool, limit: int) -> None:
+@folding_limit_option
+def report(view: View, as_json: bool, keys: list[str], callers: bool, needs_ops: bool, limit: int | None) -> None:
     """Show who allocates how much, where the time goes, and with --wall why.
 
     \b

@@ -1,6 +1,6 @@
 import click
 
-from tracer.cli.options import follow_option, json_option, limit_option, pid_option
+from tracer.cli.options import folding_limit_option, follow_option, json_option, pid_option
 from tracer.cli.output import print_report
 from tracer.cli.quantities import Seconds
 from tracer.failures import Failure
@@ -17,9 +17,9 @@ from tracer.target.process.live import LiveProcess
 @click.option("--heap", is_flag=True, help="Show the holders of any memory, such as dicts, lists and NumPy's arrays.")
 @click.option("-d", "--duration", type=Seconds(), help="With --heap, read twice, this far apart, and show what grew.")
 @follow_option
-@limit_option
+@folding_limit_option
 @json_option
-def why(pid: int, heap: bool, duration: float | None, follow: bool, limit: int, as_json: bool) -> None:
+def why(pid: int, heap: bool, duration: float | None, follow: bool, limit: int | None, as_json: bool) -> None:
     """Show what holds the tensors of a running process and its children.
 
     \b

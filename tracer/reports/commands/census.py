@@ -48,7 +48,7 @@ def _pieces(storage: Storage) -> Iterator[tuple[str | None, int]]:
 
 
 class CensusReport:
-    def __init__(self, pid: int, family: Family[Census], limit: int, key: str = "shape") -> None:
+    def __init__(self, pid: int, family: Family[Census], limit: int | None, key: str = "shape") -> None:
         self._key = key
         self._censuses = [census for _, census in family.members]
         self._limit = limit
@@ -121,12 +121,13 @@ class CensusReport:
 
     def _lines_by_key(self) -> Iterator[str]:
         totals, whole = self._totals(), self._by_device.total()
+        shown, rest = text.fold(totals, lambda each: each[1], whole, self._limit)
         rows = [
             [text.share(size, whole), text.size(size), f"{count:,}", value or f"[no {self._key}]"]
-            for value, size, count in totals[: self._limit]
+            for value, size, count in shown
         ]
         yield from ("", *text.table(["Share", "Bytes", "Count", self._key.title()], rows, 3))
-        yield from text.more(len(totals) - self._limit)
+        yield from rest
 
     def _lines_by_shape(self) -> Iterator[str]:
         groups: dict[tuple[int, str, str, str, str], list[Storage]] = defaultdict(list)
@@ -137,11 +138,11 @@ class CensusReport:
             counts[key] += count
         ordered = sorted(groups, key=lambda key: -key[0] * counts[key])
         whole = self._by_device.total()
-        rows = []
-        for key in ordered[: self._limit]:
+        rows, (shown, others) = [], text.fold(ordered, lambda key: key[0] * counts[key], whole, self._limit)
+        for key in shown:
             (size, *rest), count = key, counts[key]
             numbers = [text.share(size * count, whole), text.size(size * count), f"{count:,}"]
             rows.append([*numbers, text.size(size), *rest, names_text(groups[key])])
         titles = ["Share", "Bytes", "Count", "Each", "Device", "Source", "Viewed by", "Category", "Name"]
         yield from ("", *text.table(titles, rows, 4))
-        yield from text.more(len(ordered) - self._limit)
+        yield from others

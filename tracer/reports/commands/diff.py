@@ -6,7 +6,7 @@ from tracer.analysis.compare.diff import Diff, DiffRow, Pair, Threshold
 from tracer.analysis.compare.rates import measures_of
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
-from tracer.reports.parts.header import Header
+from tracer.reports.parts.header import Header, pointer_to
 from tracer.reports.parts.shared import Json, site_json, site_text
 
 _KEYS = {"allocated": "allocated_bytes", "count": "count", "growth": "growth_bytes", "peak": "peak_bytes"}
@@ -115,9 +115,9 @@ class DiffReport:
     def lines(self) -> Iterator[str]:
         diff = self._diff
         for name, side, header in zip("AB", diff.sides, self._headers, strict=True):
-            title, *rest = header.lines()
             steps = f", {text.counted(round(side.units), 'step')} of {text.duration(side.unit_ns)}"
-            yield from (f"# {name}: {title[2:]}{'' if diff.stepless else steps}", *rest)
+            pointer = pointer_to(list(header.notes()), side.view.is_estimate)
+            yield from (f"# {name}: {header.title()}{'' if diff.stepless else steps}{pointer}", *header.endings())
         yield from (f"# {note}" for note in self._notes())
         totals = []
         for measure, pair in diff.totals.items():
@@ -127,6 +127,9 @@ class DiffReport:
         yield from self._site_lines()
         if diff.ops:
             yield from ("", *self._op_lines())
+        for name, header in zip("AB", self._headers, strict=True):
+            if notes := list(header.notes()):
+                yield from ("", *(f"{note} (in {name})" for note in notes))
         if self.exceeded:
             yield from ("", *(f"# over the threshold: {self.excess(threshold)}" for threshold in self.exceeded))
 

@@ -111,8 +111,10 @@ class LeaksReport:
         }
 
     def lines(self) -> Iterator[str]:
+        return self._header.around(self._body())
+
+    def _body(self) -> Iterator[str]:
         found, findings = self._found, self._found.findings
-        yield from self._header.lines()
         yield from ("", *verdict_lines(self._view, found))
         for rank, leak in enumerate(self._leaks[: self._limit], 1):
             yield ""

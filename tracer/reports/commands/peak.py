@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from tracer.analysis.memory.gpus import find_gpus
-from tracer.analysis.memory.peak import Share, find_peak, shares
-from tracer.analysis.memory.roles import InferredRoles, can_infer_roles
+from tracer.analysis.memory.peak import Share, shares
 from tracer.analysis.replay.view import Selection, View
 from tracer.model.devices import device_name
 from tracer.reports.parts import text
+from tracer.reports.parts.fitting import paragraph
 from tracer.reports.parts.gpus import gpus_json, gpus_lines
 from tracer.reports.parts.header import Header
 from tracer.reports.parts.keys import key_json, key_text, title
+from tracer.reports.parts.peak import PeakSummary
 from tracer.reports.parts.shared import Json
 
 
@@ -18,26 +19,25 @@ def shares_json(view: View, found: Sequence[Share]) -> list[Json]:
     return [key_json(view, each.key, each.stack) | {"bytes": each.bytes, "count": each.count} for each in found]
 
 
-def shares_lines(view: View, found: Sequence[Share], keys: Sequence[str], limit: int) -> Iterator[str]:
+def shares_lines(view: View, found: Sequence[Share], keys: Sequence[str], limit: int | None) -> Iterator[str]:
     rows, whole = [], sum(each.bytes for each in found)
-    for each in found[:limit]:
+    shown, rest = text.fold(found, lambda each: each.bytes, whole, limit)
+    for each in shown:
         frame = view.sites.frame(each.stack) if "site" in keys else None
         numbers = [text.share(each.bytes, whole), text.size(each.bytes), f"{each.count:,}"]
         names = [key_text(view, name, value, each.stack) for name, value in each.key.items()]
         rows.append([*numbers, *names, (frame and frame.source) or ""])
     yield from text.table(["Share", "Bytes", "Blocks", *map(title, keys), "Source" if "site" in keys else ""], rows, 3)
-    yield from text.more(len(found) - limit)
+    yield from rest
 
 
 class PeakReport:
-    def __init__(self, view: View, limit: int, keys: Sequence[str] = ("site",)) -> None:
+    def __init__(self, view: View, limit: int | None, keys: Sequence[str] = ("site",)) -> None:
         self._keys = keys
         self._view = view
         self._limit = limit
-        self._peak = find_peak(view)
-        self._is_inferred = can_infer_roles(view)
-        if self._is_inferred:
-            view.labels = InferredRoles(view, self._peak)
+        self._summary = PeakSummary(view)
+        self._peak, self._is_inferred = self._summary.peak, self._summary.is_inferred
         self._gpus = find_gpus(view)
         self._header = Header(view)
 
@@ -71,6 +71,7 @@ class PeakReport:
             "device": None if peak.device is None else device_name(peak.device),
             "bytes": peak.bytes,
             "time_ns": peak.time_ns,
+            **self._summary.json(),
             "sites": self._rows_json(["site"]),
             "sort": list(self._keys),
             "rows": self._rows_json(self._keys),
@@ -81,23 +82,28 @@ class PeakReport:
         }
 
     def lines(self) -> Iterator[str]:
+        return self._header.around(self._body())
+
+    def _body(self) -> Iterator[str]:
         peak = self._peak
-        yield from self._header.lines()
         yield ""
         if peak.device is None or peak.time_ns is None:
             yield "Nothing was allocated." if self._view.selection == Selection() else "Nothing matches the filters."
             return
-        when = text.duration(peak.time_ns - self._view.trace.start_ns)
-        yield f"Peak on {device_name(peak.device)}: {text.size(peak.bytes)}, {when} into the recording."
+        yield f"Peak on {device_name(peak.device)}: {text.size(peak.bytes)}, {self._summary.when()}."
+        if self._summary.categories and "category" not in self._keys:
+            yield f"{self._summary.categories_text()}."
+        if advice := self._summary.advice():
+            yield from paragraph(advice)
         if self._lacks_census():
             yield "Blocks from before the recording are missing from this, as there is no whole census."
         for device, size in peak.other_devices.items():
             yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."
-        if (self._view.definitions.recording.tensors or self._is_inferred) and "category" not in self._keys:
-            parts = shares(self._view, peak.live, ["category"])
-            yield ", ".join(f"{text.size(each.bytes)} {each.key['category'] or 'unknown'}" for each in parts) + "."
-        if self._is_inferred:
-            yield "Gradients and activations are told by their stacks and lifetimes; `record --tensors` sees them."
         yield ""
         yield from shares_lines(self._view, shares(self._view, peak.live, self._keys), self._keys, self._limit)
         yield from gpus_lines(self._gpus)
+        if self._is_inferred:
+            yield from (
+                "",
+                "Gradients and activations are told by their stacks and lifetimes; `record --tensors` sees them.",
+            )

@@ -109,7 +109,6 @@ class StacksReport:
         hosts = f" on {len({each.host for each in scene.live})} hosts" if scene.has_several_hosts else ""
         watched_ns = max((each.watched_ns for each in scene.live), default=0)
         yield f"# {' and '.join(counts)}{hosts}{f', watched for {text.duration(watched_ns)}' if watched_ns else ''}"
-        yield from (f"# warning: {warning}" for warning in self._job.warnings)
         yield from finding_lines(scene, self.findings)
         if not self.findings:
             yield from (
@@ -120,6 +119,8 @@ class StacksReport:
             )
         for note in scene.notes:
             yield from paragraph(note, "- ", "  ")
+        if self._job.warnings:
+            yield from ("", *(f"# warning: {warning}" for warning in self._job.warnings))
         for fold in self._folds():
             yield from self._fold_lines(fold)
 

@@ -46,11 +46,13 @@ class StatReport:
         }
 
     def lines(self) -> Iterator[str]:
+        return self._header.around(self._body())
+
+    def _body(self) -> Iterator[str]:
         totals, view = self._totals, self._view
         total = totals.overall
         seconds = (view.end_ns - view.start_ns) / 1e9
         rate = f", {total('allocations') / seconds:,.0f} a second" if seconds else ""
-        yield from self._header.lines()
         yield ""
         if total("census_blocks"):
             yield f"{total('census_blocks'):>15,}  from before the recording ({text.size(total('census_bytes'))})"

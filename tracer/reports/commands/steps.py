@@ -43,7 +43,9 @@ class StepsReport:
         return {"loops": loops, "wall": wall, **self._header.json()}
 
     def lines(self) -> Iterator[str]:
-        yield from self._header.lines()
+        return self._header.around(self._body())
+
+    def _body(self) -> Iterator[str]:
         for part in self._parts[: self._limit]:
             yield from ("", *part.lines())
         if not self._view.definitions.recording.memory:

@@ -37,7 +37,7 @@ def _odd_rank(rows: Sequence[Usage]) -> Iterator[str]:
 
 
 class UsageReport:
-    def __init__(self, view: View, keys: Sequence[str], callers: bool, limit: int) -> None:
+    def __init__(self, view: View, keys: Sequence[str], callers: bool, limit: int | None) -> None:
         recording = view.definitions.recording
         self._view, self._keys, self._callers, self._limit = view, keys, callers, limit
         self._timed = timed = common_stretch(view) if "rank" in keys else view
@@ -71,22 +71,33 @@ class UsageReport:
         return {"sort": list(self._keys), "rows": rows, **times, **waits, **self._header.json()}
 
     def lines(self) -> Iterator[str]:
-        yield from self._header.lines()
-        if self._timed is not self._view and (self._ops or self._cpu):
-            stretch = text.duration(self._timed.end_ns - self._timed.start_ns)
-            yield f"# times are of the {stretch} in which every rank was recorded"
+        return self._header.around(self._body())
+
+    def _lead(self) -> Iterator[str]:
+        if self._bytes:
+            row = max(self._rows, key=lambda each: each.sums["bytes"])
+            names = ", ".join(key_text(self._view, name, value, _stack(row)) for name, value in row.key.items())
+            yield f"Most allocated: {text.share(row.sums['bytes'], self._bytes)} of {text.size(self._bytes)} by {names}"
+        for times in (self._ops, self._cpu):
+            if times:
+                yield from times.lead()
+
+    def _body(self) -> Iterator[str]:
         if self._is_idle:
             yield from idle_lines(self._view)
+        elif not self._wall:
+            yield from ("", *self._lead())
         if self._wall and self._waits:
             yield from self._finding_lines(self._wall)
             yield from self._waits.lines()
         if self._view.definitions.recording.memory and self._rows:
-            if self._wall:
-                yield ""
-            yield from self._allocation_lines()
+            yield from ("", *self._allocation_lines())
         for times in (self._ops, self._cpu):
             if times and not self._is_idle:
                 yield from ("", *times.lines())
+        if self._timed is not self._view and (self._ops or self._cpu):
+            stretch = text.duration(self._timed.end_ns - self._timed.start_ns)
+            yield from ("", f"# times are of the {stretch} in which every rank was recorded")
 
     def _finding_lines(self, wall: WallTime) -> Iterator[str]:
         yield from finding_lines(self._view, self._findings)
@@ -98,7 +109,13 @@ class UsageReport:
         yield f"# {text.counted(count, 'allocation')} of {text.size(self._bytes)}"
         if "op" in self._keys and not (recording.ops or recording.native):
             yield "# this recording has no ops; record with --ops, or without --no-native"
-        shown = self._rows[: self._limit]
+        live = sum(row.sums["live_bytes"] for row in self._rows)
+
+        def weight(row: Usage) -> float:
+            """A line that allocates little may still have much of what is live."""
+            return max(row.sums["bytes"] / (self._bytes or 1), row.sums["live_bytes"] / (live or 1))
+
+        shown, rest = text.fold(self._rows, weight, 1, self._limit)
         cells = [
             [
                 text.share(row.sums["bytes"], self._bytes),
@@ -111,11 +128,11 @@ class UsageReport:
             for row in shown
         ]
         titles, *lines = text.table(["Share", "Bytes", "Count", "Live", "Lifetime", *map(title, self._keys)], cells, 5)
-        yield from ("", titles)
+        yield titles
         for row, line in zip(shown, lines, strict=True):
             yield line
             if self._callers:
                 yield from self._tree(row).lines(row.sums["bytes"])
-        yield from text.more(len(self._rows) - self._limit)
+        yield from rest
         if list(self._keys) == ["rank"]:
             yield from _odd_rank(self._rows)

@@ -12,7 +12,7 @@ from tracer.reports.parts.shared import Json
 
 
 class WhyReport:
-    def __init__(self, pid: int, family: Family[Holders], limit: int) -> None:
+    def __init__(self, pid: int, family: Family[Holders], limit: int | None) -> None:
         self._limit = limit
         self._objects = sum(found.objects for _, found in family.members)
         holders = ((process, holder) for process, found in family.members for holder in found.holders)
@@ -39,7 +39,7 @@ class WhyReport:
         return {**self._summary.json(), "python_objects": self._objects, "holders": holders}
 
     def lines(self) -> Iterator[str]:
-        shown = self._holders[: self._limit]
+        shown, rest = text.fold(self._holders, lambda each: each[1].bytes, self._bytes, self._limit)
         storages = text.counted(sum(holder.count for _, holder in self._holders), "storage")
         yield from self._summary.lines(f"{text.size(self._bytes)} in {storages}")
         yield ""
@@ -49,7 +49,7 @@ class WhyReport:
             where += f" ({names})" if (names := names_text(holder.storages)) else ""
             what = self._summary.prefix(process) + describe(holder)
             yield f"{text.share(holder.bytes, self._bytes):>6}  {what}{where}"
-        yield from text.more(len(self._holders) - self._limit)
+        yield from rest
         large = [holder for _, holder in shown if 20 * holder.bytes >= self._bytes]
         tips = dict.fromkeys(filter(None, map(advice, large)))
         if tips:

@@ -20,7 +20,7 @@ def _weight(container: Container) -> float:
 
 
 class WhyHeapReport:
-    def __init__(self, pid: int, family: Family[Containers], limit: int, shows_growth: bool) -> None:
+    def __init__(self, pid: int, family: Family[Containers], limit: int | None, shows_growth: bool) -> None:
         self._limit, self._shows_growth = limit, shows_growth
         self._objects = sum(found.objects for _, found in family.members)
         rows = [(process, each) for process, found in family.members for each in found.containers]
@@ -36,10 +36,11 @@ class WhyHeapReport:
         yield from self._summary.lines(f"{text.size(self._bytes)} in {text.counted(self._objects, 'Python object')}")
         yield ""
         whole = sum(_weight(each) for _, each in self._rows) if self._shows_growth else self._bytes
-        for process, each in self._rows[: self._limit]:
+        shown, rest = text.fold(self._rows, lambda row: _weight(row[1]), whole, self._limit)
+        for process, each in shown:
             share = text.share(_weight(each), whole)
             yield f"{share:>6}  {self._summary.prefix(process)}{container_text(each)}"
-        yield from text.more(len(self._rows) - self._limit)
+        yield from rest
         if self._shows_growth and not self._rows:
             yield "No Python object grew."
         yield from cures(each for _, each in self._rows if _weight(each) >= _NOTABLE_SHARE * whole)

@@ -1,15 +1,12 @@
 """Defines a finding, and renders it."""
 
 import enum
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tracer.model.definitions import NO_STACK, Line
-from tracer.reports.parts import text
+from tracer.reports.parts import fitting, text
 from tracer.reports.parts.shared import Json, Stacks, site_json, site_with_source
-
-_WIDTH = 110
 
 
 class Cause(enum.StrEnum):
@@ -46,9 +43,8 @@ def finding_json(stacks: Stacks, finding: Finding) -> Json:
 
 
 def paragraph(words: str, first: str = "", rest: str = "") -> list[str]:
-    """Wraps text, and keeps each path in one piece."""
-    wrapper = textwrap.TextWrapper(_WIDTH, first, rest, break_long_words=False, break_on_hyphens=False)
-    return wrapper.wrap(text.clean(words))
+    """Wraps text that may have names from the target in it."""
+    return fitting.paragraph(text.clean(words), first, rest)
 
 
 def finding_lines(stacks: Stacks, findings: Sequence[Finding]) -> Iterator[str]:

@@ -1,14 +1,12 @@
 """Puts in words the Python objects that retain memory, or that have grown."""
 
-import textwrap
 from collections.abc import Collection, Iterable, Iterator
 
 from tracer.model.causes import Cause, cause_of
 from tracer.model.definitions import Container
 from tracer.reports.parts import text
+from tracer.reports.parts.fitting import paragraph
 from tracer.reports.parts.shared import Json
-
-_WIDTH = 110
 
 
 def container_json(container: Container) -> Json:
@@ -38,7 +36,7 @@ def container_text(container: Container) -> str:
 
 
 def cure_lines(cure: str, indent: int = 0) -> list[str]:
-    return textwrap.wrap(cure, _WIDTH, initial_indent=" " * indent, subsequent_indent=" " * indent)
+    return paragraph(cure, " " * indent)
 
 
 def cures(containers: Iterable[Container], told: Collection[Cause | None] = ()) -> Iterator[str]:

@@ -111,6 +111,6 @@ def gpus_lines(gpus: Gpus) -> Iterator[str]:
         "GPU, as last read",
     ]
     if rows:
-        yield from ("", *text.table(titles, rows, 6))
+        yield from ("", *text.wide_table(titles, rows, 6))
     if details := list(detail_lines(gpus)):
         yield from ("", *details)

@@ -1,6 +1,6 @@
 """Renders what every report says about its trace: what it covers, and what is missing from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tracer.analysis.leaks.post_mortem import Overview, PostMortem, find_overview
 from tracer.analysis.replay.view import Selection, View
@@ -56,6 +56,13 @@ def idle_lines(view: View) -> Iterator[str]:
     pid = view.definitions.recording.root_pid
     yield from ("", "The recording has no activity: the job was idle or stuck.")
     yield f"To see what each thread waits for, run: tensorsnoop stacks -p {pid}"
+
+
+def pointer_to(notes: list[str], is_estimate: bool) -> str:
+    count = sum(each.startswith("# warning") for each in notes)
+    what = ["estimates"] if is_estimate else []
+    what += [text.counted(count, "warning")] if count else []
+    return f"; {' and '.join(what)} (see below)" if what else ""
 
 
 class Header:
@@ -173,14 +180,17 @@ class Header:
             else:
                 yield f"# {cost}; the probes never had to detach"
 
-    def lines(self) -> Iterator[str]:
+    def title(self) -> str:
         view, selection = self._view, self._view.selection
         pids = {process.pid for process in view.processes.values()}
         who = f"process {min(pids)}" if len(pids) == 1 else text.counted(len(pids), "process", "processes")
         filters = [f"device {name}" for name in selection.devices] + [f"thread {tid}" for tid in selection.tids]
         lost = text.counted(lost_events(self._recording.losses), "lost event")
-        yield f"# {view.trace.path}: {text.duration(view.end_ns - view.start_ns)} of {', '.join([who, *filters, lost])}"
-        examined = self._overview.examined
+        return f"{view.trace.path}: {text.duration(view.end_ns - view.start_ns)} of {', '.join([who, *filters, lost])}"
+
+    def endings(self) -> Iterator[str]:
+        """Tells of deaths and refused allocations, which matter more than any report's own result."""
+        view, examined = self._view, self._overview.examined
         told = [each.process for each in examined if each.refusal is None or (each.diagnosis and each.is_fatal)]
         for process in view.processes.values():
             notable = process.pid == self._recording.root_pid or process.ending == "oom_kill"
@@ -190,7 +200,10 @@ class Header:
         for each in examined:
             if not (each.diagnosis or each.went_on):
                 yield from self._post_mortem_lines(each)
-        yield from (f"# {line}" for line in legend(view))
+
+    def notes(self) -> Iterator[str]:
+        """Tells what is estimated or missing."""
+        yield from (f"# {line}" for line in legend(self._view))
         yield from self._estimate_lines()
         if gaps := self._gaps():
             longest = max(max(gap["end_ns"], gap["ops_end_ns"] or 0) - gap["start_ns"] for gap in gaps)
@@ -198,3 +211,16 @@ class Header:
             yield f"# gap: {late} had torch for up to {text.duration(longest)} before all probes were live"
         for warning in warnings(self._view):
             yield f"# warning: {warning}"
+
+    def lines(self) -> Iterator[str]:
+        """Gives all of it at once, for output that is a stream."""
+        yield from (f"# {self.title()}", *self.endings(), *self.notes())
+
+    def around(self, body: Iterable[str]) -> Iterator[str]:
+        """Makes a whole report. The notes follow its result, and its first line says that there are some."""
+        notes = list(self.notes())
+        yield f"# {self.title()}{pointer_to(notes, self._view.is_estimate)}"
+        yield from self.endings()
+        yield from body
+        if notes:
+            yield from ("", *notes)

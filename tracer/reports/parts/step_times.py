@@ -61,4 +61,4 @@ class StepTimesPart:
             "",
             f"# Waits are measured. Time on a core is split by a sample in each {period}, so it is an estimate",
         )
-        yield from (*text.table(titles, rows, len(titles)), *text.more(len(times) - self._limit))
+        yield from (*text.wide_table(titles, rows, len(titles)), *text.more(len(times) - self._limit))

@@ -1,11 +1,17 @@
 """Formats numbers, names and tables for a terminal."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from tracer.failures import survived
 from tracer.model.definitions import Frame, Stack
+from tracer.reports.parts.fitting import column_widths, columns, shortened, width_of
 
+Row = TypeVar("Row")
+
+ROWS = 25
+_LEAST_SHARE = 0.005
 _BYTE_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _TIME_UNITS = ((3600e9, "h"), (60e9, "min"), (1e9, "s"), (1e6, "ms"), (1e3, "us"))
 
@@ -61,27 +67,48 @@ def chain(stack: Stack) -> str:
     return " > ".join(filter(None, (stack.node, *(stack.ops or ()))))
 
 
-def _width(cell: str) -> int:
-    if cell.isascii():
-        return len(cell)
-    # Importing it is not worth the time until a name needs it.
-    from rich.cells import cell_len
-
-    return cell_len(cell)
-
-
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
-    """The first `numbers` columns are set to the right. The titles come first, as a comment."""
+    """The first `numbers` columns are set to the right, and the others are shortened to fit. The titles come first."""
     cells = [list(titles), *([clean(cell) for cell in row] for row in rows)]
-    widths = [max(_width(row[column]) for row in cells) for column in range(len(titles))]
+    widths = column_widths(cells, numbers, margins=2 * len(titles))
 
     def line(row: list[str]) -> Iterator[str]:
         for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            padding = " " * (width - _width(cell))
+            cell = shortened(cell, width)
+            padding = " " * (width - width_of(cell))
             yield padding + cell if column < numbers else cell + padding
 
     return [("  " if index else "# ") + "  ".join(line(row)).rstrip() for index, row in enumerate(cells)]
 
 
+def wide_table(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> Iterator[str]:
+    """Deals too many columns of numbers out to several tables. Each has the text columns, or else the first."""
+    widths = [2 + max(map(width_of, column)) for column in zip(titles, *rows, strict=True)]
+    before, after = [0] if numbers == len(titles) else [], list(range(numbers, len(titles)))
+    room = columns() - min(columns() // 3, sum(widths[each] for each in before + after))
+    groups: list[list[int]] = [[]]
+    for column in range(len(before), numbers):
+        if groups[-1] and sum(widths[each] for each in groups[-1]) + widths[column] > room:
+            groups.append([])
+        groups[-1].append(column)
+    for group in groups:
+        head, *body = ([row[each] for each in before + group + after] for row in (titles, *rows))
+        if group is not groups[0]:
+            yield ""
+        yield from table(head, body, len(before + group))
+
+
 def more(hidden: int) -> list[str]:
     return [f"  and {hidden:,} more; see --limit"] if hidden > 0 else []
+
+
+def fold(
+    rows: Sequence[Row], weight: Callable[[Row], float], whole: float, limit: int | None
+) -> tuple[Sequence[Row], list[str]]:
+    """Returns the rows to show, and a line for the others. Small ones are shown only if the user gave a limit."""
+    shown = rows[: limit or ROWS]
+    if limit is None:
+        shown = [row for row in shown if weight(row) >= _LEAST_SHARE * whole] or shown
+    if len(shown) < min(len(rows), limit or ROWS):
+        return shown, [f"  and {len(rows) - len(shown):,} more under {_LEAST_SHARE:.1%}; see --limit"]
+    return shown, more(len(rows) - len(shown))

@@ -22,7 +22,7 @@ def _owner_cells(view: View, owner: Owner) -> list[str]:
 
 
 class OpTimesPart:
-    def __init__(self, view: View, ops: Sequence[tuple[Owner, OpTime]], by_shape: bool, limit: int) -> None:
+    def __init__(self, view: View, ops: Sequence[tuple[Owner, OpTime]], by_shape: bool, limit: int | None) -> None:
         self._view = view
         self._limit = limit
         self._by_shape = by_shape
@@ -37,18 +37,23 @@ class OpTimesPart:
 
     def lines(self) -> Iterator[str]:
         overall = sum(op.sums["self_ns"] for _, op in self._ops)
-        rows = []
-        for owner, (name, signature, sums) in self._ops[: self._limit]:
+        rows, (shown, rest) = [], text.fold(self._ops, lambda each: each[1].sums["self_ns"], overall, self._limit)
+        for owner, (name, signature, sums) in shown:
             times = [text.share(sums["self_ns"], overall), *map(text.duration, (sums["self_ns"], sums["total_ns"]))]
             label = f"{name}  {signature_text(signature)}" if self._by_shape else name
             rows.append([*times, f"{sums['calls']:,}", *_owner_cells(self._view, owner), label])
         owners = _owner_titles([owner for owner, _ in self._ops])
         yield from text.table(["Share", "Self", "Total", "Calls", *owners, "Op"], rows, 4)
-        yield from text.more(len(self._ops) - self._limit)
+        yield from rest
+
+    def lead(self) -> Iterator[str]:
+        if overall := sum(op.sums["self_ns"] for _, op in self._ops):
+            name, _, sums = self._ops[0][1]
+            yield f"Most op time: {text.share(sums['self_ns'], overall)} of {text.duration(overall)} in {name}"
 
 
 class ProfilePart:
-    def __init__(self, view: View, profile: Profile, callers: bool, limit: int) -> None:
+    def __init__(self, view: View, profile: Profile, callers: bool, limit: int | None) -> None:
         self._view, self._sites = view, view.sites
         self._callers = callers
         self._limit = limit
@@ -81,7 +86,8 @@ class ProfilePart:
         if not samples:
             return
         for kind, spots in self._profile.by.items():
-            shown = [spot for spot in spots[: self._limit] if spot.own or kind != "function"]
+            spots = [spot for spot in spots if spot.own or kind != "function"]
+            shown, rest = text.fold(spots, lambda spot: spot.weight, samples, self._limit)
             rows = []
             for spot in shown:
                 shares = text.share(spot.own.total(), samples), text.share(spot.total, samples)
@@ -94,7 +100,13 @@ class ProfilePart:
                 yield line
                 if self._callers:
                     yield from caller_tree(self._sites, spot.own, kind != "line").lines(spot.own.total())
-            yield from text.more(len(spots) - len(shown))
+            yield from rest
+
+    def lead(self) -> Iterator[str]:
+        if samples := self._profile.samples:
+            spot = max(self._profile.by["line"], key=lambda each: each.own.total())
+            amount = f"{text.share(spot.own.total(), samples)} of {text.duration(self._time(samples))}"
+            yield f"Most CPU time: {amount} at {self._name(spot, 'line')}"
 
     @staticmethod
     def _name(spot: Hotspot, kind: str) -> str:

@@ -1,6 +1,5 @@
 """Renders the opening of `leaks`: the answer, what grew, and what to try."""
 
-import textwrap
 from collections.abc import Iterator
 
 from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
@@ -12,6 +11,7 @@ from tracer.model.codes import HEAP_DOMAINS
 from tracer.model.devices import CPU, device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.answer import PART_TITLES, evidence, headline
+from tracer.reports.parts.fitting import paragraph
 from tracer.reports.parts.gpus import detail_lines
 from tracer.reports.parts.refusals import refusal_lines
 from tracer.reports.parts.shared import Json, site_text
@@ -37,7 +37,6 @@ _MORE = "Blocks that are seldom taken need a longer recording, or a larger --hea
 _NOT_FOUND = f"No line was seen to keep it. {_MORE}"
 _IN_USE = ("heap_in_use", "workers_private", "untraced_shared")
 _FILES = 3
-_WIDTH = 110
 
 
 def _signed(size: int) -> str:
@@ -119,9 +118,10 @@ def _host_lines(view: View, found: Leaks, verdict: Verdict) -> Iterator[str]:
         if 100 * abs(size) >= largest or part == "tensors":
             start = f"  {_signed(size):>11}  {PART_TITLES[part] + '  ':<27}"
             comment = _comment(view, found, verdict, part) if 4 * size >= largest else ""
-            indent = " " * len(start)
-            yield from textwrap.wrap(start + comment, _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
-    if total > 0 and (found.sites or found.findings.suspects) and not found.is_filtered and found.explained_bytes:
+            yield from paragraph(text.clean(comment), start)
+    # A line that keeps a GPU's tensors has only their objects here, which would read as if it explained little.
+    is_on_host = any(each.device == CPU for each in (*found.sites, *found.findings.suspects))
+    if total > 0 and is_on_host and not found.is_filtered and found.explained_bytes:
         yield f"  The lines below explain {found.explained_bytes / total:.0%} of it."
     if not verdict.knows_heap:
         yield "  The process does not use glibc's malloc, so its freed heap counts as in use."

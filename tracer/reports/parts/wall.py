@@ -47,8 +47,9 @@ def _steps_cells(thread: ThreadTime) -> list[str]:
 
 
 class WallPart:
-    def __init__(self, wall: WallTime, callers: bool, limit: int) -> None:
+    def __init__(self, wall: WallTime, callers: bool, limit: int | None) -> None:
         self._wall, self._view, self._callers, self._limit = wall, wall.view, callers, limit
+        self._rows = limit or text.ROWS
         threads = [each for own in wall.threads.values() for each in own.values()]
         self._threads = sorted(threads, key=lambda each: (each not in wall.leaders, -each.time_in(*ON_CORE)))
         self._stacks = sum((each.by_stack(lambda *_: True) for each in wall.leaders), Counter[int]())
@@ -95,13 +96,14 @@ class WallPart:
                 *(text.share(thread.split[each], thread.total_ns) for each in shown),
                 who_text([self._wall.process(thread)]),
             ]
-            for thread in leaders[: self._limit]
+            for thread in leaders[: self._rows]
         ]
         titles = ["Steps", "Mean", "Median", *(ACTIVITY_TITLES[each] for each in shown), "Process"]
-        yield from ("", *text.table(titles, rows, len(titles) - 1), *text.more(len(leaders) - self._limit))
+        yield from ("", *text.wide_table(titles, rows, len(titles) - 1), *text.more(len(leaders) - self._rows))
 
     def _line_lines(self) -> Iterator[str]:
-        lines, sites = list(by_line(self._view, self._stacks).items())[: self._limit], self._view.sites
+        every, sites = list(by_line(self._view, self._stacks).items()), self._view.sites
+        lines, rest = text.fold(every, lambda each: each[1][1], self._stacks.total(), self._limit)
         rows = [
             [text.share(time, self._stacks.total()), text.duration(time), site_text(sites, stack)]
             for _, (stack, time) in lines
@@ -113,18 +115,19 @@ class WallPart:
             if self._callers:
                 own = Counter({stack: each for stack, each in self._stacks.items() if sites.of_stack[stack] == site})
                 yield from caller_tree(sites, own, with_site=False).lines(time)
+        yield from rest
 
     def _thread_lines(self) -> Iterator[str]:
         rows = []
-        for thread in self._threads[: self._limit]:
+        for thread in self._threads[: self._rows]:
             waits, name = self._waits(thread), self._view.definitions.threads.get((thread.process, thread.tid), "")
             times = thread.time_in(*ON_CORE), thread.time_in(Span.RUNNABLE), waits.total()
             stack, _ = next(iter(by_line(self._view, thread.by_stack(lambda *_: True)).values()))
             who = f"{self._wall.process(thread).pid}/{thread.tid} {name}"
             shares = [text.share(each, thread.total_ns) for each in times]
             rows.append([*shares, next(iter(dict(waits.most_common(1))), "-"), who, site_text(self._view.sites, stack)])
-        yield from ("", *text.table(["Running", "Queued", "Blocked", "Mostly on", "Thread", "Mostly at"], rows, 3))
-        yield from text.more(len(self._threads) - self._limit)
+        yield from ("", *text.table(["Running", "Queued", "Blocked", "Blocked on", "Thread", "Mostly at"], rows, 3))
+        yield from text.more(len(self._threads) - self._rows)
 
     def lines(self) -> Iterator[str]:
         if self._wall.leaders:
