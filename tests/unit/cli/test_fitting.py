@@ -70,7 +70,7 @@ def test_any_table_fits_and_keeps_its_numbers(rows, columns):
 @pytest.mark.parametrize(
     ("width", "expected"),
     [
-        (62, "models/bert/model.py:7 in forward <- …/job.py:9 in main"),
+        (62, "…/bert/model.py:7 in forward <- …/job.py:9 in main"),
         (30, "…/model.py:7 <- …/job.py:9"),
         (24, "…/model.py:7 in forward"),
         (12, "…/model.py:7"),

@@ -22,7 +22,7 @@ def columns() -> int:
 
 
 def width_of(words: str) -> int:
-    if words.isascii():
+    if words.replace("…", ".").isascii():
         return len(words)
     # Importing it is not worth the time until a name needs it.
     from rich.cells import cell_len
