@@ -10,6 +10,12 @@ from tracer.cli import main
 RATE_TOLERANCE, HEAP_RATE_TOLERANCE = 0.2, 0.3
 
 
+def names_a_culprit(site, module, culprits):
+    """An entry must have the marked line as its site, or as one of the two callers that lead to it."""
+    own = [frame for frame in (site, *site["callers"]) if "/corpus/" in (frame["file"] or "")][:2]
+    return any(frame["file"].endswith(module.replace(".", "/") + ".py") and frame["line"] in culprits for frame in own)
+
+
 @dataclass
 class Result:
     name: str
@@ -27,12 +33,9 @@ class Result:
 
     @property
     def has_right_line(self):
-        """The first entry must have the marked line as its site, or as one of the two callers that lead to it."""
         if self.answer != "leak" or not self.report["sites"]:
             return False
-        site, file = self.report["sites"][0], self.truth["module"].replace(".", "/") + ".py"
-        own = [frame for frame in (site, *site["callers"]) if "/corpus/" in (frame["file"] or "")][:2]
-        return any(frame["file"].endswith(file) and frame["line"] in self.truth["culprits"] for frame in own)
+        return names_a_culprit(self.report["sites"][0], self.truth["module"], self.truth["culprits"])
 
     @property
     def rate_error(self):

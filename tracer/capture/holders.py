@@ -14,8 +14,9 @@ from tracer.capture.collector import Collector
 from tracer.capture.overtime import Overtime, Work, processes
 from tracer.failures import Failure, log
 from tracer.model.census import Holder, Holders
-from tracer.model.codes import TENSOR_DOMAINS
+from tracer.model.codes import TENSOR_DOMAINS, State
 from tracer.model.definitions import Holding
+from tracer.model.devices import CPU
 from tracer.model.schema import ALLOCATION
 from tracer.model.storages import Storage
 from tracer.model.tables import Table, join, project, where
@@ -25,7 +26,7 @@ from tracer.target.process.live import LiveProcess
 _KEPT = 2000
 _MOST_RECENT = 2_000_000
 _PLACE = ["process", "device", "address"]
-_BIRTH = np.dtype([(name, ALLOCATION[name]) for name in (*_PLACE, "alloc_ns", "stack", "census")])
+_BIRTH = np.dtype([(name, ALLOCATION[name]) for name in (*_PLACE, "alloc_ns", "stack", "census", "bytes", "state")])
 
 
 def _find(live: LiveProcess) -> Holders:
@@ -71,6 +72,9 @@ class _Births:
             place = storage.device, storage.block_address
             at = bisect.bisect_right(range(len(rows)), (*place, storage.seen_ns), key=birth) - 1
             is_traced = at >= 0 and birth(at)[:2] == place and not rows["census"][at]
+            # A block that outlived its window may have been freed unseen, and its address given to another.
+            if is_traced and rows["state"][at] == State.UNKNOWN and storage.device == CPU:
+                is_traced = rows["bytes"][at] == storage.bytes
             stacks.append(int(rows["stack"][at]) if is_traced else None)
         return stacks
 
@@ -90,7 +94,8 @@ def _holdings(process: int, holders: list[Holder], births: _Births) -> Iterator[
 def find_holdings(collector: Collector, overtime: Overtime) -> list[Holding]:
     """Is called after the last chunk. It goes on pairing blocks, as a buffer may be replaced in every step."""
     capture, births, holdings = collector.capture, _Births(), list[Holding]()
-    births.add(live := capture.blocks.live())
+    left = project(capture.blocks.left_by_windows(), ALLOCATION, state=State.UNKNOWN)
+    births.add(live := join([left, capture.blocks.live()], ALLOCATION))
     owners = set(live["process"][(live["census"] == 0) & np.isin(live["domain"], TENSOR_DOMAINS)].tolist())
     subjects = {number: each.live for number, each in capture.processes.items() if number in owners}
 

@@ -19,12 +19,13 @@ class Options:
     ops_matching: str = ""  # A regular expression. It needs `ops`.
     device: str = ""  # A kind of device, such as "cuda".
     tensors: bool = False
-    names: bool = False  # It needs `memory`, and goes with neither `tensors` nor `budget`.
+    names: bool = False  # It needs `memory`, and does not go with `tensors`.
     native: bool = True
     census: bool = True
     follow: bool = True
     sample_bytes: int = 0
     budget: float = 0.0  # As a fraction.
+    is_brief: bool = False  # The first readings of memory are not spread out to fit the budget.
     holders: bool = False
     heap: bool = False
     heap_on_demand: bool = False  # A process's heap is followed from when it has `wants_heap`.
@@ -35,6 +36,11 @@ class Options:
     max_size: int | None = None
     ring_bytes: int = DEFAULT_RING_BYTES
     debug_folders: tuple[str, ...] = ()
+
+    @property
+    def reading_budget(self) -> float:
+        """Gives the budget that paces the first readings of memory, which is 0 if none does."""
+        return 0.0 if self.is_brief else self.budget
 
     def records(self, device: int) -> bool:
         return not self.device or device & 0xFF == type_of(self.device)

@@ -12,6 +12,7 @@ from tracer.capture.containers import GrowingContainers
 from tracer.capture.holders import find_holdings
 from tracer.capture.options import Options
 from tracer.capture.overtime import Overtime
+from tracer.capture.processes.traced import Pace
 from tracer.capture.session import Session, Sink
 from tracer.failures import Failure
 from tracer.model.losses import lost_events
@@ -48,12 +49,11 @@ class Console(Protocol):
 
 
 class Recorder(Sink):
-    def __init__(self, output: Output, options: Options, console: Console, limit: Sink | None = None) -> None:
-        """`limit` may end the recording, and is told sooner than the file needs to be."""
+    def __init__(self, output: Output, options: Options, console: Console) -> None:
         self._output, self._options, self._console = output, options, console
         self._session = Session(options, console.say)
-        self._session.sinks += [self, limit] if limit else [self]
-        self._period = _LIMIT_SECONDS if limit else _FLUSH_SECONDS
+        self._session.sinks.append(self)
+        self._period = _FLUSH_SECONDS
         self._containers = GrowingContainers(self._session.capture)
         self._writer: Writer | None = None
         self._began = 0.0
@@ -61,7 +61,18 @@ class Recorder(Sink):
         self._saw_python = self._has_announced = False
         self.recording = self._session.recording
         self.progress = Progress()
+        # Either may be turned on while the recording runs. Containers are compared from then on.
+        self.finds_holders = self.watches_containers = options.holders
         self.was_moved = False  # The trace no longer has the name that it was given.
+
+    def add_limit(self, limit: Sink, is_exact: bool = False) -> None:
+        """Adds a sink that may end the recording. An exact one is told sooner than the file needs to be."""
+        self._session.sinks.append(limit)
+        self._period = _LIMIT_SECONDS if is_exact else self._period
+
+    @property
+    def ready_at(self) -> float | None:
+        return self._session.ready_at
 
     def record(self, root: LiveProcess, launched: bool, interruptions: Callable[[], int]) -> None:
         self.recording.launched, self._began = launched, time.monotonic()
@@ -88,7 +99,7 @@ class Recorder(Sink):
     def _finish(self, overtime: Overtime) -> None:
         session = self._session
         session.wind_down(overtime)
-        finds_holders = self._options.holders and not session.tree.root_ended
+        finds_holders = self.finds_holders and not session.tree.root_ended
         if not finds_holders:
             session.silence()
         for each in session.capture.processes.values():
@@ -96,6 +107,7 @@ class Recorder(Sink):
         session.catch_up(overtime)
         session.flush(last=True)
         if finds_holders:
+            self._detach_from_the_busy()
             live = session.collector.checkpoint()[BLOCKS[0]]
             session.definitions.holdings, self.recording.holders = find_holdings(session.collector, overtime), True
             session.silence()
@@ -105,12 +117,18 @@ class Recorder(Sink):
             session.capture.warn(f"the process exited, so nothing holds its tensors any more; {advice}")
         session.capture.stacks.native_frames.finish(_NAMING_SECONDS, overtime)
 
+    def _detach_from_the_busy(self) -> None:
+        """No governor runs during the search for holders, so probes that needed one must go."""
+        for each in self._session.capture.processes.values():
+            if each.windows_opened or each.is_paused(Pace.FREQUENT):
+                each.pause(Pace.FREQUENT, Pace.VARIABLE)
+
     def update(self) -> str | None:
         session, waited = self._session, time.monotonic() - self._began
         if not self._writer and session.definitions.processes:
             live = session.collector.checkpoint
             self._writer = Writer(self._output, session.definitions, live, self._options.max_size)
-        if session.ready_at and self._options.holders:
+        if session.ready_at and self.watches_containers:
             self._containers.update()
         if session.ready_at and not self._has_announced:
             self._announce()

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from tracer.cli.jobs import lacks_a_process, list_jobs
 from tracer.cli.limits import limit_behind
 from tracer.cli.oom import offer_to_the_oom_killer
 from tracer.cli.output import say
@@ -18,11 +19,11 @@ from tracer.cli.verbose import verbose_option
 from tracer.failures import Failure
 
 COMMANDS = (
-    *("record", "top", "agent", "stacks", "why", "census"),
+    *("explain", "record", "top", "agent", "stacks", "why", "census"),
     *("leaks", "peak", "report", "steps", "stat", "script", "diff", "query", "export"),
     *("tls", "doctor"),
 )
-_NEVER_PAGED = ("record", "top", "agent", "export", "doctor")
+_NEVER_PAGED = ("explain", "record", "top", "agent", "export", "doctor")
 _COMPLETION = """\b
 For completion, add one of these to the shell's start-up file:
   eval "$(_TENSORSNOOP_COMPLETE=bash_source tensorsnoop)"
@@ -64,6 +65,10 @@ class _Commands(click.Group):
         """`| head` is no error. Any other broken pipe is one, which click would keep quiet about."""
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if lacks_a_process(error):
+                list_jobs()
+            raise
         except BrokenPipeError as error:
             if not _has_lost_its_reader():
                 raise Failure("a pipe was closed early", "Set TENSORSNOOP_DEBUG=1 to see which.") from error
@@ -81,14 +86,14 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="tensorsnoop", prog_name="tensorsnoop")
 def tensorsnoop() -> None:
-    """Find which line of a running PyTorch program allocates each tensor, and what leaks.
+    """Find why a running PyTorch job leaks, runs out of memory, hangs or is slow, and the line to change.
 
     \b
-      sudo tensorsnoop record -p PID -d 10
-      tensorsnoop leaks
+      sudo tensorsnoop explain -p PID
+      sudo tensorsnoop record -p PID -d 10 && tensorsnoop leaks
     """
-    # Reports count too, as they are often run on the job's host. `record` may have a command to start first.
-    if click.get_current_context().invoked_subcommand != "record":
+    # Reports count too, as they are often run on the job's host. These two may have a command to start first.
+    if click.get_current_context().invoked_subcommand not in ("record", "explain"):
         offer_to_the_oom_killer()
     # The command has been imported by now. From here on, Ctrl-C lets it clean up.
     if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:

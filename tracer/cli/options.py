@@ -22,6 +22,16 @@ budget_option = click.option(
 )
 
 DEFAULT_TRACE = "tensorsnoop.data"
+output_option = click.option(
+    "-o",
+    "--output",
+    "path",
+    default=DEFAULT_TRACE,
+    show_default=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The trace.",
+)
 pid_option = click.option(
     "-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read."
 )

@@ -87,3 +87,11 @@ class Family(Generic[Result]):
 
     members: list[tuple[Process, Result]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # Of the processes that could not be read.
+
+
+class Readings(NamedTuple):
+    """Holds what was read of a job at one time."""
+
+    time_ns: int
+    tensors: Family[Holders]
+    grown: Family[Containers]  # Since the readings before these.

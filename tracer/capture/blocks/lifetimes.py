@@ -18,6 +18,7 @@ class Lifetimes:
         self._wrapping = Wrapping()
         self._batch: list[Paired] = []
         self.live, self.new_ids = self._pairing.live, self._pairing.new_ids
+        self.left_by_windows = self._reuse.unclaimed
 
     def pair(self, events: Table, chunk: Chunk) -> None:
         """Adds to the chunk the blocks that a batch of events begins and ends."""

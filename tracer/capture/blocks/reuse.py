@@ -17,6 +17,10 @@ class ReuseDetector:
         newest = sorted_by(rows, "id")[-_MOST:] if len(rows) > _MOST else rows
         self._by_process[process] = sorted_by(newest, "address")
 
+    def unclaimed(self) -> Table:
+        """Returns the blocks whose memory has not been seen in another use."""
+        return join(list(self._by_process.values()), ALLOCATION)
+
     def forget(self, process: int) -> None:
         self._by_process.pop(process, None)
 

@@ -124,7 +124,7 @@ class OpeningCensus(Source):
 
     def begin(self, process: Traced) -> None:
         if process.record.gap_start_ns is None:
-            scan = self._thread.submit(_scan, process.live, self._stop, self.capture.options.budget)
+            scan = self._thread.submit(_scan, process.live, self._stop, self.capture.options.reading_budget)
             self._pending[process.number], process.awaits_census = _Pending(scan), True
 
     def poll(self) -> None:
@@ -196,7 +196,7 @@ class OpeningCensus(Source):
         return not (self.capture.options.tensors and self._pending)
 
     def wind_down(self, hurry: bool) -> Work | None:
-        if hurry or self.capture.options.budget:
+        if hurry or self.capture.options.reading_budget:
             self._stop.set()
         return Work("finishing the census", processes(len(self._pending))) if self._pending else None
 

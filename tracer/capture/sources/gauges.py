@@ -63,7 +63,7 @@ class Gauges(Source):
         super().__init__(capture)
         budget, maps = capture.options.budget, capture.programs.maps
         usual = max(_PERIOD_PER_COST, 1 / (budget * _BUDGET_SHARE)) if budget else _PERIOD_PER_COST
-        early = [] if budget else [_EARLY_PERIOD_PER_COST] * _EARLY_ROUNDS
+        early = [] if capture.options.reading_budget else [_EARLY_PERIOD_PER_COST] * _EARLY_ROUNDS
         self._periods_per_cost = itertools.chain(early, itertools.repeat(usual))
         self._haste = _HEAP_HASTE if capture.options.heap and not budget else 1
         self._gpus = GpuReader(maps["device_totals"], maps["device_floors"])

@@ -42,8 +42,9 @@ def _pieces(view: View, form: str, measure: str | None, table: str | None, memor
     match form:
         case "html":
             from tracer.reports.exports.html import html
+            from tracer.reports.findings.assessment import Assessment
 
-            return html(view)
+            return html(Assessment(view))
         case "perf-script":
             from tracer.reports.exports.perf_script import perf_script
 

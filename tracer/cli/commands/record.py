@@ -1,19 +1,14 @@
-import os
 import re
 import shlex
-import subprocess
-import sys
-import time
-import traceback
 from typing import Any
 
 import click
 
 from tracer.capture.options import DEFAULT_RING_BYTES, Options
-from tracer.capture.processes.launch import launch, sudo_caller
-from tracer.capture.recorder import Progress, Recorder
+from tracer.capture.processes.launch import sudo_caller
+from tracer.capture.recorder import Recorder
 from tracer.cli.debug_info import debug_dir_option
-from tracer.cli.limits import limit_behind
+from tracer.cli.jobs import NoTarget
 from tracer.cli.oom import offer_to_the_oom_killer
 from tracer.cli.options import (
     DEFAULT_TRACE,
@@ -21,16 +16,15 @@ from tracer.cli.options import (
     follow_option,
     heap_budget_option,
     heap_option,
+    output_option,
     sample_option,
     settle_heap,
 )
-from tracer.cli.output import say
 from tracer.cli.quantities import Seconds, Size
+from tracer.cli.recording import Console, run_recorded, summary
 from tracer.cli.signals import Signals
 from tracer.cli.step_limit import StepLimit
-from tracer.failures import explain, survived
 from tracer.model.losses import describe_losses
-from tracer.reports.parts import text
 from tracer.store.output import Output
 from tracer.target.process.access import require_root
 from tracer.target.process.live import LiveProcess
@@ -38,61 +32,15 @@ from tracer.target.process.live import LiveProcess
 _DEFAULT_HERTZ = 99
 
 
-def _summary(progress: Progress) -> str:
-    counts = {name: progress.rows[f"{name}s"] for name in ("allocation", "op", "sample")}
-    seen = ", ".join(text.counted(count, name) for name, count in counts.items() if count) or "no events"
-    events = f"{seen}, {progress.lost_events:,} lost"
-    return f"{progress.seconds:.1f} s, {events}, {text.size(progress.file_bytes)}"
-
-
-class _Console:
-    """Draws the status line, and leaves the cursor at its start so that other output replaces it."""
-
-    def __init__(self) -> None:
-        self._is_terminal = sys.stderr.isatty()
-
-    def status(self, line: str) -> None:
-        if self._is_terminal:
-            with survived("print the status line", OSError):
-                columns = os.get_terminal_size(2).columns or 80
-                print(f"\r\033[K{line[: columns - 1]}\r", end="", file=sys.stderr, flush=True)
-
-    def say(self, message: str) -> None:
-        self.status("")
-        say(message)
-
-    def show(self, progress: Progress) -> None:
-        self.status(f"recording {text.counted(progress.processes, 'process', 'processes')}: {_summary(progress)}")
-
-
-def _await(child: subprocess.Popen[bytes], signals: Signals, console: _Console) -> int:
-    """Returns the command's status as a shell gives it. A further signal ends the wait, and leaves it running."""
-    earlier, began = len(signals.received), time.monotonic()
-    while child.poll() is None:
-        if len(signals.received) > earlier:
-            return 128 + signals.received[-1]
-        if time.monotonic() > began + 1:
-            console.say(f"waiting for process {child.pid} to exit")
-            began = float("inf")
-        time.sleep(0.01)
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
-
-
-def _fate(child: subprocess.Popen[bytes]) -> str:
-    if child.returncode is None:
-        return "is still running"
-    return f"exited with status {child.returncode}" if child.returncode >= 0 else f"got signal {-child.returncode}"
-
-
-def _report(recorder: Recorder, path: str, console: _Console) -> None:
+def _report(recorder: Recorder, path: str, console: Console) -> None:
     for loss in describe_losses(recorder.recording.losses):
         console.say(f"warning: {loss}")
     if recorder.was_moved:
-        console.say(f"the trace was renamed meanwhile, and is no longer {path}. It has {_summary(recorder.progress)}")
+        console.say(f"the trace was renamed meanwhile, and is no longer {path}. It has {summary(recorder.progress)}")
         return
     flag = "" if path == DEFAULT_TRACE else f" -i {shlex.quote(path)}"
     reader = "leaks" if recorder.recording.memory else "report"
-    console.say(f"wrote {path}: {_summary(recorder.progress)}. Next: tensorsnoop {reader}{flag}")
+    console.say(f"wrote {path}: {summary(recorder.progress)}. Next: tensorsnoop {reader}{flag}")
 
 
 def _pattern(_: click.Context, __: click.Parameter, value: str | None) -> str:
@@ -131,16 +79,7 @@ def _options(cpu: bool, memory: bool, frequency: int | None, **chosen: Any) -> O
 @click.option("-p", "--pid", type=click.IntRange(1), metavar="PID", help="The process to attach to.")
 @click.option("-d", "--duration", type=Seconds(), help="Stop this long after the probes are live.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop after this many whole training steps.")
-@click.option(
-    "-o",
-    "--output",
-    "path",
-    default=DEFAULT_TRACE,
-    show_default=True,
-    type=click.Path(readable=False),
-    metavar="FILE",
-    help="The trace.",
-)
+@output_option
 @click.option("--ops", is_flag=True, help="Record the start and end of every op too.")
 @click.option(
     "--ops-matching",
@@ -192,32 +131,22 @@ def record(pid: int | None, path: str, steps: int | None, command: tuple[str, ..
       sudo tensorsnoop record --tensors -- venv/bin/python train.py
     """
     if (pid is None) == (not command):
-        raise click.UsageError("give either -p PID or a command after --")
+        raise (click.UsageError if pid else NoTarget)("give either -p PID or a command after --")
     options = _options(steps=bool(steps), **chosen)
     require_root()
-    signals, console = Signals(), _Console()
+    signals, console = Signals(), Console()
     root = LiveProcess.named_by_user(pid) if pid else None
-    # A step of memory begins with the loop's body, so the first and the last to call backward() are both cut.
-    limit = StepLimit(steps + (2 if options.memory else 1), console.say) if steps else None
-    recorder = Recorder(Output(path, sudo_caller()), options, console, limit)
+    recorder = Recorder(Output(path, sudo_caller()), options, console)
+    if steps:
+        # A step of memory begins with the loop's body, so the first and the last to call backward() are both cut.
+        recorder.add_limit(StepLimit(steps + (2 if options.memory else 1), console.say), is_exact=True)
+
+    def record_and_report(process: LiveProcess) -> None:
+        recorder.record(process, root is None, lambda: len(signals.received))
+        _report(recorder, path, console)
+
     if root:
         offer_to_the_oom_killer()
-        recorder.record(root, False, lambda: len(signals.received))
-        _report(recorder, path, console)
-        return
-    if signals.received:
-        raise click.Abort
-    child = launch(command)
-    offer_to_the_oom_killer()
-    try:
-        recorder.record(LiveProcess(child.pid), True, lambda: len(signals.received))
-        _report(recorder, path, console)
-    except Exception as error:  # Whatever it is, the command must still be waited for.
-        if os.environ.get("TENSORSNOOP_DEBUG"):
-            traceback.print_exc()
-        console.say(f"error: {limit_behind(error) or explain(error)}")
-        status = _await(child, signals, console)
-        # Again, as the command's own output may have buried the error.
-        console.say(f"the recording failed (see above); the command {_fate(child)}")
-        sys.exit(status or 1)
-    sys.exit(_await(child, signals, console))
+        record_and_report(root)
+    else:
+        run_recorded(command, record_and_report, signals, console)

@@ -1,5 +1,6 @@
 import click
 
+from tracer.cli.jobs import NoTarget
 from tracer.cli.options import json_option, limit_option
 from tracer.cli.output import print_report
 from tracer.reports.commands.tls import TlsReport
@@ -20,6 +21,6 @@ def tls(pid: int | None, limit: int, as_json: bool, files: tuple[str, ...]) -> N
       tensorsnoop tls venv/lib/python3*/site-packages/torch/lib/*.so*
     """
     if (pid is None) == (not files):
-        raise click.UsageError("give either -p PID or some ELF files")
+        raise (click.UsageError if pid else NoTarget)("give either -p PID or some ELF files")
     survey = survey_process(LiveProcess.named_by_user(pid)) if pid else survey_files(files)
     print_report(TlsReport(survey, limit), as_json)

@@ -14,7 +14,7 @@ from tracer.reports.parts.answer import doubt, evidence, needed_seconds
 from tracer.reports.parts.containers import cure_lines
 from tracer.reports.parts.gpus import gpus_json
 from tracer.reports.parts.header import Header
-from tracer.reports.parts.heap import DOMAIN_TITLES, container_lines, grown_json, heap_json, heap_lines, holder_text
+from tracer.reports.parts.heap import container_lines, grown_json, heap_json, heap_lines, holder_text, where_text
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.objects import objects_json, objects_lines
 from tracer.reports.parts.processes import who_text
@@ -38,14 +38,6 @@ def _holder_json(holder: Holding) -> Json:
 
 def _margin(leak: Leak) -> str:
     return f" ±{(leak.interval[1] - leak.interval[0]) / 2 / leak.bytes_per_second:.0%}" if leak.interval else ""
-
-
-def _where(leak: Leak) -> str:
-    if not leak.is_of_tensors:
-        return DOMAIN_TITLES.get(leak.domain, "")
-    if leak.domain is Domain.PINNED:
-        return "of pinned host memory"
-    return f"on {len(leak.devices)} GPUs" if leak.devices[2:] else f"on {' and '.join(map(device_name, leak.devices))}"
 
 
 class LeaksReport:
@@ -163,7 +155,7 @@ class LeaksReport:
         if leak.is_brief:
             rate = f"+{text.size(leak.grown_bytes)} in {text.duration(leak.growing_ns)}"
         blocks = f"about {blocks}" if leak.interval else blocks
-        yield f"   {rate}, {blocks} {_where(leak)}, {_KINDS[leak.kind]}"
+        yield f"   {rate}, {blocks} {where_text(leak)}, {_KINDS[leak.kind]}"
         if 10 * leak.object_bytes_per_second >= leak.bytes_per_second:
             yield f"   and +{text.size(leak.object_bytes_per_second)}/s in objects, at about {OBJECT_BYTES} B a tensor"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):

@@ -47,9 +47,6 @@ class PeakReport:
             return None
         return f"{device_name(peak.device)} peaked at {text.size(peak.bytes)}, which is over {text.size(allowed)}"
 
-    def _lacks_census(self) -> bool:
-        return any(not each.has_census and each.gap_start_ns is None for each in self._view.processes.values())
-
     def blind_spot(self) -> tuple[str, str] | None:
         """Tells why the true peak may be far higher, and what to do about it."""
         if self._peak.device is None:
@@ -58,7 +55,7 @@ class PeakReport:
             return "the GPU's allocator is one that cannot be seen", "Run the job with the default allocator."
         if self._view.has_gaps:
             return "the probes were attached only in windows", "Record again without --budget."
-        if self._lacks_census():
+        if self._summary.lacks_census:
             return "the blocks from before the recording are not known", "Record again, and let the census finish."
         return None
 
@@ -95,7 +92,7 @@ class PeakReport:
             yield f"{self._summary.categories_text()}."
         if advice := self._summary.advice():
             yield from paragraph(advice)
-        if self._lacks_census():
+        if self._summary.lacks_census:
             yield "Blocks from before the recording are missing from this, as there is no whole census."
         for device, size in peak.other_devices.items():
             yield f"{device_name(device)} peaked at {text.size(size)}; see --device {device_name(device)}."

@@ -28,14 +28,19 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN))
 
 
+def examine(job: JobState) -> Scene:
+    """Applies the rules about hangs."""
+    scene = Scene(job)
+    find_deadlocks(scene)
+    find_stuck_ranks(scene)
+    return scene
+
+
 class StacksReport:
     def __init__(self, job: JobState, native: bool = False) -> None:
         self._job, self._native = job, native
-        self._scene = Scene(job)
-        find_deadlocks(self._scene)
-        find_stuck_ranks(self._scene)
+        self._scene = examine(job)
         self.findings = self._scene.findings
-        self.is_undecided = self._scene.is_undecided
 
     def _frames(self, thread: ThreadState) -> list[Frame]:
         """A thread that has no Python frames is known by its native ones."""
@@ -127,4 +132,4 @@ class StacksReport:
 
 def is_settled(job: JobState, seconds: float) -> bool:
     """Tells whether a job has been watched for long enough."""
-    return seconds > 1.3 * PATIENCE_NS / 1e9 or not StacksReport(job).is_undecided
+    return seconds > 1.3 * PATIENCE_NS / 1e9 or not examine(job).is_undecided

@@ -17,6 +17,7 @@ from tracer.model.devices import device_name
 from tracer.reports.exports import page
 from tracer.reports.exports.page.charts import Charts
 from tracer.reports.exports.page.findings import findings_json, growing, ops_json
+from tracer.reports.findings.assessment import Assessment
 from tracer.reports.parts.shared import Json
 
 _SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "timeline.js", "flame.js", "tables.js", "main.js")
@@ -58,7 +59,8 @@ def _data(view: View) -> Json:
     }
 
 
-def html(view: View) -> Iterator[bytes]:
+def html(assessment: Assessment) -> Iterator[bytes]:
+    view = assessment.view
     script = f"/*! uPlot\n{_read('vendor/uPlot.LICENSE')}*/\n{_read(*_SCRIPTS)}"
     filled = string.Template(_read("page.html")).substitute(
         script=script,

@@ -30,11 +30,24 @@ def _is_trace(path: str) -> bool:
     return False
 
 
+def _refuse_a_trace(path: str) -> None:
+    if _is_trace(path):
+        raise Failure(f"{path} is a trace, and an export never replaces one", "Name another file with -o.")
+
+
+def require_savable(path: str, flag: str) -> None:
+    """Finds out ahead of long work that its result could not be written. `flag` is the option that names the file."""
+    try:
+        Output(path).close()
+        _refuse_a_trace(path)
+    except Failure as failure:
+        raise Failure(failure.cause, failure.next_step.replace("-o", flag)) from None
+
+
 def save_file(path: str, pieces: Iterable[bytes], owner: Owner) -> int:
     """Gives the size."""
     with contextlib.closing(Output(path, owner)) as output:
-        if _is_trace(path):
-            raise Failure(f"{path} is a trace, and an export never replaces one", "Name another file with -o.")
+        _refuse_a_trace(path)
         with contextlib.closing(output.draft()) as draft:
             for data in gathered(pieces):
                 try:

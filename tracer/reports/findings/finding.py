@@ -3,13 +3,17 @@
 import enum
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from tracer.model.definitions import NO_STACK, Line
+from tracer.model.definitions import NO_STACK, Line, Process
 from tracer.reports.parts import fitting, text
-from tracer.reports.parts.shared import Json, Stacks, site_json, site_with_source
+from tracer.reports.parts.shared import Json, Stacks, frame_json, site_json, site_with_source
 
 
 class Cause(enum.StrEnum):
+    LEAK = "leak"
+    OUT_OF_MEMORY = "out_of_memory"
+    FRAGMENTATION = "fragmentation"
     HANG = "hang"
     STRAGGLER = "straggler"
     DATA_WAIT = "data_wait"
@@ -19,6 +23,13 @@ class Cause(enum.StrEnum):
     THREADS = "threads"
     THROTTLED = "throttled"
     GPU_SYNC = "gpu_sync"
+
+    @property
+    def title_text(self) -> str:
+        return _TITLES.get(self, self.replace("_", " ").capitalize())
+
+
+_TITLES = {Cause.GIL: "GIL", Cause.GC: "Garbage collection", Cause.GPU_SYNC: "GPU sync"}
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,23 @@ class Finding:
     share: float | None = None  # Of the time of the thread that it holds up.
     evidence: tuple[str, ...] = ()
     line: Line | None = None  # The line to change, where that is in no stack.
+    holder: str | None = None  # The path to what keeps the memory.
+    bytes_per_second: float | None = None
+    time_ns: int | None = None  # Of a failure.
+
+
+def finding_in(process: Process, cause: Cause, summary: str, advice: str, *evidence: str, **more: Any) -> Finding:
+    return Finding(cause, summary, advice, process.pid, process.rank, process.host, evidence=evidence, **more)
 
 
 def finding_json(stacks: Stacks, finding: Finding) -> Json:
     words = {"cause": str(finding.cause), "summary": finding.summary, "advice": finding.advice}
-    who = {"pid": finding.pid, "rank": finding.rank, "host": finding.host, "holder": None}
+    who = {"pid": finding.pid, "rank": finding.rank, "host": finding.host, "holder": finding.holder}
     site = site_json(stacks, finding.stack) | ({"language": "python", **finding.line._asdict()} if finding.line else {})
-    return words | who | site | {"share": finding.share, "evidence": list(finding.evidence)}
+    site["callers"] = [] if finding.line else list(map(frame_json, stacks.sites.callers(finding.stack)))
+    rate = None if finding.bytes_per_second is None else round(finding.bytes_per_second)
+    figures = {"share": finding.share, "bytes_per_second": rate, "time_ns": finding.time_ns}
+    return words | who | site | figures | {"evidence": list(finding.evidence)}
 
 
 def paragraph(words: str, first: str = "", rest: str = "") -> list[str]:
@@ -47,17 +68,26 @@ def paragraph(words: str, first: str = "", rest: str = "") -> list[str]:
     return fitting.paragraph(text.clean(words), first, rest)
 
 
-def finding_lines(stacks: Stacks, findings: Sequence[Finding]) -> Iterator[str]:
-    for number, finding in enumerate(findings, 1):
-        yield from ("", *paragraph(finding.summary, f"{number}. {finding.cause}: ", "   "))
-        if line := finding.line:
-            function = f" in {line.name}" if line.name else ""
-            yield f"   Line: {text.short_path(line.file)}:{line.line}{function}: {line.source or ''}"
-        elif stacks.sites.frame(finding.stack):
-            yield f"   Line: {site_with_source(stacks.sites, finding.stack)}"
+def line_to_change(stacks: Stacks, finding: Finding) -> str | None:
+    if line := finding.line:
+        function = f" in {line.name}" if line.name else ""
+        return f"{text.short_path(line.file)}:{line.line}{function}: {line.source or ''}"
+    return site_with_source(stacks.sites, finding.stack) if stacks.sites.frame(finding.stack) else None
+
+
+def lines_of_finding(stacks: Stacks, finding: Finding, number: int, is_brief: bool = False) -> Iterator[str]:
+    yield from paragraph(finding.summary, f"{number}. {finding.cause}: ", "   ")
+    if line := line_to_change(stacks, finding):
+        yield f"   Line: {line}"
+    if not is_brief:
         for each in finding.evidence:
             yield from paragraph(each, "   ", "     ")
         yield from paragraph(finding.advice, "   Cure: ", "     ")
+
+
+def finding_lines(stacks: Stacks, findings: Sequence[Finding]) -> Iterator[str]:
+    for number, finding in enumerate(findings, 1):
+        yield from ("", *lines_of_finding(stacks, finding, number))
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

@@ -22,7 +22,7 @@ PART_TITLES = {
 }
 
 
-def _rounds(work: Work) -> str:
+def rounds_text(work: Work) -> str:
     count = text.counted(work.rounds, "step" if work.is_training else "round")
     return f"about {count}" + ("" if work.is_training else " of its loop")
 
@@ -54,18 +54,18 @@ def _leak(findings: Findings) -> str:
     lines = "1 line keeps" if len(leaks) == 1 else f"{len(leaks)} lines keep"
     if all(each.is_brief for each in leaks):
         size, time = text.size(sum(each.cost for each in leaks)), text.duration(max(each.growing_ns for each in leaks))
-        return f"{lines} {size} from one burst of {time}, over {_rounds(findings.work)}"
-    return f"{lines} {text.size(sum(each.cost_per_second for each in leaks))}/s, over {_rounds(findings.work)}"
+        return f"{lines} {size} from one burst of {time}, over {rounds_text(findings.work)}"
+    return f"{lines} {text.size(sum(each.cost_per_second for each in leaks))}/s, over {rounds_text(findings.work)}"
 
 
 def _no_leak(findings: Findings) -> str:
     work = findings.work
     if findings.sites:
-        return f"the floor rose and then levelled off, over {_rounds(work)}"
+        return f"the floor rose and then levelled off, over {rounds_text(work)}"
     if work.swing_bytes is None:
-        return f"no line kept its tensors, over {_rounds(work)}"
+        return f"no line kept its tensors, over {rounds_text(work)}"
     settled = " after a warm-up" if findings.warm_up_bytes >= max(1, findings.min_growth) else ""
-    flat = f"the floor is flat{settled} over {_rounds(work)}, with ±{text.size(work.swing_bytes)} in flight"
+    flat = f"the floor is flat{settled} over {rounds_text(work)}, with ±{text.size(work.swing_bytes)} in flight"
     return flat + (f"; {text.counted(work.caches, 'line')} only replaced older blocks" if work.caches else "")
 
 
@@ -92,14 +92,15 @@ def needed_seconds(found: Leaks) -> int | None:
 
 
 def evidence(found: Leaks, sites: Sites) -> str:
-    reason = _reason(found, sites)
+    reason = _with_next_step(found, sites)
     return (
         f"{reason} (only {found.device} was recorded)" if found.device and found.answer is not Answer.LEAK else reason
     )
 
 
-def _reason(found: Leaks, sites: Sites) -> str:
-    answer, verdict, seconds = found.answer, found.verdict, needed_seconds(found)
+def reason_for(found: Leaks, sites: Sites) -> str:
+    """Gives the reason for the answer, without the next step."""
+    answer, verdict = found.answer, found.verdict
     parts = [part for part, own in found.host_answers.items() if own is answer]
     how = "steadily" if answer is Answer.LEAK else "which may be a cache or a leak"
     if answer is found.findings.answer:
@@ -117,7 +118,12 @@ def _reason(found: Leaks, sites: Sites) -> str:
         )
     else:
         reason = f"{text.counted(found.leaked_objects, 'tensor object')} stayed behind"
-    if answer is not Answer.UNDECIDED:
+    return reason
+
+
+def _with_next_step(found: Leaks, sites: Sites) -> str:
+    reason, seconds = reason_for(found, sites), needed_seconds(found)
+    if found.answer is not Answer.UNDECIDED:
         return reason
     if found.findings.unseen_allocator:
         return f"{reason}; use the default allocator to find a leak there"

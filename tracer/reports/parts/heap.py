@@ -10,6 +10,7 @@ from tracer.analysis.leaks.leak import Leak
 from tracer.analysis.replay.view import View
 from tracer.model.codes import Domain
 from tracer.model.definitions import Container, Frame, summed
+from tracer.model.devices import device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.containers import container_json, container_text, cures
 from tracer.reports.parts.shared import Json, frame_json
@@ -23,6 +24,14 @@ DOMAIN_TITLES = {
 _GUESS = "the line is a guess: it took more room for Python's objects, which another line may have filled"
 _TYPES_SHOWN, _CONTAINERS_SHOWN = 4, 5
 _LEAST_TYPE_SHARE = 0.03
+
+
+def where_text(leak: Leak) -> str:
+    if not leak.is_of_tensors:
+        return DOMAIN_TITLES.get(leak.domain, "")
+    if leak.domain is Domain.PINNED:
+        return "of pinned host memory"
+    return f"on {len(leak.devices)} GPUs" if leak.devices[2:] else f"on {' and '.join(map(device_name, leak.devices))}"
 
 
 def _types(view: View, leak: Leak) -> list[tuple[str, float]]:

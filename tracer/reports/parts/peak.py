@@ -75,8 +75,13 @@ class PeakSummary:
         before = ", before the first whole step" if self._steps and not self._step else ""
         return f"{time}, in {where}{before}" if where else time
 
-    def categories_text(self) -> str:
-        return ", ".join(f"{text.size(each.bytes)} {each.key['category'] or 'unknown'}" for each in self.categories)
+    @property
+    def lacks_census(self) -> bool:
+        return any(not each.has_census and each.gap_start_ns is None for each in self._view.processes.values())
+
+    def categories_text(self, least_share: float = 0.0) -> str:
+        shown = [each for each in self.categories if each.bytes >= least_share * self.peak.bytes]
+        return ", ".join(f"{text.size(each.bytes)} {each.key['category'] or 'unknown'}" for each in shown)
 
     def advice(self) -> str | None:
         """A budget's windows see only a part of a peak, which says little of the whole."""

@@ -18,7 +18,7 @@ from tracer.reports.parts.shared import Json, site_text
 
 _NOT_TENSORS = "Python objects, NumPy arrays or a library's memory, not tensors"
 # Each is shown only where the verdict has evidence of that cause.
-_ADVICE = {
+PART_ADVICE = {
     "shared": "Batches from DataLoader workers that are kept each hold a mapping and a descriptor: keep a .clone().",
     "heap_in_use": f"{_NOT_TENSORS}: `record --heap` finds the lines.",
     "heap_free": (
@@ -88,7 +88,7 @@ def _comment(view: View, found: Leaks, verdict: Verdict, part: str) -> str:
     if part == "heap_in_use" and part in verdict.causes and (view.has_heap or view.has_gaps):
         return _NOT_FOUND if view.has_heap else _BETWEEN_WINDOWS
     if part in verdict.causes:
-        return _ADVICE[part]
+        return PART_ADVICE[part]
     if part == "tensors":
         own = (each for each in (*findings.sites, *findings.suspects) if each.is_of_tensors)
         listed = round(sum(each.grown_bytes for each in own if each.device == CPU))

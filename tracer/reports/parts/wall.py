@@ -35,14 +35,14 @@ def split_json(split: Mapping[Activity, int]) -> Json:
     return {f"{each.label}_ns": int(split.get(each, 0)) for each in Activity}
 
 
-def _steps_json(thread: ThreadTime) -> Json:
+def steps_json(thread: ThreadTime) -> Json:
     times = np.diff(thread.step_edges)
     mean, median = (int(times.mean()), int(np.median(times))) if len(times) else (None, None)
     return {"steps": len(times), "mean_step_ns": mean, "median_step_ns": median}
 
 
 def _steps_cells(thread: ThreadTime) -> list[str]:
-    count, *times = _steps_json(thread).values()
+    count, *times = steps_json(thread).values()
     return [f"{count:,}", *map(text.duration, times)]
 
 
@@ -79,7 +79,7 @@ class WallPart:
 
     def json(self) -> Json:
         processes = [
-            self._who_json(each) | _steps_json(each) | {"split": split_json(each.split)} for each in self._wall.leaders
+            self._who_json(each) | steps_json(each) | {"split": split_json(each.split)} for each in self._wall.leaders
         ]
         lines = [
             site_json(self._view, stack) | {"wall_ns": time, "share": time / self._stacks.total()}

@@ -37,6 +37,16 @@ class HeapReader:
         with snapshot_of(process, is_own) as snapshot:
             self._earlier[process.pid, process.exec_id] = began_ns, snapshot.tree
 
+    def grown_since_last(self, process: LiveProcess, is_own: OwnershipTest) -> Containers:
+        """Compares with the reading before, if there was one, and remembers this one for the next."""
+        key = process.pid, process.exec_id
+        with snapshot_of(process, is_own) as snapshot:
+            found = _totals(snapshot)
+            if key in self._earlier:
+                found.containers = [each.container for each in grown(self._earlier[key][1], snapshot)]
+            self._earlier[key] = time.monotonic_ns(), snapshot.tree
+        return found
+
     def grown(self, process: LiveProcess, is_own: OwnershipTest) -> Containers:
         if (process.pid, process.exec_id) not in self._earlier:
             return Containers(warnings=["it began after the first reading"])

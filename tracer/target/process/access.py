@@ -58,9 +58,13 @@ def as_root() -> str:
     return f"Run: {sudo_line()}" if os.geteuid() else "In a container, add CAP_SYS_PTRACE and CAP_CHECKPOINT_RESTORE."
 
 
+def can_record() -> bool:
+    """Tells whether the user is root, or has the capability that every recording needs."""
+    return os.geteuid() == 0 or has_capability(CAP_SYS_PTRACE)
+
+
 def require_root() -> None:
-    """Refuses a user who is not root, unless they have the capability that every recording needs."""
-    if os.geteuid() != 0 and not has_capability(CAP_SYS_PTRACE):
+    if not can_record():
         raise Failure("recording needs root", f"{READING_STILL_WORKS} {as_root()}")
 
 

@@ -1,0 +1,49 @@
+"""Runs `explain` with no option on any program of the corpus, and checks its first finding."""
+
+import json
+import sys
+import time
+
+from harness import COMMAND, TESTS, Started
+
+from corpus import catalog, examining, timing
+from corpus.scoring import names_a_culprit
+
+
+def labels():
+    """Tells of each program whether it has a fault. A cache that is still filling has no right answer."""
+    leaks = {name: each.label == "leak" for name, each in catalog.programs().items() if each.label != "filling"}
+    return leaks | {name: each.is_faulty for name, each in timing.programs().items()}
+
+
+def explain(folder, name, seed):
+    """Saves the answer, with the seconds from the start of the command to its end."""
+    target = Started([sys.executable, "-m", "corpus", name, seed, "/dev/null"], cwd=TESTS)
+    try:
+        target.out.until("READY")
+        began = time.monotonic()
+        command = Started([*COMMAND, "explain", "--json", "-o", folder / f"{name}.trace", "-p", target.pid])
+        try:
+            answer = command.out.rest()
+            assert command.wait() == 0, command.err.rest()
+        finally:
+            command.kill()
+        facts = {"seconds": time.monotonic() - began, "messages": command.err.rest()}
+    finally:
+        target.kill()
+    (folder / f"{name}.answer").write_text(json.dumps(json.loads(answer) | facts))
+
+
+def fault_in(name, findings):
+    """Tells what is wrong with a program's findings, if anything is."""
+    if name in timing.programs():
+        return examining.fault_in(name, findings)
+    program = catalog.programs()[name]
+    if program.label == "healthy":
+        return f"{findings[0]['cause']}: {findings[0]['summary']}" if findings else None
+    if not findings or findings[0]["cause"] != "leak":
+        return f"{findings[0]['cause']} comes first" if findings else "no finding"
+    if findings[0]["line"] is None:
+        return f"no line, held by {findings[0]['holder']}"
+    is_right = names_a_culprit(findings[0], program.run.__module__, program.culprits)
+    return None if is_right else f"the line is {findings[0]['file']}:{findings[0]['line']}"

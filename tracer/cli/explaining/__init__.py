@@ -1,0 +1,1 @@
+"""Decides how `explain` looks at a running job."""

@@ -1,0 +1,134 @@
+"""Judges the trace of `explain` while it is written, to end it or to go deeper."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from tracer.analysis.leaks.find import Leaks
+from tracer.analysis.leaks.judge import Answer
+from tracer.analysis.replay.view import View
+from tracer.capture.recorder import Recorder
+from tracer.capture.session import Sink
+from tracer.capture.threads.watching import Watcher
+from tracer.failures import survived
+from tracer.reports.commands.stacks import examine, is_settled
+from tracer.reports.findings.assessment import Assessment
+from tracer.reports.findings.scene import Scene
+from tracer.reports.parts.answer import needed_seconds, reason_for
+from tracer.store.sets.opening import open_traces
+from tracer.target.process.live import LiveProcess
+
+# The seconds at which an answer is sought.
+LOOKS = (10, 15, 20, 30, 45, 60)
+# A job that hangs is recorded only so that there is a trace of where its threads wait.
+_HUNG_SECONDS = 1.0
+_CONTAINER_SECONDS = 5.0
+_STALL_SECONDS = 3.0
+# An answer that would take this many times the longest recording is not waited for.
+_HOPELESS = 4
+_PARTS_WITH_CONTAINERS = {"heap_in_use", "workers_private"}
+
+
+def look_at(process: LiveProcess) -> Scene:
+    with contextlib.closing(process.copy()) as own, Watcher([own]) as watcher:
+        return examine(watcher.watch(is_settled))
+
+
+class Examiner(Sink):
+    """Judging takes a second or more, so it is done beside the main loop.
+
+    A command that has no duration runs to its end, unless it hangs. A duration is never exceeded to decide a doubt.
+    """
+
+    def __init__(self, recorder: Recorder, path: str, duration: float | None, say: Callable[[str], None]) -> None:
+        self._recorder, self._path, self._duration, self._say = recorder, path, duration, say
+        self._thread = ThreadPoolExecutor(1, "examiner")
+        self._pending: Future[Assessment | None] | None = None
+        self._looks: Iterator[float] = iter(())
+        self._due = 0.0
+        self._is_judging = True
+        self._root: LiveProcess | None = None
+        self._allocations, self._allocated_at = 0, time.monotonic()
+        self._said: set[str] = set()
+        self.scene: Scene | None = None
+
+    def begin(self, root: LiveProcess, is_launched: bool) -> None:
+        self._root, self._is_judging = root.copy(), bool(self._duration) or not is_launched
+        self.scene = None if is_launched else look_at(root)
+        if self._is_hung:
+            self._looks = iter([_HUNG_SECONDS])
+        elif self._duration:
+            self._looks = iter([self._duration])
+        else:
+            self._looks = iter(LOOKS) if self._is_judging else itertools.count(LOOKS[0], LOOKS[0])
+        self._due = next(self._looks)
+
+    @property
+    def _is_hung(self) -> bool:
+        return bool(self.scene and self.scene.findings)
+
+    def _judge(self, is_stalled: bool) -> Assessment | None:
+        if self._root and (is_stalled or self.scene is None):
+            with survived("look at a job that has gone", OSError):
+                scene = look_at(self._root)
+                self.scene = scene if scene.live else self.scene
+        if self._is_hung or not self._is_judging:
+            return None
+        with open_traces(self._path) as trace:
+            return Assessment(View(trace))
+
+    def _announce(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._say(message)
+
+    def _go_deeper(self, leaks: Leaks, seconds: float) -> bool:
+        """Turns on the search for holders where there is growth. Tells whether that needs more time."""
+        recorder = self._recorder
+        recorder.finds_holders = bool(leaks.findings.leaks) or recorder.watches_containers
+        grows = _PARTS_WITH_CONTAINERS & leaks.host_answers.keys()
+        if not grows or recorder.watches_containers or self._duration:
+            return False
+        recorder.finds_holders = recorder.watches_containers = True
+        self._announce("memory that is no tensor grows, so Python's containers are compared for a few seconds")
+        self._due = seconds + _CONTAINER_SECONDS
+        return True
+
+    def _wants_more(self, assessment: Assessment | None, seconds: float) -> bool:
+        if self._is_hung:
+            return False
+        leaks = assessment.leaks if assessment else None
+        if leaks and self._go_deeper(leaks, seconds):
+            return True
+        if (due := next((each for each in self._looks if each > seconds + 1), None)) is None:
+            return False
+        self._due = due
+        if assessment is None or leaks is None:
+            return True
+        needed = needed_seconds(leaks)
+        if assessment.findings or leaks.answer is not Answer.UNDECIDED or not needed or needed > _HOPELESS * LOOKS[-1]:
+            return False
+        self._announce(f"going on to {due:.0f} s, as {reason_for(leaks, assessment.view.sites)}; Ctrl-C answers now")
+        return True
+
+    def update(self) -> str | None:
+        now, ready_at = time.monotonic(), self._recorder.ready_at
+        if (count := self._recorder.progress.rows["allocations"]) != self._allocations:
+            self._allocations, self._allocated_at = count, now
+        if ready_at is None or now < ready_at + self._due:
+            return None
+        if self._pending is None:
+            if self._is_hung:
+                return "answer"
+            self._pending = self._thread.submit(self._judge, now - self._allocated_at > _STALL_SECONDS)
+        elif self._pending.done():
+            judged, self._pending = self._pending.result(), None
+            return None if self._wants_more(judged, now - ready_at) else "answer"
+        return None
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        if self._root:
+            self._root.close()

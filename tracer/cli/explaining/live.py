@@ -1,0 +1,75 @@
+"""Records a job for `explain`, or reads it where it cannot be recorded."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from tracer.capture.options import Options
+from tracer.capture.processes.launch import sudo_caller
+from tracer.capture.recorder import Recorder
+from tracer.cli.explaining.examiner import LOOKS, Examiner, look_at
+from tracer.cli.explaining.without_probes import take_readings
+from tracer.cli.oom import offer_to_the_oom_killer
+from tracer.cli.recording import Console, run_recorded
+from tracer.cli.signals import Signals
+from tracer.failures import Failure
+from tracer.reports.commands.explain_unrecorded import UnrecordedReport
+from tracer.reports.findings.scene import Scene
+from tracer.store.output import Output
+from tracer.target.process.access import as_root, can_record, require_root
+from tracer.target.process.live import LiveProcess
+
+# Of the 10% that it may cost, the rest is for the clock's samples and for reading the job's memory.
+BUDGET = 0.06
+_HERTZ = 99
+# The examiner ends the recording. This is only in case judging takes far too long.
+_GRACE_SECONDS = 60
+
+
+def options_for(duration: float | None, is_launched: bool) -> Options:
+    longest = None if is_launched and not duration else (duration or LOOKS[-1]) + _GRACE_SECONDS
+    return Options(longest, names=True, budget=BUDGET, is_brief=True, cpu_hertz=_HERTZ, wall=True)
+
+
+class Explainer:
+    """`answer` reports on the finished trace, and is given the last look at the job's threads."""
+
+    def __init__(self, path: str, duration: float | None, answer: Callable[[Scene | None], None]) -> None:
+        self._path, self._duration, self._answer = path, duration, answer
+        self._signals, self._console = Signals(), Console()
+
+    def _record(self, recorder: Recorder, process: LiveProcess, is_launched: bool) -> None:
+        with contextlib.closing(Examiner(recorder, self._path, self._duration, self._console.say)) as examiner:
+            examiner.begin(process, is_launched)
+            recorder.add_limit(examiner)
+            recorder.record(process, is_launched, lambda: len(self._signals.received))
+        self._console.status("")
+        if recorder.was_moved:
+            raise Failure(f"{self._path} was renamed meanwhile", "Run `tensorsnoop explain -i` on its new name.")
+        self._answer(examiner.scene)
+
+    def run(self, command: Sequence[str]) -> None:
+        require_root()
+        recorder = Recorder(Output(self._path, sudo_caller()), options_for(self._duration, True), self._console)
+        run_recorded(command, lambda child: self._record(recorder, child, True), self._signals, self._console)
+
+    def attach(self, pid: int) -> UnrecordedReport | None:
+        """Returns a report only if the job could not be recorded."""
+        offer_to_the_oom_killer()
+        root = LiveProcess.named_by_user(pid)
+        if not can_record():
+            return self._read(root, Failure("recording needs root", as_root()))
+        output = Output(self._path, sudo_caller())
+        try:
+            recorder = Recorder(output, options_for(self._duration, False), self._console)
+        except Failure as obstacle:
+            return self._read(root, obstacle)
+        self._record(recorder, root, False)
+        return None
+
+    def _read(self, root: LiveProcess, obstacle: Failure) -> UnrecordedReport:
+        scene, seconds = look_at(root), self._duration or LOOKS[0]
+        if scene.findings:
+            return UnrecordedReport(root.pid, scene, [], obstacle)
+        self._console.say(f"{obstacle.cause}, so the job's memory is read for {seconds:g} s instead")
+        taken = take_readings(root, seconds, lambda: bool(self._signals.received))
+        return UnrecordedReport(root.pid, scene, taken, obstacle)

@@ -1,0 +1,125 @@
+"""`explain` without probes tells of hangs and of holders that keep growing, and says what it could not see."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
+from tracer.failures import Failure
+from tracer.model.causes import cause_of
+from tracer.model.census import Hold, Holder, Readings
+from tracer.model.definitions import Container, Process
+from tracer.reports.commands.explain import answer_json, answer_lines
+from tracer.reports.findings.assessment import Check, Outcome, hang_check, located
+from tracer.reports.findings.finding import Cause, Finding, finding_in, paragraph
+from tracer.reports.findings.growth import cure_for_holder
+from tracer.reports.findings.scene import Scene
+from tracer.reports.parts import text
+from tracer.reports.parts.containers import container_text
+from tracer.reports.parts.holders import advice, describe
+from tracer.reports.parts.processes import who_text
+from tracer.reports.parts.shared import Json
+
+_HOLDERS_SHOWN = 3
+# Steady growth has like rates in both intervals.
+_MOST_RATIO = 3
+# Holders of a step's own tensors gain a few storages and lose them again.
+_LEAST_STORAGES = 3
+
+
+def _is_steady(gains: Sequence[float], rates: Sequence[float]) -> bool:
+    return len(rates) > 1 and sum(gains) >= DEFAULT_MIN_GROWTH and 0 < max(rates) <= _MOST_RATIO * min(rates)
+
+
+def _finding(process: Process, path: str, rate: float, cure: str | None, held: str) -> Finding:
+    summary = f"{path} gains {text.size(rate)}/s in {who_text([process])}"
+    evidence = f"It grew in each interval between three readings. {held}"
+    cure = cure or cure_for_holder(path)
+    return finding_in(process, Cause.LEAK, summary, cure, evidence, holder=path, bytes_per_second=rate)
+
+
+def _holders(readings: Readings) -> dict[tuple[int, str], tuple[Process, Holder]]:
+    members = readings.tensors.members
+    return {(process.pid, each.path): (process, each) for process, found in members for each in found.holders}
+
+
+def _growing_tensors(taken: Sequence[Readings]) -> Iterator[Finding]:
+    """A frame's variables come and go with each call, so the holder must have been there in every reading."""
+    by_path = list(map(_holders, taken))
+    seconds = [(later.time_ns - earlier.time_ns) / 1e9 for earlier, later in itertools.pairwise(taken)]
+    for key, (process, last) in by_path[-1].items():
+        if last.kind is Hold.PATH and all(key in each for each in by_path):
+            pairs = list(itertools.pairwise(each[key][1] for each in by_path))
+            gains = [later.bytes - earlier.bytes for earlier, later in pairs]
+            gains_blocks = all(later.count - earlier.count >= _LEAST_STORAGES for earlier, later in pairs)
+            if gains_blocks and _is_steady(gains, [gain / span for gain, span in zip(gains, seconds, strict=True)]):
+                yield _finding(process, last.path, sum(gains) / sum(seconds), advice(last), f"Now {describe(last)}")
+
+
+def _containers(readings: Readings) -> dict[tuple[int, str], tuple[Process, Container]]:
+    members = readings.grown.members
+    return {(process.pid, each.path): (process, each) for process, found in members for each in found.containers}
+
+
+def _growing_containers(taken: Sequence[Readings]) -> Iterator[Finding]:
+    by_path = list(map(_containers, taken[1:]))
+    for key, (process, last) in by_path[-1].items() if by_path else ():
+        own = [each[key][1] for each in by_path if key in each]
+        if _is_steady([each.grown_bytes for each in own], rates := [each.bytes_per_second for each in own]):
+            known, rate = cause_of([last.path]), sum(rates) / len(rates)
+            yield _finding(process, last.path, rate, known.cure if known else None, f"Now {container_text(last)}")
+
+
+def _growth(taken: Sequence[Readings]) -> list[Finding]:
+    """A container of tensors is found both ways, and the finding that is about its tensors says more."""
+    found = list(_growing_tensors(taken))
+    paths = [(each.pid, each.holder or "") for each in found]
+    for each in _growing_containers(taken):
+        if not any(pid == each.pid and path.startswith(each.holder or "") for pid, path in paths):
+            found.append(each)
+    return sorted(found, key=lambda each: -(each.bytes_per_second or 0))
+
+
+def _warnings(readings: Readings) -> Iterator[str]:
+    for family in (readings.tensors, readings.grown):
+        yield from family.warnings
+        yield from (warning for _, found in family.members for warning in found.warnings)
+
+
+class UnrecordedReport:
+    """`obstacle` tells why there is no recording. A job that hangs has no readings."""
+
+    def __init__(self, pid: int, scene: Scene, taken: Sequence[Readings], obstacle: Failure) -> None:
+        self._pid, self._taken, self._obstacle = pid, taken, obstacle
+        growth = _growth(taken) if taken else []
+        self.findings = located(scene, [*scene.findings, *growth])
+        unseen = [Check(name, Outcome.NOT_CHECKED, "that takes a recording") for name in ("out_of_memory", "slowness")]
+        self._checks = [self._leak_check(growth), unseen[0], hang_check(scene), unseen[1]]
+        self._warnings = list(dict.fromkeys([*scene.job.warnings, *(_warnings(taken[-1]) if taken else ())]))
+
+    def _leak_check(self, growth: Sequence[Finding]) -> Check:
+        if growth:
+            return Check("leak", Outcome.FOUND, growth[0].summary)
+        if not self._taken[2:]:
+            return Check("leak", Outcome.NOT_CHECKED, "that takes three readings of a job at work")
+        words = "no holder of tensors and no Python container kept growing, but what native code keeps is not seen"
+        return Check("leak", Outcome.UNDECIDED, words)
+
+    def json(self) -> Json:
+        unseen = {"trace": None, "memory": None, "time": None, "not_recorded": str(self._obstacle)}
+        return answer_json(self.findings, self._checks) | unseen | {"pids": [self._pid], "warnings": self._warnings}
+
+    def _holder_lines(self) -> Iterator[str]:
+        holders = sorted((each for _, each in _holders(self._taken[-1]).values()), key=lambda each: -each.bytes)
+        if total := sum(each.bytes for each in holders):
+            yield from ("", f"Tensors take {text.size(total)} now.")
+            yield from (f"  {text.share(each.bytes, total):>6}  {describe(each)}" for each in holders[:_HOLDERS_SHOWN])
+
+    def lines(self) -> Iterator[str]:
+        span_ns = self._taken[-1].time_ns - self._taken[0].time_ns if self._taken else 0
+        yield f"# process {self._pid}, read{f' for {text.duration(span_ns)}' if span_ns else ''} without probes"
+        yield from answer_lines(self.findings, self._checks)
+        if self._taken and not self.findings:
+            yield from self._holder_lines()
+        missing = "the lines that allocate, out-of-memory errors and step times are missing"
+        yield from ("", *paragraph(f"As {self._obstacle.cause}, {missing}."), self._obstacle.next_step)
+        yield from (f"# partial: {each}" for each in self._warnings)

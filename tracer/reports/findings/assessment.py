@@ -1,0 +1,129 @@
+"""Applies every rule to a job, and says of each check what came of it."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tracer.analysis.leaks.find import Leaks, find_leaks
+from tracer.analysis.leaks.judge import Answer
+from tracer.analysis.replay.view import View
+from tracer.analysis.time.wall import WallTime
+from tracer.reports.findings.finding import Finding
+from tracer.reports.findings.growth import growth_without_lines, leaks_at_lines
+from tracer.reports.findings.out_of_memory import failures, out_of_memory
+from tracer.reports.findings.scene import Scene
+from tracer.reports.findings.stragglers import find_slowness
+from tracer.reports.parts import text
+from tracer.reports.parts.answer import evidence
+from tracer.reports.parts.processes import ending_text, who_text
+from tracer.reports.parts.shared import Stacks
+from tracer.reports.parts.wall import sharing_note
+
+_FAULTS = {"leak": "a leak", "out_of_memory": "a lack of memory", "hang": "a hang", "slowness": "a known slowdown"}
+
+
+class Outcome(enum.StrEnum):
+    FOUND = "found"
+    UNDECIDED = "undecided"
+    CLEAR = "clear"
+    NOT_CHECKED = "not_checked"
+
+
+class Check(NamedTuple):
+    name: str
+    outcome: Outcome
+    evidence: str
+
+
+class Found(NamedTuple):
+    """Holds a finding with the stacks that its numbers refer to."""
+
+    stacks: Stacks
+    finding: Finding
+
+
+def located(stacks: Stacks, findings: Iterable[Finding]) -> list[Found]:
+    return [Found(stacks, each) for each in findings]
+
+
+def _joined(first: str, sentences: Iterable[str]) -> str:
+    return " ".join([f"{first}.", *sentences]).rstrip(".")
+
+
+def hang_check(scene: Scene | None) -> Check:
+    if scene is None:
+        return Check("hang", Outcome.NOT_CHECKED, "that takes a look at the running job")
+    if scene.findings:
+        return Check("hang", Outcome.FOUND, scene.findings[0].summary)
+    threads = text.counted(sum(len(each.threads) for each in scene.live), "thread")
+    return Check("hang", Outcome.CLEAR, _joined(f"no deadlock or stuck rank, in {threads}", scene.notes))
+
+
+def overall(checks: Sequence[Check]) -> Outcome:
+    """Gives the first outcome that any check has."""
+    return next(each for each in Outcome if each in {check.outcome for check in checks})
+
+
+def headline(findings: Sequence[Found], checks: Sequence[Check]) -> str:
+    if findings:
+        first = findings[0].finding
+        return f"{first.cause.title_text}: {first.summary}"
+    if doubt := next((each for each in checks if each.outcome is Outcome.UNDECIDED), None):
+        return f"Undecided: {doubt.evidence}"
+    clear = [_FAULTS[each.name] for each in checks if each.outcome is Outcome.CLEAR]
+    if not clear:
+        return "Nothing could be checked"
+    listed = f"{', '.join(clear[:-1])} or {clear[-1]}" if clear[1:] else clear[0]
+    # A job is called healthy only if nothing was left out.
+    return f"{'Healthy' if len(clear) == len(checks) else 'No findings'}: there is no sign of {listed}"
+
+
+class Assessment:
+    """`scene` is a look at the job's threads, if one was taken."""
+
+    def __init__(self, view: View, scene: Scene | None = None) -> None:
+        self.view, recording = view, view.definitions.recording
+        self.leaks = leaks = find_leaks(view) if recording.memory else None
+        self.wall = WallTime(view) if recording.wall else None
+        self._scene = scene
+        # The waits of a job that hangs are all that hang's doing.
+        self._slowness = find_slowness(self.wall) if self.wall and not (scene and scene.findings) else []
+        self.findings = located(scene, scene.findings) if scene else []
+        if leaks:
+            self.findings[:0] = located(view, out_of_memory(view, leaks))
+            self.findings += located(view, leaks_at_lines(view, leaks))
+        self.findings += located(view, self._slowness)
+        # Growth that has no line is often a mere effect of one of the others, as when a job keeps compiling.
+        self.findings += located(view, growth_without_lines(view, leaks) if leaks else [])
+        self.checks = [*self._memory_checks(leaks), hang_check(scene), self._slowness_check()]
+
+    def _memory_checks(self, leaks: Leaks | None) -> list[Check]:
+        if leaks is None:
+            return [Check(name, Outcome.NOT_CHECKED, "record with --memory") for name in ("leak", "out_of_memory")]
+        outcomes = {Answer.LEAK: Outcome.FOUND, Answer.NO_LEAK: Outcome.CLEAR, Answer.UNDECIDED: Outcome.UNDECIDED}
+        leak = Check("leak", outcomes[leaks.answer], evidence(leaks, self.view.sites))
+        return [leak, Check("out_of_memory", *self._failure_outcome(leaks))]
+
+    def _failure_outcome(self, leaks: Leaks) -> tuple[Outcome, str]:
+        refused = f"{text.counted(leaks.overview.failure_count, 'allocation was', 'allocations were')} refused"
+        if failures(leaks):
+            return Outcome.FOUND, refused if leaks.overview.failure_count else "the kernel's OOM killer struck"
+        if dead := next((each.process for each in leaks.overview.post_mortems), None):
+            return Outcome.UNDECIDED, f"{who_text([dead])} {ending_text(dead)}, and the trace does not show why"
+        if leaks.overview.failure_count:
+            return Outcome.CLEAR, f"{refused}, and the job caught that and went on"
+        return Outcome.CLEAR, "no allocation was refused"
+
+    def _slowness_check(self) -> Check:
+        if self.wall is None:
+            return Check("slowness", Outcome.NOT_CHECKED, "record with --wall")
+        if self._scene and self._scene.findings:
+            return Check("slowness", Outcome.NOT_CHECKED, "the job hangs")
+        if self._slowness:
+            return Check("slowness", Outcome.FOUND, self._slowness[0].summary)
+        if not self.wall.leaders:
+            live = self._scene.live[:1] if self._scene else []
+            doing = (f", and {self._scene.name(each)} is {self._scene.doing(each)}" for each in live if self._scene)
+            return Check("slowness", Outcome.UNDECIDED, f"the job did next to no work{''.join(doing)}")
+        words = _joined("none of the known causes takes a tenth of the time", sharing_note(self.wall))
+        return Check("slowness", Outcome.CLEAR, words)

@@ -1,0 +1,97 @@
+"""Turns refused allocations and the OOM killer's kills into findings."""
+
+from collections.abc import Iterator
+
+from tracer.analysis.leaks.find import Leaks
+from tracer.analysis.leaks.post_mortem import PostMortem
+from tracer.analysis.memory import refusals
+from tracer.analysis.replay.view import View
+from tracer.model.definitions import NO_STACK, Origin
+from tracer.model.devices import CPU, device_name
+from tracer.reports.findings.finding import Cause, Finding, finding_in
+from tracer.reports.parts import text
+from tracer.reports.parts.gpus import library_text
+from tracer.reports.parts.processes import ending_text, who_text
+from tracer.reports.parts.refusals import ADVICE, CAUSES, PINNING_ADVICE, expandable_advice, parts_of
+from tracer.reports.parts.shared import site_with_source
+
+_LEAK_CURE = "This line leaks, so mend that first: see its finding below."
+_REQUEST_CURE = "Check the shapes on this line, as a broadcast may have multiplied them, or compute it in chunks."
+_PEAK_CURE = "Take smaller batches, or checkpoint activations. `tensorsnoop peak` shows all that was live."
+_LIBRARY_CURE = "Leave room for it with set_per_process_memory_fraction, or make the library take less."
+_HEAP_CURE = "If that is far below the limit, the rest is no tensor: see what grew in `tensorsnoop leaks`."
+# A leak is blamed for a failure if it has this much of what the recording saw being made.
+_LEAKED_SHARE = 1 / 3
+
+
+def _is_traced(view: View, stack: int) -> bool:
+    frame = view.sites.frame(stack)
+    return frame is not None and frame.origin != Origin.CENSUS
+
+
+def _blame_tensors(view: View, found: Leaks, each: PostMortem) -> tuple[int, str, list[str]]:
+    """Chooses among the request, a leak and the line that has most. Returns a stack, the cure and the evidence."""
+    asked, asker = (0, NO_STACK) if each.refusal is None else each.refusal[["bytes", "stack"]].item()
+    traced = [share for share in each.live if _is_traced(view, share.stack)]
+    total, leaking = sum(share.bytes for share in each.live), {leak.site for leak in found.findings.leaks}
+    leaked = [share for share in traced if view.sites.of_stack[share.stack] in leaking]
+    if asked > total or not traced:
+        return asker, _REQUEST_CURE if asked > total else _PEAK_CURE, []
+    is_leak = sum(share.bytes for share in leaked) >= _LEAKED_SHARE * sum(share.bytes for share in traced) > 0
+    blamed = (leaked if is_leak else traced)[0]
+    about = "an estimated " if view.is_estimate else ""
+    evidence = f"This line had {about}{text.size(blamed.bytes)} of the {text.size(total)} that was live"
+    if older := total - sum(share.bytes for share in traced):
+        evidence += f", and {text.size(older)} is from before the recording"
+    return blamed.stack, _LEAK_CURE if is_leak else _PEAK_CURE, [f"{evidence}."]
+
+
+def _blame_on_gpu(view: View, found: Leaks, each: PostMortem, gpu: refusals.Diagnosis) -> tuple[int, str, list[str]]:
+    if gpu.cause is refusals.Cause.FRAGMENTATION:
+        cure = " ".join(filter(None, (PINNING_ADVICE, expandable_advice(gpu))))
+        if not gpu.pinning:
+            return NO_STACK, f"{cure} A plain `record` from the job's start names the lines that pin the cache.", []
+        site = gpu.pinning[0]
+        blocks = f"{text.size(site.bytes)} in {text.counted(site.blocks, 'block')}"
+        return site.stack, cure, [f"This line's {blocks} keep {text.size(site.pinned_bytes)} of it from being freed."]
+    if gpu.cause is refusals.Cause.OUTSIDE_PYTORCH:
+        uses = gpu.libraries[:1]
+        evidence = [f"{text.size(use.bytes)} was taken by {library_text(view, use)}" for use in uses]
+        return uses[0].stack if uses else NO_STACK, _LIBRARY_CURE, evidence
+    if gpu.cause in (refusals.Cause.LIVE_TENSORS, refusals.Cause.TOO_LARGE, None):
+        return _blame_tensors(view, found, each)
+    return NO_STACK, ADVICE[gpu.cause], []
+
+
+def _finding(view: View, found: Leaks, each: PostMortem) -> Finding:
+    who, gpu, evidence = who_text([each.process]), each.diagnosis, []
+    stack, cure, reasons = _blame_on_gpu(view, found, each, gpu) if gpu else _blame_tensors(view, found, each)
+    if each.refusal is None:
+        device, summary = CPU, f"{who} {ending_text(each.process)}"
+        cure = cure if cure == _LEAK_CURE else f"{cure} {_HEAP_CURE}"
+    else:
+        device, asked, asker = each.refusal[["device", "bytes", "stack"]].item()
+        summary = f"{who} ran out of memory on {device_name(device)}"
+        summary += f", as {CAUSES[gpu.cause]}" if gpu and gpu.cause else ""
+        place = "here" if asker == stack else f"at {site_with_source(view.sites, asker)}"
+        evidence.append(f"{text.size(asked) if asked else 'Memory'} was asked for {place}")
+    if gpu:
+        parts = ", ".join(f"{text.size(size)} {what}" for size, what in parts_of(gpu) if size)
+        evidence.append(f"{f'Of the {text.size(gpu.total)}' if gpu.total else 'On the GPU'}: {parts}.")
+    if each.refusal is not None:
+        reasons.append(f"The process {ending_text(each.process) if each.is_fatal else 'lived on'}.")
+    cause = Cause.FRAGMENTATION if gpu and gpu.cause is refusals.Cause.FRAGMENTATION else Cause.OUT_OF_MEMORY
+    return finding_in(each.process, cause, summary, cure, *evidence, *reasons, stack=stack, time_ns=each.time_ns)
+
+
+def failures(found: Leaks) -> list[PostMortem]:
+    """A refusal after which the thread went on allocating is routine, as when cuDNN tries its plans."""
+    return [
+        each
+        for each in found.overview.examined
+        if not each.went_on and (each.refusal is not None or each.process.ending == "oom_kill")
+    ]
+
+
+def out_of_memory(view: View, found: Leaks) -> Iterator[Finding]:
+    return (_finding(view, found, each) for each in failures(found))
