@@ -15,7 +15,7 @@ LOSSES = {
     "heap": "events of malloc or of mappings were lost to a full buffer",
     "mappings": "mappings were left out, to stay within --heap-budget",
     "unplaced_frees": "lost frees could not be tied to a block, so all blocks then live count as unknown",
-    "stacks": "events have no stack",
+    "stacks": "events have no stack, as new stacks came faster than they could be read; --no-native makes fewer",
     "cut_stacks": "stacks are cut: too deep, or through code that has no unwind rules",
     "scanned_stacks": "samples fell in generated code, whose callers were found by scanning the stack",
     "op_names": "ops have no name",

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,16 @@ def _top(pid: int, seen: dict[int, _Seen]) -> int:
     return top
 
 
+def _starters(tops: set[int], seen: dict[int, _Seen]) -> dict[int, int]:
+    """mpirun and srun have no PyTorch, so siblings that are different ranks are one job, under their parent."""
+    siblings = defaultdict(list)
+    for top in tops:
+        if seen[top].job.ranks and seen[top].parent_pid in seen:
+            siblings[seen[top].parent_pid].append(top)
+    ranks = {parent: {rank for top in own for rank in seen[top].job.ranks} for parent, own in siblings.items()}
+    return {top: parent for parent, own in siblings.items() if len(own) == len(ranks[parent]) > 1 for top in own}
+
+
 def find_jobs() -> tuple[list[Job], int]:
     """Returns the jobs, and the number of processes that may not be read."""
     seen, unreadable = dict[int, _Seen](), 0
@@ -48,10 +58,7 @@ def find_jobs() -> tuple[list[Job], int]:
             log.debug("could not look for PyTorch in process %d: %s", pid, error)
             unreadable += isinstance(error, PermissionError)
     tops = {pid: _top(pid, seen) for pid, each in seen.items() if each.job.processes}
-    # mpirun and srun have no PyTorch, and start ranks side by side.
-    ranked = [top for top in set(tops.values()) if seen[top].job.ranks and seen[top].parent_pid in seen]
-    siblings = Counter(seen[top].parent_pid for top in ranked)
-    starters = {top: seen[top].parent_pid for top in ranked if siblings[seen[top].parent_pid] > 1}
+    starters = _starters(set(tops.values()), seen)
     jobs: dict[int, Job] = {}
     for pid, top in tops.items():
         first, own = seen[starters.get(top, top)].job, seen[pid].job

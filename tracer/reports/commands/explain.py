@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from tracer.model.losses import LOSSES
 from tracer.reports.findings.assessment import Assessment, Check, Found, Outcome, headline, overall
 from tracer.reports.findings.finding import Cause, finding_json, lines_of_finding, paragraph
 from tracer.reports.parts import text
@@ -32,7 +33,8 @@ def _check_lines(checks: Iterable[Check]) -> Iterator[str]:
 
 def answer_lines(findings: Sequence[Found], checks: Sequence[Check]) -> Iterator[str]:
     if not findings:
-        yield from ("", *paragraph(f"{headline(findings, checks)}."), *_check_lines(checks))
+        words = headline(findings, checks)
+        yield from ("", *paragraph(f"{words}."), *_check_lines(each for each in checks if each.evidence not in words))
         return
     for number, each in enumerate(findings[:_IN_FULL], 1):
         yield from ("", *lines_of_finding(*each, number))
@@ -59,7 +61,9 @@ class ExplainReport:
         return answer | {"trace": self._view.trace.path} | self._outline.json() | self._header.json()
 
     def lines(self) -> Iterator[str]:
-        findings, notes = self._assessment.findings, list(self._header.notes())
+        # Scanned stacks have their Python lines, which are all that is shown here.
+        notes = [each for each in self._header.notes() if LOSSES["scanned_stacks"] not in each]
+        findings = self._assessment.findings
         yield f"# {self._header.title()}{pointer_to(notes, self._view.is_estimate)}"
         yield from answer_lines(findings, self._assessment.checks)
         if not findings:

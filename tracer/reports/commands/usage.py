@@ -8,9 +8,10 @@ from tracer.analysis.replay.scan import scan
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.ops import OpTimes
 from tracer.analysis.time.profile import Profiler
+from tracer.analysis.time.start_up import steady_part
 from tracer.analysis.time.wall import WallTime, common_stretch
 from tracer.reports.findings.finding import finding_json, finding_lines
-from tracer.reports.findings.stragglers import find_slowness
+from tracer.reports.findings.stragglers import find_slowness, is_too_brief
 from tracer.reports.parts import text
 from tracer.reports.parts.callers import Caller, caller_tree
 from tracer.reports.parts.header import Header, idle_lines
@@ -49,7 +50,10 @@ class UsageReport:
         self._cpu = ProfilePart(view, profile, callers, limit) if recording.cpu_hertz > 0 else None
         self._wall = WallTime(timed) if recording.wall else None
         self._waits = WallPart(self._wall, callers, limit) if self._wall else None
-        self._findings = find_slowness(self._wall) if self._wall else []
+        self._steady = steady = steady_part(timed) if self._wall else timed
+        self._findings = []
+        if self._wall and not is_too_brief(steady, timed):
+            self._findings = find_slowness(self._wall if steady is timed else WallTime(steady))
         self._is_idle = not (op_rows or profile.samples or any(row.count for row in self._rows))
         self._header = Header(view)
 
@@ -101,8 +105,15 @@ class UsageReport:
 
     def _finding_lines(self, wall: WallTime) -> Iterator[str]:
         yield from finding_lines(self._view, self._findings)
+        if is_too_brief(self._steady, self._timed):
+            yield ""
+            yield "No findings: the job worked for too short a time after start-up. --since 0 judges that too."
+            return
         if not self._findings and not self._is_idle:
             yield from ("", "No findings: none of the known causes takes a tenth of the time.", *sharing_note(wall))
+        if self._steady is not self._timed:
+            start_up = text.duration(self._steady.start_ns - self._timed.start_ns)
+            yield f"The findings leave out {start_up} of start-up, and the tables do not."
 
     def _allocation_lines(self) -> Iterator[str]:
         recording, count = self._view.definitions.recording, sum(row.count for row in self._rows)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from tracer.analysis.leaks.find import Leaks, find_leaks
 from tracer.analysis.leaks.judge import Answer
 from tracer.analysis.replay.view import View
+from tracer.analysis.time.start_up import steady_part
 from tracer.analysis.time.wall import WallTime
 from tracer.reports.findings.finding import Finding
 from tracer.reports.findings.growth import growth_without_lines, leaks_at_lines
 from tracer.reports.findings.out_of_memory import failures, out_of_memory
 from tracer.reports.findings.scene import Scene
-from tracer.reports.findings.stragglers import find_slowness
+from tracer.reports.findings.stragglers import find_slowness, is_too_brief
 from tracer.reports.parts import text
 from tracer.reports.parts.answer import evidence
 from tracer.reports.parts.processes import ending_text, who_text
@@ -67,12 +68,14 @@ def overall(checks: Sequence[Check]) -> Outcome:
 def headline(findings: Sequence[Found], checks: Sequence[Check]) -> str:
     if findings:
         first = findings[0].finding
-        return f"{first.cause.title_text}: {first.summary}"
+        # The summary of a failure has its cause in it.
+        words = first.summary if first.time_ns else f"{first.cause.title_text}: {first.summary}"
+        return f"{words[0].upper()}{words[1:]}"
     if doubt := next((each for each in checks if each.outcome is Outcome.UNDECIDED), None):
         return f"Undecided: {doubt.evidence}"
     clear = [_FAULTS[each.name] for each in checks if each.outcome is Outcome.CLEAR]
     if not clear:
-        return "Nothing could be checked"
+        return "Nothing could be checked, but `tensorsnoop report` shows what the trace has"
     listed = f"{', '.join(clear[:-1])} or {clear[-1]}" if clear[1:] else clear[0]
     # A job is called healthy only if nothing was left out.
     return f"{'Healthy' if len(clear) == len(checks) else 'No findings'}: there is no sign of {listed}"
@@ -84,7 +87,8 @@ class Assessment:
     def __init__(self, view: View, scene: Scene | None = None) -> None:
         self.view, recording = view, view.definitions.recording
         self.leaks = leaks = find_leaks(view) if recording.memory else None
-        self.wall = WallTime(view) if recording.wall else None
+        steady = steady_part(view) if recording.wall else view
+        self.wall = WallTime(steady) if recording.wall and not is_too_brief(steady, view) else None
         self._scene = scene
         # The waits of a job that hangs are all that hang's doing.
         self._slowness = find_slowness(self.wall) if self.wall and not (scene and scene.findings) else []
@@ -116,7 +120,9 @@ class Assessment:
 
     def _slowness_check(self) -> Check:
         if self.wall is None:
-            return Check("slowness", Outcome.NOT_CHECKED, "record with --wall")
+            is_brief = self.view.definitions.recording.wall
+            words = "the job worked for too short a time after start-up" if is_brief else "record with --wall"
+            return Check("slowness", Outcome.NOT_CHECKED, words)
         if self._scene and self._scene.findings:
             return Check("slowness", Outcome.NOT_CHECKED, "the job hangs")
         if self._slowness:

@@ -78,7 +78,9 @@ def line_to_change(stacks: Stacks, finding: Finding) -> str | None:
 def lines_of_finding(stacks: Stacks, finding: Finding, number: int, is_brief: bool = False) -> Iterator[str]:
     yield from paragraph(finding.summary, f"{number}. {finding.cause}: ", "   ")
     if line := line_to_change(stacks, finding):
-        yield f"   Line: {line}"
+        place, _, source = line.partition(": ")
+        is_short = len(line) <= fitting.columns() - len("   Line: ")
+        yield from [f"   Line: {line}"] if is_short or not source else [f"   Line: {place}", f"{'':11}{source}"]
     if not is_brief:
         for each in finding.evidence:
             yield from paragraph(each, "   ", "     ")

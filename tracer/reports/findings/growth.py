@@ -76,8 +76,11 @@ def _cure(view: View, leak: Leak) -> str:
         return tip
     if holder := _root_holder(leak):
         return cure_for_holder(holder)
-    why = f"tensorsnoop why -p {leak.pids[0]}" + ("" if leak.is_of_tensors else " --heap -d 10")
-    search = "" if view.definitions.recording.holders else f" While the job runs, `{why}` names the holder."
+    search = ""
+    if not view.definitions.recording.holders:
+        pid = leak.pids[0] if _process_of(view, leak.pids[0]).end_ns is None else "PID"
+        why = f"tensorsnoop why -p {pid}" + ("" if leak.is_of_tensors else " --heap -d 10")
+        search = f" While the job runs, `{why}` names the holder."
     return f"Drop the reference that keeps what this line makes.{search} {_FILLING}"
 
 

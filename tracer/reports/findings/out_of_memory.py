@@ -53,7 +53,7 @@ def _blame_on_gpu(view: View, found: Leaks, each: PostMortem, gpu: refusals.Diag
             return NO_STACK, f"{cure} A plain `record` from the job's start names the lines that pin the cache.", []
         site = gpu.pinning[0]
         blocks = f"{text.size(site.bytes)} in {text.counted(site.blocks, 'block')}"
-        return site.stack, cure, [f"This line's {blocks} keep {text.size(site.pinned_bytes)} of it from being freed."]
+        return site.stack, cure, [f"This line's {blocks} keep {text.size(site.pinned_bytes)} of the cache in use."]
     if gpu.cause is refusals.Cause.OUTSIDE_PYTORCH:
         uses = gpu.libraries[:1]
         evidence = [f"{text.size(use.bytes)} was taken by {library_text(view, use)}" for use in uses]
@@ -76,7 +76,7 @@ def _finding(view: View, found: Leaks, each: PostMortem) -> Finding:
         place = "here" if asker == stack else f"at {site_with_source(view.sites, asker)}"
         evidence.append(f"{text.size(asked) if asked else 'Memory'} was asked for {place}")
     if gpu:
-        parts = ", ".join(f"{text.size(size)} {what}" for size, what in parts_of(gpu) if size)
+        parts = "; ".join(f"{text.size(size)} {what}" for size, what in parts_of(gpu) if size)
         evidence.append(f"{f'Of the {text.size(gpu.total)}' if gpu.total else 'On the GPU'}: {parts}.")
     if each.refusal is not None:
         reasons.append(f"The process {ending_text(each.process) if each.is_fatal else 'lived on'}.")

@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter
 
+from tracer.analysis.replay.view import View
 from tracer.analysis.time.activities import Activity
 from tracer.analysis.time.wall import ThreadTime, WallTime, by_line, common_stretch
 from tracer.reports.findings.finding import Cause, Finding, ranks_text
@@ -11,6 +12,7 @@ from tracer.reports.parts import text
 
 # NCCL's collectives return at once, and the wait shows where the rank next waits for its GPU.
 _WAITS = (Activity.COLLECTIVES, Activity.GPU_WAIT)
+_LEAST_STEADY_NS = 2 * 10**9
 
 
 def _waiting(thread: ThreadTime) -> float:
@@ -63,6 +65,11 @@ def find_straggler(wall: WallTime) -> Finding | None:
     return Finding(
         Cause.STRAGGLER, summary, advice, process.pid, process.rank, process.host, stack, share, (evidence, stretch)
     )
+
+
+def is_too_brief(steady: View, whole: View) -> bool:
+    """Tells whether so little is left after start-up that one pause would pass for a cause."""
+    return steady is not whole and steady.end_ns - steady.start_ns < _LEAST_STEADY_NS
 
 
 def find_slowness(wall: WallTime) -> list[Finding]:

@@ -12,7 +12,7 @@ _LEAST_COLUMN, _LEAST_TEXT = 8, 24
 # A path in a sentence may be part of a command, so it is shortened only where a colon makes it a label.
 _PATH_IN_PROSE = re.compile(r"(?<!\S)\S*/[^\s/]+:\d*")
 _PATH_IN_A_CELL = re.compile(r"(?<!\S)\S*/[^\s/]+:\d+|^/\S+$")
-_FUNCTION = re.compile(r"(?<=\d) in \S+")
+_FUNCTION = re.compile(r"(?<=\d) in \S+?(?=:? |$)")
 _INDENT = re.compile(r"(# )? *(\d+\. )?")
 
 

@@ -1,0 +1,43 @@
+"""Finds the part of a recording that lies between a job's start-up and its exit."""
+
+import numpy as np
+
+from tracer.analysis.replay.view import View
+from tracer.analysis.time.wall import step_marks, wall_spans
+from tracer.model.schema import LAYOUTS
+from tracer.model.tables import Mask, join, where
+
+_IMPORTER = "_find_and_load"
+
+
+def starting_processes(view: View) -> list[int]:
+    """Lists those whose start was recorded. A loader's workers start again and again, as part of the job's work."""
+    started = (item for item in view.processes.items() if item[1].gap_start_ns is not None and not item[1].forked)
+    return [number for number, each in started if each.role in ("main", "rank")]
+
+
+def _importing(view: View) -> Mask:
+    importers = {number for number, frame in enumerate(view.definitions.frames) if frame.name == _IMPORTER}
+    return np.array([not importers.isdisjoint(stack.frames) for stack in view.definitions.stacks], bool)
+
+
+def steady_part(view: View) -> View:
+    """Leaves out imports, the first step and the exit, in which the collector and the compiler are always busy.
+
+    A job that was running already, or a view that the user has given a start, stays as it is.
+    """
+    if view.selection.since_ns or not (starting := starting_processes(view)):
+        return view
+    passes = join(list(view.rows("backward_passes")), LAYOUTS["backward_passes"])
+    marks = step_marks(where(passes, passes["process"] == starting[0]))["time_ns"].tolist()
+    processes = [view.processes[each] for each in starting]
+    end_ns = view.end_ns
+    if all(each.end_ns or each.is_exiting for each in processes):
+        end_ns = min(end_ns, max([*marks[-1:], *(each.last_allocation_ns or 0 for each in processes)]) or end_ns)
+    if len(marks) > 2:
+        return view.derive(since_ns=marks[1], until_ns=end_ns)
+    start_ns, importing = view.start_ns, _importing(view)
+    for spans in wall_spans(view.derive(until_ns=end_ns)):
+        own = where(spans, importing[spans["stack"]] & np.isin(spans["process"], starting))
+        start_ns = int(own["end_ns"].max(initial=start_ns))
+    return view.derive(since_ns=start_ns, until_ns=end_ns)
