@@ -20,6 +20,7 @@ TARGET_PYTHON = os.environ.get("TENSORSNOOP_TEST_PYTHON", sys.executable)
 
 # scripts/matrix and scripts/test-kernel run these, with what they need.
 collect_ignore = ["kernel", "matrix"]
+pytest_plugins = ["pages"]
 # The stand-in for a GPU is built only on x86-64.
 if STANDIN and platform.machine() != "x86_64":
     collect_ignore.append("gpu")

@@ -24,6 +24,7 @@ COMMANDS = [
     "report -s site,op,thread,node",
     "script --native",
     "steps",
+    "explain",
 ]
 # Commands are imported when they are first asked for, and atheris sees only what is imported now.
 for _command in COMMANDS:

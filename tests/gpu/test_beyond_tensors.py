@@ -43,11 +43,13 @@ def test_a_refusal_that_is_caught_is_listed_and_is_no_death(module_gpu, job):
     trace = record(module_gpu, job, "be_refused 200", "train 30")
     assert diagnosis(trace)["reason"] == "too_large"
     assert "caught the error and went on" in trace.text("stat")
+    assert "out_of_memory" not in [each["cause"] for each in trace.json("explain")["findings"]]
 
 
 def test_a_librarys_memory_is_named_as_the_cause(module_gpu, job):
     size = job.ask("free_share 60")
-    found = diagnosis(record(module_gpu, job, f"take_from_the_driver {size}", "be_refused 50"))
+    found = diagnosis(trace := record(module_gpu, job, f"take_from_the_driver {size}", "be_refused 50"))
+    assert trace.json("explain")["findings"][0]["line"] == marked_line(JOB, "# DRIVER")
     (library,) = found["libraries"]
     assert (found["reason"], library["bytes"]) == ("outside_pytorch", size)
     assert (library["library"][:6], library["site"]["line"]) == ("libffi", marked_line(JOB, "# DRIVER"))
@@ -61,6 +63,8 @@ def test_another_process_is_named_as_the_cause(module_gpu, job):
     other.kill()
     found = diagnosis(trace)
     assert found["reason"] == "another_process"
+    (finding,) = trace.json("explain")["findings"]
+    assert (finding["cause"], finding["line"]) == ("out_of_memory", None) and "nvidia-smi" in finding["advice"]
     assert reserved < found["other_processes_bytes"] == trace.json("stat")["gpu_memory"][0]["other_processes_bytes"]
 
 

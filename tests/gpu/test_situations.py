@@ -59,5 +59,9 @@ def test_fragmentation_is_named_with_the_line_that_pins_the_segments_and_the_adv
         lead = next(line for line in trace.text(command).splitlines()[1:] if line and not line.startswith("# gap"))
         assert "Out of memory on cuda:0: its cache is fragmented" in lead
 
+    first = trace.json("explain")["findings"][0]
+    assert (first["cause"], first["line"]) == ("fragmentation", marked_line(FRAGMENTED))
+    assert "expandable_segments:True" in first["advice"]
+
     assert death["expandable_segments_would_help"]
     assert gpu.run(FRAGMENTED, allocator=EXPANDABLE).trace.json("stat")["out_of_memory"] == []

@@ -95,6 +95,7 @@ def _definitions(name, file, host, **recorded):
     stacks += [Stack((1,)), Stack((), (f"{name}_op",)), Stack((), (f"{name}_op", "aten::empty"))]
     made = Definitions(recording, frames, stacks, threads={(1, 100): name}, names=[None, f"{name}.weight"])
     made.processes[1] = Process(100, 1, name, "3.11", START, rank=3, first_allocation_ns=START, has_census=True)
+    made.processes[1].last_allocation_ns = START + (100 * STEPS - 70) * MS
     made.processes[2] = Process(101, 100, name, "3.11", START, forked=True, end_ns=START + 2050 * MS, ending="exit")
     made.signatures.append(Signature(2, (), (Input(0, (4, 8), "float32"),)))
     made.holdings.append(Holding(1, 2, f"{name}[*]", "path", STEPS << 16, STEPS, STEPS << 16))

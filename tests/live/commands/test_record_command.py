@@ -175,7 +175,7 @@ def test_what_cannot_be_recorded_gets_one_message_and_the_older_trace_stays(live
     def refused(words, *arguments, status=1, **options):
         assert_refused(run("record", *arguments, cwd=tmp_path, **options), *words, status=status)
 
-    refused(["either -p"], status=2)
+    refused(["either -p"], "-p", pid, "true", status=2)
     refused(["not a time"], "-p", pid, "-d", "soon", status=2)
     refused(["no process 4999999"], "-p", 4999999)
     refused(["not a PyTorch process"], "-p", sleeper)

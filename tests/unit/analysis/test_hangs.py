@@ -147,7 +147,7 @@ def test_what_cannot_be_merged_is_refused_with_the_cause(hosts, tmp_path):
     assert_refused(run("stacks", "-i", "-", input="\n".join(hosts[0][:30])), "cut short")
     assert_refused(run("stacks", "-i", "-", input="# 1 process and 2 threads\n"), "no output of `stacks --json`")
     assert_refused(run("stacks", "-i", tmp_path / "missing"), "No such file")
-    assert_refused(run("stacks"), "give either", status=2)
+    assert_refused(run("stacks", "-p", 1, "-i", "-"), "give either", status=2)
 
 
 def test_names_in_saved_stacks_reach_the_terminal_as_text(hosts):

@@ -21,7 +21,7 @@ def widest(output):
 
 
 @pytest.mark.parametrize("columns", [80, 120])
-@pytest.mark.parametrize("name", ["leaks", "peak", "report -g", "steps", "stat"])
+@pytest.mark.parametrize("name", ["explain", "leaks", "peak", "report -g", "steps", "stat"])
 def test_a_report_fits_its_columns(name, columns, tmp_path):
     traces = made_up.job(tmp_path / "a.data", file=LONG), made_up.hostile(tmp_path / "b.data"), RELEASED / "gpu.data"
     for trace in traces:

@@ -28,6 +28,7 @@ REPORTS = {
     "script": ["-g"],
     "steps": [],
     "diff": [],
+    "explain": [],
 }
 
 

@@ -1,7 +1,7 @@
 """Cuts a trace into slices of time, and sums what each group of blocks had live and allocated in each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,8 +21,8 @@ SLICES = 400
 _MOST_GROUPS = 10_000
 
 
-def slice_of(view: View, time_ns: Integers) -> Integers:
-    position = (time_ns - view.start_ns) * (SLICES / (view.end_ns - view.start_ns + 1))
+def slice_of(view: View, time_ns: Integers | int) -> Integers:
+    position = (np.asarray(time_ns) - view.start_ns) * (SLICES / (view.end_ns - view.start_ns + 1))
     return np.clip(position, 0, SLICES - 1).astype(np.int64)
 
 
@@ -67,6 +67,7 @@ class DeviceHistory:
     groups: Groups
     live: Grid = field(default_factory=Grid)
     allocated: Grid = field(default_factory=Grid)
+    at_failure: Grid | None = None  # It has one slice, for that very moment.
     highest: Integers = field(default_factory=lambda: np.zeros(SLICES, np.int64))
     _now: Grid = field(default_factory=lambda: Grid(1))
     _entered: int = 0  # The slices before this one have begun.
@@ -92,11 +93,13 @@ class DeviceHistory:
 
 
 class MemoryHistory(Analysis):
-    """Groups are keyed by stack and category. `alike` gives for each stack the one that stands for it."""
+    """Groups are keyed by stack, category and domain. `alike` gives for each stack the one that stands for it."""
 
-    def __init__(self, view: View, alike: Integers, coarser: Callable[[Key], Key]) -> None:
+    def __init__(
+        self, view: View, alike: Integers, coarser: Callable[[Key], Key], failures_ns: Mapping[int, int]
+    ) -> None:
         super().__init__(view)
-        self._alike, self._coarser = alike, coarser
+        self._alike, self._coarser, self._failures_ns = alike, coarser, failures_ns
         self.devices: dict[int, DeviceHistory] = {}
         self._first_mapped: dict[tuple[int, int], int] = {}
 
@@ -114,7 +117,9 @@ class MemoryHistory(Analysis):
     def _groups(self, device: int, rows: Table) -> Integers:
         if device not in self.devices:
             self.devices[device] = DeviceHistory(Groups(self._coarser))
-        return self.devices[device].groups.of([self._alike[rows["stack"]], self.view.labels.categories(rows)])
+            self.devices[device].at_failure = Grid(1) if device in self._failures_ns else None
+        columns = [self._alike[rows["stack"]], self.view.labels.categories(rows), rows["domain"]]
+        return self.devices[device].groups.of(columns)
 
     def _add_changes(self, changed: Changes) -> None:
         all_rows, all_deltas = changed.rows, changed.deltas
@@ -129,7 +134,11 @@ class MemoryHistory(Analysis):
                     self._first_mapped[file] = int(numbers[at])
                 else:
                     numbers[at] = self._first_mapped.pop(file, numbers[at])
-            self.devices[device].change(numbers, slice_of(self.view, changed.time_ns[own]), deltas)
+            history, times_ns = self.devices[device], changed.time_ns[own]
+            history.change(numbers, slice_of(self.view, times_ns), deltas)
+            if history.at_failure:
+                is_before = times_ns <= self._failures_ns[device]
+                np.add.at(history.at_failure.of(history.groups)[:, 0], numbers[is_before], deltas[is_before])
 
 
 class TimeHistory(Analysis):
@@ -142,7 +151,7 @@ class TimeHistory(Analysis):
 
     def add(self, batch: Batch) -> None:
         rows, time_ns, _, amounts = weighed(self.view, batch, self.measure)
-        numbers = self.groups.of([self._alike[rows["stack"]], np.zeros(len(rows), np.int64)])
+        numbers = self.groups.of([self._alike[rows["stack"]]])
         np.add.at(self.grid.of(self.groups), (numbers, slice_of(self.view, time_ns)), amounts)
 
 
@@ -179,7 +188,7 @@ def gpu_history(gpus: Gpus) -> dict[int, dict[str, list[int | None]]]:
         for name, levels in gpus.sampled_levels(process, device).items():
             totals[device, name] += _highest_by_slice(view, *levels) * is_running
     history: dict[int, dict[str, list[int | None]]] = {}
-    for device in {device for device, _ in totals}:
+    for device in {device for device, _ in totals} | set(filter(gpus.has_segments, view.gpus.users)):
         reserved, outside = totals[device, "reserved"], totals[device, "outside"]
         if gpus.has_segments(device):
             reserved = _highest_by_slice(view, *gpus.levels(Domain.SEGMENT, device))

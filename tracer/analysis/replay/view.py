@@ -28,6 +28,7 @@ class Selection:
     devices: tuple[str, ...] = ()  # "cuda" stands for every "cuda:N".
     pids: tuple[int, ...] = ()
     tids: tuple[int, ...] = ()
+    processes: tuple[int, ...] = ()  # By number, as hosts and containers share PIDs.
     backing: bool = False  # A GPU's segments and its libraries' memory, in place of blocks.
     lasting: bool = True  # With the rows of lasting memory, whose times are those of readings.
 
@@ -42,7 +43,11 @@ class View:
         self.start_ns = max(trace.start_ns, selection.since_ns or 0)
         self._until_ns = OPEN - 1 if selection.until_ns is None else selection.until_ns
         processes, pids = trace.definitions.processes, selection.pids
-        self.processes = {number: each for number, each in processes.items() if not pids or each.pid in pids}
+        self.processes = {
+            number: each
+            for number, each in processes.items()
+            if (not pids or each.pid in pids) and (not selection.processes or number in selection.processes)
+        }
 
     @functools.cached_property
     def sites(self) -> Sites:
@@ -112,7 +117,7 @@ class View:
     def select(self, table: Table, are_objects: bool = False) -> Table:
         """Applies every filter but time. A tensor object whose device is unknown may be on any, and so it stays."""
         selection, table = self.selection, self.of_chosen_domains(table)
-        if selection.pids:
+        if selection.pids or selection.processes:
             table = where(table, np.isin(table["process"], list(self.processes)))
         if selection.tids:
             table = where(table, np.isin(table["tid"], selection.tids))

@@ -46,24 +46,23 @@ class Examiner(Sink):
         self._recorder, self._path, self._duration, self._say = recorder, path, duration, say
         self._thread = ThreadPoolExecutor(1, "examiner")
         self._pending: Future[Assessment | None] | None = None
-        self._looks: Iterator[float] = iter(())
-        self._due = 0.0
-        self._is_judging = True
+        self._looks: Iterator[float] = iter([duration] if duration else LOOKS)
+        self._due = next(self._looks)
+        self._seeks_an_answer = True
         self._root: LiveProcess | None = None
         self._allocations, self._allocated_at = 0, time.monotonic()
-        self._said: set[str] = set()
         self.scene: Scene | None = None
 
     def begin(self, root: LiveProcess, is_launched: bool) -> None:
-        self._root, self._is_judging = root.copy(), bool(self._duration) or not is_launched
-        self.scene = None if is_launched else look_at(root)
+        self._root, self.scene = root.copy(), None if is_launched else look_at(root)
         if self._is_hung:
-            self._looks = iter([_HUNG_SECONDS])
-        elif self._duration:
-            self._looks = iter([self._duration])
-        else:
-            self._looks = iter(LOOKS) if self._is_judging else itertools.count(LOOKS[0], LOOKS[0])
-        self._due = next(self._looks)
+            self._due = _HUNG_SECONDS
+        elif is_launched and not self._duration:
+            self._seeks_an_answer, self._looks = False, itertools.count(2 * LOOKS[0], LOOKS[0])
+
+    @property
+    def is_judging(self) -> bool:
+        return self._pending is not None
 
     @property
     def _is_hung(self) -> bool:
@@ -74,15 +73,10 @@ class Examiner(Sink):
             with survived("look at a job that has gone", OSError):
                 scene = look_at(self._root)
                 self.scene = scene if scene.live else self.scene
-        if self._is_hung or not self._is_judging:
+        if self._is_hung or not self._seeks_an_answer:
             return None
         with open_traces(self._path) as trace:
             return Assessment(View(trace))
-
-    def _announce(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._say(message)
 
     def _go_deeper(self, leaks: Leaks, seconds: float) -> bool:
         """Turns on the search for holders where there is growth. Tells whether that needs more time."""
@@ -92,7 +86,7 @@ class Examiner(Sink):
         if not grows or recorder.watches_containers or self._duration:
             return False
         recorder.finds_holders = recorder.watches_containers = True
-        self._announce("memory that is no tensor grows, so Python's containers are compared for a few seconds")
+        self._say("memory that is no tensor grows, so Python's containers are compared for a few seconds")
         self._due = seconds + _CONTAINER_SECONDS
         return True
 
@@ -110,7 +104,7 @@ class Examiner(Sink):
         needed = needed_seconds(leaks)
         if assessment.findings or leaks.answer is not Answer.UNDECIDED or not needed or needed > _HOPELESS * LOOKS[-1]:
             return False
-        self._announce(f"going on to {due:.0f} s, as {reason_for(leaks, assessment.view.sites)}; Ctrl-C answers now")
+        self._say(f"going on to {due:.0f} s, as {reason_for(leaks, assessment.view.sites)}; Ctrl-C answers now")
         return True
 
     def update(self) -> str | None:

@@ -27,8 +27,7 @@ def answer_json(findings: Sequence[Found], checks: Sequence[Check]) -> Json:
 
 def _check_lines(checks: Iterable[Check]) -> Iterator[str]:
     for each in checks:
-        title = f"{each.name.replace('_', ' ').capitalize()}?"
-        yield from paragraph(f"{_WORDS[each.outcome]}: {each.evidence}", f"  {title:<16}", " " * 18)
+        yield from paragraph(f"{_WORDS[each.outcome]}: {each.evidence}", f"  {each.title:<16}", " " * 18)
 
 
 def answer_lines(findings: Sequence[Found], checks: Sequence[Check]) -> Iterator[str]:

@@ -42,14 +42,19 @@ def _holders(readings: Readings) -> dict[tuple[int, str], tuple[Process, Holder]
     return {(process.pid, each.path): (process, each) for process, found in members for each in found.holders}
 
 
+def _seen_ns(holder: Holder) -> int:
+    """A reading takes seconds, and each holder is read at a moment of its own."""
+    return min(each.seen_ns for each in holder.storages)
+
+
 def _growing_tensors(taken: Sequence[Readings]) -> Iterator[Finding]:
     """A frame's variables come and go with each call, so the holder must have been there in every reading."""
     by_path = list(map(_holders, taken))
-    seconds = [(later.time_ns - earlier.time_ns) / 1e9 for earlier, later in itertools.pairwise(taken)]
     for key, (process, last) in by_path[-1].items():
         if last.kind is Hold.PATH and all(key in each for each in by_path):
             pairs = list(itertools.pairwise(each[key][1] for each in by_path))
             gains = [later.bytes - earlier.bytes for earlier, later in pairs]
+            seconds = [max(1, _seen_ns(later) - _seen_ns(earlier)) / 1e9 for earlier, later in pairs]
             gains_blocks = all(later.count - earlier.count >= _LEAST_STORAGES for earlier, later in pairs)
             if gains_blocks and _is_steady(gains, [gain / span for gain, span in zip(gains, seconds, strict=True)]):
                 yield _finding(process, last.path, sum(gains) / sum(seconds), advice(last), f"Now {describe(last)}")

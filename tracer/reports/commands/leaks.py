@@ -36,8 +36,11 @@ def _holder_json(holder: Holding) -> Json:
     return {name: getattr(holder, name) for name in ("path", "kind", "bytes", "count", "viewed_bytes")}
 
 
-def _margin(leak: Leak) -> str:
-    return f" ±{(leak.interval[1] - leak.interval[0]) / 2 / leak.bytes_per_second:.0%}" if leak.interval else ""
+def rate_text(leak: Leak) -> str:
+    if leak.is_brief:
+        return f"+{text.size(leak.grown_bytes)} in {text.duration(leak.growing_ns)}"
+    margin = f" ±{(leak.interval[1] - leak.interval[0]) / 2 / leak.bytes_per_second:.0%}" if leak.interval else ""
+    return f"+{text.size(leak.bytes_per_second)}/s{margin}"
 
 
 class LeaksReport:
@@ -151,11 +154,8 @@ class LeaksReport:
         blocks = f"{text.size(leak.live_bytes)} live"
         if leak.live_blocks or leak.is_of_tensors:
             blocks += f" in {text.counted(leak.live_blocks, 'block')}"
-        rate = f"+{text.size(leak.bytes_per_second)}/s" + _margin(leak)
-        if leak.is_brief:
-            rate = f"+{text.size(leak.grown_bytes)} in {text.duration(leak.growing_ns)}"
         blocks = f"about {blocks}" if leak.interval else blocks
-        yield f"   {rate}, {blocks} {where_text(leak)}, {_KINDS[leak.kind]}"
+        yield f"   {rate_text(leak)}, {blocks} {where_text(leak)}, {_KINDS[leak.kind]}"
         if 10 * leak.object_bytes_per_second >= leak.bytes_per_second:
             yield f"   and +{text.size(leak.object_bytes_per_second)}/s in objects, at about {OBJECT_BYTES} B a tensor"
         if ops := text.chain(self._view.definitions.stacks[leak.stack]):

@@ -35,6 +35,10 @@ class Check(NamedTuple):
     outcome: Outcome
     evidence: str
 
+    @property
+    def title(self) -> str:
+        return f"{self.name.replace('_', ' ').capitalize()}?"
+
 
 class Found(NamedTuple):
     """Holds a finding with the stacks that its numbers refer to."""

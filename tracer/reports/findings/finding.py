@@ -7,7 +7,7 @@ from typing import Any
 
 from tracer.model.definitions import NO_STACK, Line, Process
 from tracer.reports.parts import fitting, text
-from tracer.reports.parts.shared import Json, Stacks, frame_json, site_json, site_with_source
+from tracer.reports.parts.shared import Json, Stacks, frame_json, site_json, site_text
 
 
 class Cause(enum.StrEnum):
@@ -68,19 +68,22 @@ def paragraph(words: str, first: str = "", rest: str = "") -> list[str]:
     return fitting.paragraph(text.clean(words), first, rest)
 
 
-def line_to_change(stacks: Stacks, finding: Finding) -> str | None:
+def line_to_change(stacks: Stacks, finding: Finding) -> tuple[str, str | None] | None:
+    """Returns its place and its source, which is that of the user's own line where there is one."""
     if line := finding.line:
-        function = f" in {line.name}" if line.name else ""
-        return f"{text.short_path(line.file)}:{line.line}{function}: {line.source or ''}"
-    return site_with_source(stacks.sites, finding.stack) if stacks.sites.frame(finding.stack) else None
+        return f"{text.short_path(line.file)}:{line.line}{f' in {line.name}' if line.name else ''}", line.source
+    frame = stacks.sites.caller(finding.stack) or stacks.sites.frame(finding.stack)
+    return (site_text(stacks.sites, finding.stack), frame.source) if frame else None
 
 
 def lines_of_finding(stacks: Stacks, finding: Finding, number: int, is_brief: bool = False) -> Iterator[str]:
     yield from paragraph(finding.summary, f"{number}. {finding.cause}: ", "   ")
-    if line := line_to_change(stacks, finding):
-        place, _, source = line.partition(": ")
-        is_short = len(line) <= fitting.columns() - len("   Line: ")
-        yield from [f"   Line: {line}"] if is_short or not source else [f"   Line: {place}", f"{'':11}{source}"]
+    if found := line_to_change(stacks, finding):
+        place, source = f"   Line: {found[0]}", found[1]
+        if source and len(f"{place}: {source}") > fitting.columns():
+            yield from (place, f"{'':11}{source}")
+        else:
+            yield f"{place}: {source}" if source else place
     if not is_brief:
         for each in finding.evidence:
             yield from paragraph(each, "   ", "     ")

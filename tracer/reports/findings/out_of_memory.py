@@ -35,9 +35,12 @@ def _blame_tensors(view: View, found: Leaks, each: PostMortem) -> tuple[int, str
     traced = [share for share in each.live if _is_traced(view, share.stack)]
     total, leaking = sum(share.bytes for share in each.live), {leak.site for leak in found.findings.leaks}
     leaked = [share for share in traced if view.sites.of_stack[share.stack] in leaking]
-    if asked > total or not traced:
-        return asker, _REQUEST_CURE if asked > total else _PEAK_CURE, []
     is_leak = sum(share.bytes for share in leaked) >= _LEAKED_SHARE * sum(share.bytes for share in traced) > 0
+    # A request that is larger than all that is live is at fault, unless a leak has taken nearly as much.
+    if asked * (_LEAKED_SHARE if is_leak else 1) > total:
+        return asker, _REQUEST_CURE, []
+    if not traced:
+        return asker, _PEAK_CURE, []
     blamed = (leaked if is_leak else traced)[0]
     about = "an estimated " if view.is_estimate else ""
     evidence = f"This line had {about}{text.size(blamed.bytes)} of the {text.size(total)} that was live"

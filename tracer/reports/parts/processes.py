@@ -23,7 +23,7 @@ def ending_text(process: Process) -> str | None:
     return None
 
 
-def _folded(processes: Iterable[Process]) -> list[list[Process]]:
+def folded(processes: Iterable[Process]) -> list[list[Process]]:
     groups = defaultdict(list)
     for at, process in enumerate(processes):
         groups[(process.host, process.parent_pid) if process.role == "worker" else at].append(process)
@@ -39,13 +39,13 @@ def _name(like: list[Process]) -> str:
 
 
 def who_text(processes: Iterable[Process]) -> str:
-    names = list(dict.fromkeys(map(_name, _folded(processes))))
+    names = list(dict.fromkeys(map(_name, folded(processes))))
     return ", ".join(names[:8]) + (f", and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
 def process_table(processes: Iterable[Process]) -> Iterator[str]:
     rows = []
-    for like in _folded(processes):
+    for like in folded(processes):
         first, pid = like[0], str(like[0].pid) if len(like) == 1 else f"{len(like):,} x"
         rank = "-" if first.rank is None else str(first.rank)
         rows.append([pid, str(first.parent_pid), rank, first.role, first.python or "-", first.command[:100]])

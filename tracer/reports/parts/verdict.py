@@ -107,18 +107,31 @@ def _comment(view: View, found: Leaks, verdict: Verdict, part: str) -> str:
     return f"{_NOT_TENSORS}." if part == "heap_in_use" and part in verdict.answers and not view.has_gaps else ""
 
 
-def _host_lines(view: View, found: Leaks, verdict: Verdict) -> Iterator[str]:
+def growth_rows(view: View, found: Leaks, verdict: Verdict) -> list[tuple[str, str, str]]:
+    """Gives a size, a title and a comment for each part that changed, or nothing if the host hardly grew."""
+    largest, least = max(verdict.growth.values()), max(1, min(found.findings.min_growth, DEFAULT_MIN_GROWTH))
+    if largest < least or (verdict.total <= 0 and not found.sites):
+        return []
+    return [
+        (_signed(size), PART_TITLES[part], _comment(view, found, verdict, part) if 4 * size >= largest else "")
+        for part, size in sorted(verdict.growth.items(), key=lambda item: -item[1])
+        if 100 * abs(size) >= largest or part == "tensors"
+    ]
+
+
+def growth_heading(verdict: Verdict, has_rows: bool) -> str:
     span, total = text.duration(verdict.end_ns - verdict.start_ns), verdict.total
-    largest = max(verdict.growth.values())
-    if largest < max(1, min(found.findings.min_growth, DEFAULT_MIN_GROWTH)) or (total <= 0 and not found.sites):
-        yield f"Host memory changed by {_signed(total)} in {span}."
+    change = f"grew by {text.size(total)}" if total > 0 and has_rows else f"changed by {_signed(total)}"
+    return f"Host memory {change} in {span}{':' if has_rows else '.'}"
+
+
+def _host_lines(view: View, found: Leaks, verdict: Verdict) -> Iterator[str]:
+    rows, total = growth_rows(view, found, verdict), verdict.total
+    yield growth_heading(verdict, bool(rows))
+    if not rows:
         return
-    yield f"Host memory {f'grew by {text.size(total)}' if total > 0 else f'changed by {_signed(total)}'} in {span}:"
-    for part, size in sorted(verdict.growth.items(), key=lambda item: -item[1]):
-        if 100 * abs(size) >= largest or part == "tensors":
-            start = f"  {_signed(size):>11}  {PART_TITLES[part] + '  ':<27}"
-            comment = _comment(view, found, verdict, part) if 4 * size >= largest else ""
-            yield from paragraph(text.clean(comment), start)
+    for size, title, comment in rows:
+        yield from paragraph(text.clean(comment), f"  {size:>11}  {title + '  ':<27}")
     # A line that keeps a GPU's tensors has only their objects here, which would read as if it explained little.
     is_on_host = any(each.device == CPU for each in (*found.sites, *found.findings.suspects))
     if total > 0 and is_on_host and not found.is_filtered and found.explained_bytes:

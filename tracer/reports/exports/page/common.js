@@ -10,28 +10,38 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+const note = (words) => words && element("p", { className: "muted" }, words);
+const code = (words) => words && element("p", {}, element("code", {}, words));
+const capitalized = (words) => words[0].toUpperCase() + words.slice(1);
+
+// The terminal's figures come from Python, which rounds an exact half to the even digit where toFixed rounds it up.
+function fixed(number, digits) {
+  const isHalf = (Math.abs(number) * 2 ** (digits + 1)) % 2 === 1;
+  return (isHalf ? (2 * Math.round((number * 10 ** digits) / 2)) / 10 ** digits : number).toFixed(digits);
+}
+
 function size(bytes) {
-  if (Math.abs(bytes) < 1024) return `${Math.round(bytes)} B`;
-  const power = Math.min(6, Math.floor(Math.log2(Math.abs(bytes)) / 10));
-  return `${(bytes / 1024 ** power).toFixed(1)} ${"KMGTPE"[power - 1]}iB`;
+  const power = [6, 5, 4, 3, 2, 1].find((each) => Math.abs(bytes) >= 1024 ** each);
+  return power ? `${fixed(bytes / 1024 ** power, 1)} ${"KMGTPE"[power - 1]}iB` : `${fixed(bytes, 0)} B`;
 }
 
 function duration(nanoseconds) {
-  const units = [[3600e9, "h"], [60e9, "min"], [1e9, "s"], [1e6, "ms"], [1e3, "µs"]];
+  const units = [[3600e9, "h"], [60e9, "min"], [1e9, "s"], [1e6, "ms"], [1e3, "us"]];
   const [scale, unit] = units.find(([least]) => nanoseconds >= least) ?? [1, "ns"];
-  return `${(nanoseconds / scale).toFixed(scale > 1 ? 1 : 0)} ${unit}`;
+  return `${fixed(nanoseconds / scale, scale > 1 ? 1 : 0)} ${unit}`;
 }
 
 const estimated = (bytes) => (data.estimate ? "~" : "") + size(bytes);
 const count = (number) => number.toLocaleString("en-US");
-const share = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;
+const share = (part, whole) => `${fixed((part / (whole || 1)) * 100, 1)}%`;
+const percent = (part, whole) => `${(100 * part) / whole}%`;
 const sliceSeconds = data.seconds / data.slices;
 const timeOf = (slice) => data.start + slice * sliceSeconds;
 
-// With as many digits as tell one slice from the next.
-function clock(slice) {
-  return `${timeOf(slice).toFixed(Math.min(9, Math.max(0, Math.ceil(-Math.log10(sliceSeconds)))))} s`;
-}
+// Gives as many decimals as tell apart two numbers that differ by a step.
+const decimalsFor = (step) => Math.min(9, Math.max(0, Math.ceil(-Math.log10(step) - 1e-9)));
+const seconds = (time) => `${time.toFixed(decimalsFor(sliceSeconds))} s`;
+const clock = (slice) => seconds(timeOf(slice));
 
 // A series is stored as pairs of a length and the value that is repeated.
 function addRuns(runs, totals) {
@@ -56,6 +66,14 @@ function totalOf(rows, series) {
 function highest(totals, first = 0, last = data.slices - 1) {
   const part = totals.slice(first, last + 1);
   return first + part.indexOf(Math.max(...part));
+}
+
+function swatch(colour, className = "") {
+  return element("i", { className, style: `background: ${colour}` });
+}
+
+function legendItem(colour, className, label, value) {
+  return element("li", {}, swatch(colour, className), element("span", {}, label), element("b", {}, value));
 }
 
 // Options are [value, label], with a third item that says why where one cannot be chosen.

@@ -1,34 +1,52 @@
-"""Prepares the page's words and tables, from the same results as `leaks` and `report`."""
+"""Prepares the page's opening and its tables of memory, from the same results as `explain` and `leaks`."""
 
 import itertools
-from collections import Counter
 
 from tracer.analysis.leaks.find import Leaks
-from tracer.analysis.leaks.leak import Leak, LeakKind
+from tracer.analysis.leaks.leak import Leak
 from tracer.analysis.leaks.objects import Fate
-from tracer.analysis.memory.stack_sums import StackSums
 from tracer.analysis.replay.view import View
-from tracer.analysis.time.ops import OpTimes
-from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
-from tracer.reports.commands.leaks import LeaksReport
-from tracer.reports.exports.page.wording import shown
+from tracer.reports.commands.leaks import LeaksReport, rate_text
+from tracer.reports.exports.page.wording import place, prose, shown
+from tracer.reports.findings.assessment import Assessment, Found, headline
+from tracer.reports.findings.finding import Cause, line_to_change
 from tracer.reports.parts import text
+from tracer.reports.parts.answer import evidence
+from tracer.reports.parts.answer import headline as leak_headline
 from tracer.reports.parts.header import Header
 from tracer.reports.parts.heap import holder_text
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.shared import Json
-from tracer.reports.parts.verdict import verdict_lines
+from tracer.reports.parts.verdict import growth_heading, growth_rows
 
-_MOST_LEAKS = 25
-_MOST_OPS = 200
+MOST_LEAKS = 25
+_MOST_FINDINGS = 10
 _MOST_LINES = 400
 _MOST_DETAILS = 3
 
 
-def _place(frame: Frame | None) -> str | None:
-    name = (frame and frame.name) or "[no frames]"
-    return shown(f"{text.short_path(frame.file)}:{frame.line} in {name}" if frame and frame.file else name)
+def _finding_json(found: Found) -> Json:
+    finding, (where, source) = found.finding, line_to_change(*found) or (None, None)
+    return {
+        **{"cause": finding.cause.title_text, "summary": prose(finding.summary), "advice": prose(finding.advice)},
+        **{"place": shown(where), "source": shown(source), "evidence": list(map(prose, finding.evidence))},
+        "is_of_memory": finding.cause in (Cause.LEAK, Cause.OUT_OF_MEMORY, Cause.FRAGMENTATION),
+    }
+
+
+def opening_json(assessment: Assessment, more_notes: list[str]) -> Json:
+    findings, checks = assessment.findings, assessment.checks
+    header = Header(assessment.view, assessment.leaks.overview if assessment.leaks else None)
+    notes = [line.removeprefix("# ") for line in itertools.islice(header.notes(), MOST_LEAKS)]
+    return {
+        "title": shown(header.title()),
+        "headline": prose(headline(findings, checks)),
+        "findings": list(map(_finding_json, findings[:_MOST_FINDINGS])),
+        "finding_count": len(findings),
+        "checks": [[each.title, each.outcome, prose(each.evidence)] for each in checks],
+        "notes": list(map(prose, [*more_notes, *notes])),
+    }
 
 
 def _leak_json(view: View, leak: Leak) -> Json:
@@ -38,43 +56,28 @@ def _leak_json(view: View, leak: Leak) -> Json:
     where = " and ".join(map(device_name, leak.devices)) if leak.is_of_tensors else f"cpu ({leak.domain.name.lower()})"
     return {
         **{"kind": leak.kind, "device": where, "live_bytes": leak.live_bytes},
-        **{"live_blocks": leak.live_blocks, "bytes_per_second": round(leak.bytes_per_second)},
-        "place": _place(frame),
+        **{"live_blocks": leak.live_blocks, "growth": rate_text(leak)},
+        "place": place(frame),
         "source": shown(frame.source if frame else None),
         "ops": shown(text.chain(view.definitions.stacks[leak.stack])),
-        "callers": list(map(_place, view.sites.callers(leak.stack)[:_MOST_DETAILS])),
+        "callers": list(map(place, view.sites.callers(leak.stack)[:_MOST_DETAILS])),
         "holders": holders[:_MOST_DETAILS] if view.definitions.recording.holders else None,
     }
 
 
-def growing(found: Leaks | None) -> list[Leak]:
-    return [leak for leak in found.sites[:_MOST_LEAKS] if leak.kind is not LeakKind.LEVELLED_OFF] if found else []
-
-
-def ops_json(view: View, allocated: StackSums, op_times: OpTimes) -> Json:
-    """An op's bytes are those allocated within it, and in the ops that it calls."""
-    sizes, times = Counter[str](), {op.name: op.sums for op in op_times.result()}
-    for (stack, *_), (_, size) in sorted(allocated.result().items()):
-        sizes.update(dict.fromkeys(view.definitions.stacks[stack].ops or (), size))
-    names = list(dict.fromkeys([*times, *(name for name, _ in sizes.most_common())]))
-    rows = [{"name": shown(name), "bytes": sizes[name], **times.get(name, {})} for name in names[:_MOST_OPS]]
-    return {"rows": rows, "count": len(names), "timed": bool(times)}
-
-
-def findings_json(view: View, found: Leaks | None) -> Json:
+def growth_json(view: View, found: Leaks | None) -> Json | None:
     """`found` is None for a recording that has no allocations."""
-    header = itertools.islice(Header(view, found.overview if found else None, not found).lines(), _MOST_LEAKS)
-    verdict = verdict_lines(view, found) if found else ["This recording has clock samples, and no allocations."]
-    report = itertools.islice(LeaksReport(view, found, _MOST_LEAKS).lines(), _MOST_LINES) if found else ()
-    leaks, survivors = found.sites if found else [], found.objects.survivors if found and found.objects else []
+    if found is None:
+        return None
+    survivors = found.objects.survivors if found.objects else []
     piles = [each for each in survivors if each.fate is Fate.ACCUMULATING and not each.by_torch]
+    rows = growth_rows(view, found, found.verdict) if found.verdict else []
     return {
-        "notes": [shown(line.removeprefix("# ")) for line in header],
-        "verdict": list(map(shown, verdict)),
-        "text": list(map(shown, report)),
-        "leaks": [_leak_json(view, leak) for leak in leaks[:_MOST_LEAKS]],
-        "leak_count": len(leaks),
-        "objects": [
-            {"place": _place(view.sites.frame(each.stack)), "count": each.count} for each in piles[:_MOST_LEAKS]
-        ],
+        "answer": prose(leak_headline(found.answer, evidence(found, view.sites))),
+        "heading": growth_heading(found.verdict, bool(rows)) if found.verdict else None,
+        "parts": [list(map(prose, row)) for row in rows],
+        "text": list(map(prose, itertools.islice(LeaksReport(view, found, MOST_LEAKS).lines(), _MOST_LINES))),
+        "leaks": [_leak_json(view, leak) for leak in found.sites[:MOST_LEAKS]],
+        "leak_count": len(found.sites),
+        "objects": [{"place": place(view.sites.frame(each.stack)), "count": each.count} for each in piles[:MOST_LEAKS]],
     }

@@ -1,0 +1,31 @@
+"""A job with the fault that argv[1] names. It keeps to the clock, so that its rate is the same on any machine."""
+
+import sys
+import threading
+import time
+
+import torch
+
+torch.set_num_threads(1)
+FAULT, PER_SECOND = sys.argv[1], 100
+model, kept, log = torch.nn.Linear(128, 128), [], {}
+
+
+def step(due):
+    while len(kept) < due and FAULT in ("views", "busy"):
+        kept.append(torch.ones(128, 128)[0])  # VIEWS
+    while len(log) < due and FAULT == "objects":
+        log[len(log)] = [str(each) for each in range(len(log), len(log) + 2000)]
+    model(torch.ones(4, 128)).sum().backward()
+    # With no pause, its allocations alone would cost several times the budget.
+    time.sleep(0 if FAULT == "busy" else 0.02)
+
+
+step(0)
+print("READY", flush=True)
+if FAULT == "hang":
+    (lock := threading.Lock()).acquire()
+    lock.acquire()  # HANG
+began = time.monotonic()
+while True:
+    step(PER_SECOND * (time.monotonic() - began))

@@ -1,0 +1,114 @@
+"""What `explain` makes of saved traces, and when it goes on recording."""
+
+import json
+import time
+import types
+from collections import Counter
+
+import pytest
+from corpus import explaining
+from harness import TESTS
+from jobs import Block, Job, rows
+from made_up import command, report
+
+from tracer.cli.explaining.examiner import Examiner
+from tracer.model.definitions import Frame, Origin
+
+CORPUS = TESTS / "corpus/traces"
+MIB = 1 << 20
+
+
+def first_finding(job, tmp_path):
+    return report("explain", job.write(tmp_path / "job.data"))["findings"][0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("contended/plain_training", "contended/full_lru", "contended/hook_registered_in_each_step"),
+        *("budget/tracebacks_kept", "heap/digests_of_all_that_was_seen", "heap/replay_buffer_of_arrays"),
+        *("time/decoding_in_a_worker", "time/decoding_in_a_worker_healthy", "time/every_length_is_compiled"),
+    ],
+)
+def test_a_saved_trace_has_the_right_first_finding_on_one_screen(name):
+    trace = CORPUS / f"{name}.data"
+    findings = report("explain", trace)["findings"]
+    if "time/" not in name and findings:
+        # The programs' lines may have moved since they were recorded.
+        culprits = json.loads(trace.with_suffix(".json").read_text())["culprits"]
+        assert {each["line"] for each in (findings[0], *findings[0]["callers"])} & set(culprits)
+    elif findings:
+        assert explaining.fault_in(trace.stem, findings) is None
+    assert bool(findings) == explaining.labels()[trace.stem]
+    assert len(command("explain", "-i", trace, env={"COLUMNS": "120"}).splitlines()) <= 24
+
+
+def test_a_job_is_called_healthy_only_if_every_check_was_made():
+    answer = report("explain", CORPUS / "contended/plain_training.data")
+    assert answer["answer"] == "no_findings" and answer["summary"].startswith("No findings")
+    assert [each["outcome"] for each in answer["checks"]] == ["clear", "clear", "not_checked", "not_checked"]
+
+
+def killed(blocks):
+    job = Job(blocks, length=1000, chunk=100)
+    job.definitions.frames[0] = Frame("[before the recording]", None, None, Origin.CENSUS)
+    process = job.definitions.processes[1]
+    process.end_ns, process.ending, process.status = job.at(999), "oom_kill", 9
+    return job
+
+
+LEAKED = [Block(1 + 10 * step, None, MIB, 1) for step in range(99)]
+IN_FLIGHT = [Block(2 + 10 * step, 8 + 10 * step if step < 98 else None, 20 * MIB, 2) for step in range(99)]
+
+
+def test_a_kill_is_blamed_on_the_leak_and_not_on_what_was_in_flight(tmp_path):
+    finding = first_finding(killed([*LEAKED, *IN_FLIGHT, Block(None, None, 900 * MIB)]), tmp_path)
+    assert (finding["cause"], finding["line"]) == ("out_of_memory", 2) and "OOM killer" in finding["summary"]
+    assert "This line leaks" in finding["advice"] and "900.0 MiB is from before" in finding["evidence"][0]
+
+
+def test_a_kill_with_no_leak_has_the_line_that_held_most(tmp_path):
+    finding = first_finding(killed(IN_FLIGHT), tmp_path)
+    assert (finding["cause"], finding["line"]) == ("out_of_memory", 3) and "leak" not in finding["advice"].split("`")[0]
+
+
+def test_a_request_that_dwarfs_a_leak_is_itself_at_fault(tmp_path):
+    job = Job(LEAKED, length=1000, chunk=100)
+    job.tables = {"out_of_memory": rows("out_of_memory", time_ns=[job.at(1000)], bytes=1 << 40, stack=4, process=1)}
+    finding = first_finding(job, tmp_path)
+    assert (finding["cause"], finding["line"]) == ("out_of_memory", 4) and "broadcast" in finding["advice"]
+
+
+def examined(name, duration=None):
+    """Lets an examiner judge a finished trace as if it were being written, with the clock set forward to each look."""
+    recorder = types.SimpleNamespace(finds_holders=False, watches_containers=False, ready_at=time.monotonic())
+    recorder.progress, said, looks = types.SimpleNamespace(rows=Counter()), [], []
+    examiner = Examiner(recorder, str(CORPUS / f"{name}.data"), duration, said.append)
+    for seconds in range(200):
+        recorder.ready_at = time.monotonic() - seconds
+        reason = examiner.update()
+        if examiner.is_judging:
+            looks.append(seconds)
+        while examiner.is_judging:
+            time.sleep(0.01)
+            recorder.ready_at = time.monotonic() - seconds
+            reason = examiner.update()
+        if reason:
+            examiner.close()
+            return looks, recorder, said
+    raise AssertionError("it never stopped")
+
+
+@pytest.mark.parametrize(("name", "leaks"), [("plain_training", False), ("losses_kept", True)])
+def test_an_answer_ends_the_recording_and_only_a_leak_has_its_holders_sought(name, leaks):
+    looks, recorder, said = examined(f"contended/{name}")
+    assert (looks, said, recorder.finds_holders, recorder.watches_containers) == ([10], [], leaks, False)
+
+
+def test_a_doubt_prolongs_the_recording_for_a_minute_at_most_and_says_why():
+    looks, _, said = examined("contended/history_concatenated")
+    assert looks == [10, 15, 20, 30, 45, 60] and said[0].startswith("going on to 15 s, as ") and len(said) == 5
+
+
+def test_a_duration_is_kept_to():
+    assert examined("contended/history_concatenated", duration=4)[0] == [4]
