@@ -24,7 +24,10 @@ OURS[_FIRST_SECOND] = OURS["record --budget 1%"]
 OURS["record --device cuda"] = ["--device", "cuda"]
 IN_PROCESS = ["profiler", "profiler-stacks", "profiler-shapes", "memray", "memray-native", "history"]
 _FLOORS = {"floor": False, "floor --tensors": True}
-TOOLS = ["control", *_FLOORS, *OURS, "py-spy", *IN_PROCESS]
+# `explain` has no option for its budget. It is timed from its start, over the ten seconds of work that it sees.
+_HALF_EXPLAIN = "from tracer.cli import main; from tracer.cli.explaining import live; live.BUDGET /= 2; main.main()"
+_COLD_SECONDS = {_FIRST_SECOND: 2, "explain": 21}
+TOOLS = ["control", *_FLOORS, *OURS, "explain", "py-spy", *IN_PROCESS]
 _ONLY_ON_A_GPU = {"record --device cuda", "history"}
 _ONLY_ON_THE_CPU = {"memray", "memray-native"}
 # The seconds of each half of a round.
@@ -58,6 +61,11 @@ def attached(tool, folder, facts, target):
         facts["rss"] = max(facts["rss"], peak_rss(recording.pid))
         totals = recording.stop().json("stat")
         facts["lost"] += totals["lost_events"] + totals["losses"]["stacks"]
+    elif tool == "explain":
+        arguments = ["explain", "-d", 20, "-o", folder / "trace", "-p", target.pid]
+        explaining = Started([sys.executable, "-c", _HALF_EXPLAIN, *arguments])
+        yield
+        assert explaining.wait() == 0, explaining.err.rest()
     elif tool in _FLOORS:
         with empty_probes(target.pid, _FLOORS[tool]):
             yield
@@ -84,8 +92,8 @@ def measure(folder, workload, tools, rounds, stretch):
             for tool in tools:
                 attach = functools.partial(attached, tool, folder, facts[tool])
                 # Two seconds of the clock are one of a twin's work.
-                seconds = 2 if tool == _FIRST_SECOND else stretch * WORKLOADS[workload]
-                times[tool].append(twins.round(attach, seconds, is_cold=tool == _FIRST_SECOND))
+                seconds = _COLD_SECONDS.get(tool, stretch * WORKLOADS[workload])
+                times[tool].append(twins.round(attach, seconds, is_cold=tool in _COLD_SECONDS))
     for tool in tools:
         halves, known = [half for each in times[tool] for half in each], facts[tool]
         step_ms = 1e3 * statistics.mean(half.plain for half in halves)

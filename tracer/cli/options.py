@@ -30,7 +30,7 @@ output_option = click.option(
     show_default=True,
     type=click.Path(readable=False),
     metavar="FILE",
-    help="The trace.",
+    help="Where to write the trace.",
 )
 pid_option = click.option(
     "-p", "--pid", type=click.IntRange(1), required=True, metavar="PID", help="The process to read."
@@ -48,9 +48,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 follow_option = click.option("--follow/--no-follow", default=True, help="Cover its children too. [default: on]")
 
-heap_option = click.option(
-    "--heap", is_flag=True, help="Follow memory that is no tensor too: NumPy's, Python's, malloc's and mmap's."
-)
+heap_option = click.option("--heap", is_flag=True, help="Also follow NumPy arrays, Python objects, malloc and mmap.")
 heap_budget_option = click.option(
     "--heap-budget", type=Percent(), help="What --heap may cost, besides NumPy's probes. [default: 10%]"
 )

@@ -70,7 +70,7 @@ def takes_filters(command: Callable[..., None]) -> Callable[..., None]:
         callback=_devices,
         shell_complete=lambda _, __, typed: [name for name in TYPE_NAMES if name.startswith(typed)],
         metavar="DEVICE",
-        help="Only cpu, cuda, cuda:0...",
+        help="Only these devices, such as cpu, cuda or cuda:0.",
     )
     @click.option("--pid", "pids", multiple=True, callback=_ids, metavar="PIDS", help="Only these processes.")
     @click.option("--tid", "tids", multiple=True, callback=_ids, metavar="TIDS", help="Only these threads.")
@@ -130,7 +130,13 @@ def _keys(_: click.Context, __: click.Parameter, value: str) -> list[str]:
 
 
 sort_option = click.option(
-    "-s", "--sort", "keys", default="site", callback=_keys, metavar="KEYS", help=f"Of {', '.join(SORT_KEYS)}."
+    "-s",
+    "--sort",
+    "keys",
+    default="site",
+    callback=_keys,
+    metavar="KEYS",
+    help=f"What to group by, from {', '.join(SORT_KEYS)}.",
 )
 
 

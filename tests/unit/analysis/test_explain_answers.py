@@ -1,6 +1,7 @@
 """What `explain` makes of saved traces, and when it goes on recording."""
 
 import json
+import random
 import time
 import types
 from collections import Counter
@@ -12,6 +13,7 @@ from jobs import Block, Job, rows
 from made_up import command, report
 
 from tracer.cli.explaining.examiner import Examiner
+from tracer.model.codes import Gauge
 from tracer.model.definitions import Frame, Origin
 
 CORPUS = TESTS / "corpus/traces"
@@ -47,6 +49,18 @@ def test_a_job_is_called_healthy_only_if_every_check_was_made():
     answer = report("explain", CORPUS / "contended/plain_training.data")
     assert answer["answer"] == "no_findings" and answer["summary"].startswith("No findings")
     assert [each["outcome"] for each in answer["checks"]] == ["clear", "clear", "not_checked", "not_checked"]
+
+
+def test_a_heap_that_rises_unevenly_is_undecided(tmp_path):
+    job = Job(IN_FLIGHT[:98], length=1000, chunk=100)
+    chance, times = random.Random(1), range(10, 1000, 40)
+    sizes = [300 * MIB + at * MIB // 100 + chance.randrange(12 * MIB) for at in times]
+    job.tables = {
+        "gauges": rows("gauges", read_ns=list(map(job.at, times)), value=sizes, gauge=Gauge.ANONYMOUS, process=1)
+    }
+    trace = job.write(tmp_path / "job.data")
+    assert report("leaks", trace)["answer"] == "no_leak"
+    assert report("explain", trace)["summary"].startswith("Undecided: the heap in use grew by")
 
 
 def killed(blocks):

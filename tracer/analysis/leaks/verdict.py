@@ -33,6 +33,8 @@ class Verdict:
     # The parts besides tensors that keep growing beyond what the sites explain, or that may.
     answers: dict[str, Answer] = field(default_factory=dict)
     causes: set[str] = field(default_factory=set)  # The parts for whose usual cause there is evidence.
+    # The heap in use rose by a notable share, in both halves, but too unevenly to be judged as growing.
+    may_be_rising: bool = False
     # For each device: its allocated and reserved bytes, at the start and at the end.
     devices: dict[int, dict[str, tuple[int | None, int]]] = field(default_factory=dict)
     driver: tuple[int | None, int] | None = None
@@ -59,6 +61,7 @@ def added(whole: Verdict, part: Verdict) -> Verdict:
     whole.knows_heap &= part.knows_heap
     whole.has_tensor_heap |= part.has_tensor_heap
     whole.has_many_arenas |= part.has_many_arenas
+    whole.may_be_rising |= part.may_be_rising
     whole.pinned_bytes += part.pinned_bytes
     whole.causes |= part.causes
     whole.answers |= {name: each for name, each in part.answers.items() if whole.answers.get(name) is not Answer.LEAK}
@@ -120,6 +123,9 @@ class _Host:
         times = self._parts.times_ns
         return (size * ((times - times[0]) / self._span_ns)).astype(np.int64)
 
+    def _may_be_rising(self, levels: Integers) -> bool:
+        return self.verdict.growth["heap_in_use"] >= self._notable and _least_rise(levels) >= self._notable / 4
+
     def _may_have_missed(self, levels: Integers) -> bool:
         """On a busy host the scans and malloc's windows are few, so the heap is not cleared by having no line."""
         followed = [each for each in self._parts.view.processes.values() if each.has_heap]
@@ -128,7 +134,7 @@ class _Host:
         growth = self.verdict.growth
         if max(each.heap_scans for each in followed) < ENOUGH_SCANS and any(each.python for each in followed):
             return growth["heap_in_use"] + max(0, growth["heap_free"]) >= self._least
-        return growth["heap_in_use"] >= self._notable and _least_rise(levels) >= self._notable / 4
+        return self._may_be_rising(levels)
 
     def _judge(self, part: str, levels: Integers, explained: float) -> None:
         """`explained` is the growth that is the objects of listed tensors."""
@@ -163,6 +169,7 @@ class _Host:
         objects = sum(each.cost - each.grown_bytes for each in self._leaks if each.cost >= min_growth)
         for part, own in levels.items():
             self._judge(part, own, objects if part == "heap_in_use" else 0.0)
+        verdict.may_be_rising = len(levels["heap_in_use"]) > 1 and self._may_be_rising(levels["heap_in_use"])
         if self._may_have_missed(levels["heap_in_use"]):
             verdict.answers.setdefault("heap_in_use", Answer.UNDECIDED)
         if verdict.has_tensor_heap and "heap_in_use" in verdict.answers:

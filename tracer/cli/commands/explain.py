@@ -1,10 +1,12 @@
+import functools
 import os
 from collections.abc import Sequence
 
 import click
 from click.core import ParameterSource
 
-from tracer.analysis.replay.view import View
+from tracer.analysis.leaks.judge import Answer
+from tracer.analysis.replay.view import Selection, View
 from tracer.capture.processes.launch import sudo_caller
 from tracer.cli import progress
 from tracer.cli.jobs import NoTarget
@@ -19,9 +21,14 @@ from tracer.reports.findings.assessment import Assessment
 from tracer.reports.findings.scene import Scene
 
 
-def _answer(paths: Sequence[str], scene: Scene | None, page: str | None, as_json: bool) -> None:
+def _answer(
+    paths: Sequence[str], page: str | None, as_json: bool, scene: Scene | None = None, decided_ns: int | None = None
+) -> None:
     with progress.bar() as bar, open_input(paths, bar) as trace:
         assessment = Assessment(View(trace), scene)
+        # The moments that it took to stop must not undo the answer for which it stopped.
+        if decided_ns and assessment.growth and assessment.growth.answer is Answer.UNDECIDED:
+            assessment = Assessment(View(trace, Selection(until_ns=decided_ns)), scene)
         print_report(ExplainReport(assessment), as_json)
         if page:
             # The page's charts take longer to import than most answers do to find.
@@ -78,11 +85,11 @@ def explain(
         require_savable(page, "--html")
     if paths:
         offer_to_the_oom_killer()
-        return _answer(paths, None, page, as_json)
+        return _answer(paths, page, as_json)
     # Reading a trace needs nothing from capture.
     from tracer.cli.explaining.live import Explainer
 
-    explainer = Explainer(path, duration, lambda scene: _answer([path], scene, page, as_json))
+    explainer = Explainer(path, duration, functools.partial(_answer, [path], page, as_json))
     if not pid:
         return explainer.run(command)
     if report := explainer.attach(pid):

@@ -15,7 +15,7 @@ from tracer.reports.parts.answer import evidence
 
 @click.command()
 @reads_trace
-@click.option("--min-growth", type=Size(), help="Over the whole recording. [default: 1MiB]")
+@click.option("--min-growth", type=Size(), help="The least growth that counts. [default: 1MiB]")
 @click.option("--within", metavar="FUNCTION", help="Only what was made under this function, and outlived it.")
 @click.option("--fail-over", type=Size(), help="Exit with status 3 if the leaking lines grew by more than this.")
 @limit_option

@@ -85,7 +85,7 @@ def _options(cpu: bool, memory: bool, frequency: int | None, **chosen: Any) -> O
     "--ops-matching",
     callback=_pattern,
     metavar="PATTERN",
-    help="Like --ops, for those that a regular expression finds.",
+    help="Like --ops, but only for the ops whose names match a regular expression.",
 )
 @click.option(
     "--device",
@@ -98,9 +98,11 @@ def _options(cpu: bool, memory: bool, frequency: int | None, **chosen: Any) -> O
 )
 @heap_option
 @heap_budget_option
-@click.option("--cpu", is_flag=True, help="Take clock samples. Alone, it records no allocations and places no uprobe.")
+@click.option("--cpu", is_flag=True, help="Sample where CPU time goes. Alone, it records no allocations.")
 @click.option("--wall", is_flag=True, help="Account for all of each thread's time, to find why a job is slow.")
-@click.option("-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="Of the samples. [default: 99]")
+@click.option(
+    "-F", "--frequency", type=click.IntRange(1, 10_000), metavar="HZ", help="Clock samples a second. [default: 99]"
+)
 @click.option("--memory", is_flag=True, help="With --cpu or --wall, record allocations as well.")
 @click.option("--native/--no-native", default=True, help="Unwind native stacks, which also name the ops. [default: on]")
 @sample_option

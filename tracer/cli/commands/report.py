@@ -12,7 +12,7 @@ from tracer.reports.commands.usage import UsageReport
 @reads_trace
 @sort_option
 @click.option("-g", "--callers", is_flag=True, help="Show each row's tree of callers.")
-@click.option("--ops", "needs_ops", is_flag=True, help="Insist on time by op, which is shown whenever it was recorded.")
+@click.option("--ops", "needs_ops", is_flag=True, help="Fail if the trace has no op times.")
 @folding_limit_option
 def report(view: View, as_json: bool, keys: list[str], callers: bool, needs_ops: bool, limit: int | None) -> None:
     """Show who allocates how much, where the time goes, and with --wall why.

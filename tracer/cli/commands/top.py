@@ -98,7 +98,7 @@ def _show(watch: _Watcher, notes: deque[str], signals: Signals, by: str, order: 
     show_default=True,
     help="The order of the rows.",
 )
-@click.option("--interval", type=Seconds(), default="1s", show_default=True, help="Between snapshots.")
+@click.option("--interval", type=Seconds(), default="1s", show_default=True, help="The time between snapshots.")
 @click.option("-c", "--count", type=click.IntRange(1), help="Print this many plain snapshots, and stop.")
 @click.option("-n", "--limit", type=click.IntRange(1), default=15, show_default=True, help="Rows in a plain snapshot.")
 @sample_option

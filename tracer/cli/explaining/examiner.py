@@ -22,8 +22,8 @@ from tracer.target.process.live import LiveProcess
 
 # The seconds at which an answer is sought.
 LOOKS = (10, 15, 20, 30, 45, 60)
-# A job that hangs is recorded only so that there is a trace of where its threads wait.
-_HUNG_SECONDS = 1.0
+# A job that seems to hang is looked at again after this long, as a slow checkpoint looks the same.
+_HUNG_SECONDS = 5.0
 _CONTAINER_SECONDS = 5.0
 _STALL_SECONDS = 3.0
 # An answer that would take this many times the longest recording is not waited for.
@@ -52,11 +52,12 @@ class Examiner(Sink):
         self._root: LiveProcess | None = None
         self._allocations, self._allocated_at = 0, time.monotonic()
         self.scene: Scene | None = None
+        self.decided_ns: int | None = None  # The end of the trace at the last look, if that had an answer on leaks.
 
     def begin(self, root: LiveProcess, is_launched: bool) -> None:
         self._root, self.scene = root.copy(), None if is_launched else look_at(root)
         if self._is_hung:
-            self._due = _HUNG_SECONDS
+            self._due, self._looks = min(self._due, _HUNG_SECONDS), itertools.chain([self._due], self._looks)
         elif is_launched and not self._duration:
             self._seeks_an_answer, self._looks = False, itertools.count(2 * LOOKS[0], LOOKS[0])
 
@@ -69,11 +70,12 @@ class Examiner(Sink):
         return bool(self.scene and self.scene.findings)
 
     def _judge(self, is_stalled: bool) -> Assessment | None:
-        if self._root and (is_stalled or self.scene is None):
+        was_hung = self._is_hung
+        if self._root and (is_stalled or was_hung or self.scene is None):
             with survived("look at a job that has gone", OSError):
                 scene = look_at(self._root)
-                self.scene = scene if scene.live else self.scene
-        if self._is_hung or not self._seeks_an_answer:
+                self.scene = scene if scene.live or was_hung else self.scene
+        if was_hung or self._is_hung or not self._seeks_an_answer:
             return None
         with open_traces(self._path) as trace:
             return Assessment(View(trace))
@@ -93,7 +95,9 @@ class Examiner(Sink):
     def _wants_more(self, assessment: Assessment | None, seconds: float) -> bool:
         if self._is_hung:
             return False
-        leaks = assessment.leaks if assessment else None
+        leaks = assessment.growth if assessment else None
+        is_decided = assessment and leaks and leaks.answer is not Answer.UNDECIDED
+        self.decided_ns = assessment.view.end_ns if assessment and is_decided else None
         if leaks and self._go_deeper(leaks, seconds):
             return True
         if (due := next((each for each in self._looks if each > seconds + 1), None)) is None:
@@ -114,8 +118,6 @@ class Examiner(Sink):
         if ready_at is None or now < ready_at + self._due:
             return None
         if self._pending is None:
-            if self._is_hung:
-                return "answer"
             self._pending = self._thread.submit(self._judge, now - self._allocated_at > _STALL_SECONDS)
         elif self._pending.done():
             judged, self._pending = self._pending.result(), None

@@ -31,9 +31,9 @@ def options_for(duration: float | None, is_launched: bool) -> Options:
 
 
 class Explainer:
-    """`answer` reports on the finished trace, and is given the last look at the job's threads."""
+    """`answer` reports on the finished trace, and is given the examiner's `scene` and `decided_ns`."""
 
-    def __init__(self, path: str, duration: float | None, answer: Callable[[Scene | None], None]) -> None:
+    def __init__(self, path: str, duration: float | None, answer: Callable[[Scene | None, int | None], None]) -> None:
         self._path, self._duration, self._answer = path, duration, answer
         self._signals, self._console = Signals(), Console()
 
@@ -45,7 +45,7 @@ class Explainer:
         self._console.status("")
         if recorder.was_moved:
             raise Failure(f"{self._path} was renamed meanwhile", "Run `tensorsnoop explain -i` on its new name.")
-        self._answer(examiner.scene)
+        self._answer(examiner.scene, examiner.decided_ns)
 
     def run(self, command: Sequence[str]) -> None:
         require_root()

@@ -1,5 +1,6 @@
 """Applies every rule to a job, and says of each check what came of it."""
 
+import dataclasses
 import enum
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,12 +11,13 @@ from tracer.analysis.replay.view import View
 from tracer.analysis.time.start_up import steady_part
 from tracer.analysis.time.wall import WallTime
 from tracer.reports.findings.finding import Finding
-from tracer.reports.findings.growth import growth_without_lines, leaks_at_lines
+from tracer.reports.findings.growth import growth_without_lines, holder_of_growth, leaks_at_lines
 from tracer.reports.findings.out_of_memory import failures, out_of_memory
 from tracer.reports.findings.scene import Scene
 from tracer.reports.findings.stragglers import find_slowness, is_too_brief
 from tracer.reports.parts import text
 from tracer.reports.parts.answer import evidence
+from tracer.reports.parts.containers import container_text
 from tracer.reports.parts.processes import ending_text, who_text
 from tracer.reports.parts.shared import Stacks
 from tracer.reports.parts.wall import sharing_note
@@ -85,12 +87,22 @@ def headline(findings: Sequence[Found], checks: Sequence[Check]) -> str:
     return f"{'Healthy' if len(clear) == len(checks) else 'No findings'}: there is no sign of {listed}"
 
 
+def _warily(leaks: Leaks) -> Leaks:
+    """`leaks` passes over a heap that rises unevenly. That is no ground for calling a whole job healthy."""
+    if not (leaks.verdict and leaks.verdict.may_be_rising and leaks.answer is Answer.NO_LEAK):
+        return leaks
+    return dataclasses.replace(
+        leaks, verdict=dataclasses.replace(leaks.verdict, answers={"heap_in_use": Answer.UNDECIDED})
+    )
+
+
 class Assessment:
     """`scene` is a look at the job's threads, if one was taken."""
 
     def __init__(self, view: View, scene: Scene | None = None) -> None:
         self.view, recording = view, view.definitions.recording
         self.leaks = leaks = find_leaks(view) if recording.memory else None
+        self.growth = _warily(leaks) if leaks else None  # What the answer on leaks is drawn from.
         steady = steady_part(view) if recording.wall else view
         self.wall = WallTime(steady) if recording.wall and not is_too_brief(steady, view) else None
         self._scene = scene
@@ -103,14 +115,18 @@ class Assessment:
         self.findings += located(view, self._slowness)
         # Growth that has no line is often a mere effect of one of the others, as when a job keeps compiling.
         self.findings += located(view, growth_without_lines(view, leaks) if leaks else [])
-        self.checks = [*self._memory_checks(leaks), hang_check(scene), self._slowness_check()]
+        self.checks = [*self._memory_checks(self.growth), hang_check(scene), self._slowness_check()]
 
     def _memory_checks(self, leaks: Leaks | None) -> list[Check]:
         if leaks is None:
             return [Check(name, Outcome.NOT_CHECKED, "record with --memory") for name in ("leak", "out_of_memory")]
         outcomes = {Answer.LEAK: Outcome.FOUND, Answer.NO_LEAK: Outcome.CLEAR, Answer.UNDECIDED: Outcome.UNDECIDED}
-        leak = Check("leak", outcomes[leaks.answer], evidence(leaks, self.view.sites))
-        return [leak, Check("out_of_memory", *self._failure_outcome(leaks))]
+        words = evidence(leaks, self.view.sites)
+        if leaks.answer is Answer.NO_LEAK and not self.view.has_heap:
+            words += ". A slow leak of memory that is no tensor takes `record --heap` to find"
+        elif leaks.answer is Answer.UNDECIDED and (container := holder_of_growth(self.view, leaks)):
+            words += f". Meanwhile {container_text(container)}"
+        return [Check("leak", outcomes[leaks.answer], words), Check("out_of_memory", *self._failure_outcome(leaks))]
 
     def _failure_outcome(self, leaks: Leaks) -> tuple[Outcome, str]:
         refused = f"{text.counted(leaks.overview.failure_count, 'allocation was', 'allocations were')} refused"
@@ -134,6 +150,6 @@ class Assessment:
         if not self.wall.leaders:
             live = self._scene.live[:1] if self._scene else []
             doing = (f", and {self._scene.name(each)} is {self._scene.doing(each)}" for each in live if self._scene)
-            return Check("slowness", Outcome.UNDECIDED, f"the job did next to no work{''.join(doing)}")
+            return Check("slowness", Outcome.NOT_CHECKED, f"the job is mostly idle{''.join(doing)}")
         words = _joined("none of the known causes takes a tenth of the time", sharing_note(self.wall))
         return Check("slowness", Outcome.CLEAR, words)

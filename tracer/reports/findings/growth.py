@@ -159,6 +159,14 @@ def _grown_container(view: View, rate: float) -> Container | None:
     return top if top and top.bytes_per_second >= _LEAST_HELD * rate else None
 
 
+def holder_of_growth(view: View, found: Leaks) -> Container | None:
+    """Returns the container that has much of what the heap gained, where the heap is in doubt."""
+    if not found.verdict or "heap_in_use" not in found.host_answers:
+        return None
+    span_ns = max(1, found.verdict.end_ns - found.verdict.start_ns)
+    return _grown_container(view, 1e9 * found.verdict.growth["heap_in_use"] / span_ns)
+
+
 def _of_part(view: View, verdict: Verdict, part: str) -> Finding:
     size, span_ns = verdict.growth[part], verdict.end_ns - verdict.start_ns
     process, rate, cure = _process_of(view, None), 1e9 * size / max(1, span_ns), PART_ADVICE[part]
