@@ -14,7 +14,7 @@ def validate(batch):
 
 
 total = torch.zeros(())
-for _ in range(60):
+for _ in range(1200):
     loss = validate(torch.randn(128, 16))
     total += loss
     time.sleep(0.05)

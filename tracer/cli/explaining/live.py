@@ -1,6 +1,7 @@
 """Records a job for `explain`, or reads it where it cannot be recorded."""
 
 import contextlib
+import signal
 from collections.abc import Callable, Sequence
 
 from tracer.capture.options import Options
@@ -43,6 +44,9 @@ class Explainer:
             recorder.add_limit(examiner)
             recorder.record(process, is_launched, lambda: len(self._signals.received))
         self._console.status("")
+        if not is_launched:
+            # The trace is whole by now, so Ctrl-C need not wait for the answer.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         if recorder.was_moved:
             raise Failure(f"{self._path} was renamed meanwhile", "Run `tensorsnoop explain -i` on its new name.")
         self._answer(examiner.scene, examiner.decided_ns)

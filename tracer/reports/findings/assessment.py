@@ -91,9 +91,8 @@ def _warily(leaks: Leaks) -> Leaks:
     """`leaks` passes over a heap that rises unevenly. That is no ground for calling a whole job healthy."""
     if not (leaks.verdict and leaks.verdict.may_be_rising and leaks.answer is Answer.NO_LEAK):
         return leaks
-    return dataclasses.replace(
-        leaks, verdict=dataclasses.replace(leaks.verdict, answers={"heap_in_use": Answer.UNDECIDED})
-    )
+    doubted = dataclasses.replace(leaks.verdict, answers={"heap_in_use": Answer.UNDECIDED})
+    return dataclasses.replace(leaks, verdict=doubted)
 
 
 class Assessment:
