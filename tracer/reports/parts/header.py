@@ -174,6 +174,7 @@ class Header:
             yield "# python, malloc and mmap count only the memory that lasted, and malloc's figures are estimates"
         if budget := self._budget_json():
             cost = f"budget {100 * budget['limit']:g}%, estimated overhead {budget['overhead']:.2%}"
+            cost += " besides the clock's samples" if self._recording.cpu_hertz else ""
             if self._view.has_gaps:
                 yield f"# estimates, from windows that saw {100 * budget['coverage']:.2g}% of the work; {cost}"
                 yield "# peaks and lifetimes are only those that fit in a window"
