@@ -15,7 +15,7 @@ def step(due):
     while len(kept) < due and FAULT in ("views", "busy"):
         kept.append(torch.ones(128, 128)[0])  # VIEWS
     while len(log) < due and FAULT == "objects":
-        log[len(log)] = [str(each) for each in range(len(log), len(log) + 2000)]
+        log[len(log)] = b"x" * (100_000 + len(log))
     model(torch.ones(4, 128)).sum().backward()
     # With no pause, its allocations alone would cost several times the budget.
     time.sleep(0 if FAULT == "busy" else 0.02)

@@ -1,6 +1,7 @@
 """`explain` on running jobs and on commands, with and without root."""
 
 import json
+import signal
 import sys
 
 import pytest
@@ -54,6 +55,16 @@ def test_a_hang_is_the_only_finding_also_without_root_or_bpf(live):
         assert obstacle in answer.get("not_recorded", "") and (answer["trace"] is None) == bool(obstacle)
 
 
+def test_a_job_that_goes_on_after_a_pause_does_not_hang(live):
+    target = live.start("faults.py", "none")
+    target.popen.send_signal(signal.SIGSTOP)
+    explaining = live.keep(Started([*COMMAND, "explain", "--json", "-d", 5, "-p", target.pid], cwd=live.folder))
+    explaining.err.until("tensorsnoop: attached")
+    target.popen.send_signal(signal.SIGCONT)
+    checks = {each["check"]: each["outcome"] for each in json.loads(explaining.out.rest())["checks"]}
+    assert checks["hang"] == "clear"
+
+
 def test_without_root_a_holder_that_keeps_growing_is_named_and_so_is_what_is_missing(live):
     target = live.ready(live.keep(Started([*AS_NOBODY, sys.executable, FAULTS, "views"])))
     answer = explain(live, "-p", target.pid, "-d", 3, command=[*AS_NOBODY, *COMMAND])
@@ -67,9 +78,11 @@ def test_without_root_a_holder_that_keeps_growing_is_named_and_so_is_what_is_mis
 
 def test_a_command_keeps_its_status_and_its_start_up_is_neither_a_finding_nor_in_the_timeline(live, open_page):
     program = """if True:
-        import sys, time, torch
+        import gc, sys, time, torch
+        torch.set_num_threads(1)
         model = torch.nn.Linear(256, 256)
         optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        gc.freeze()
         for _ in range(60):
             model(torch.ones(64, 256)).sum().backward()
             optimizer.step()

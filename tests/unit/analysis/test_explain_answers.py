@@ -63,6 +63,20 @@ def test_a_heap_that_rises_unevenly_is_undecided(tmp_path):
     assert report("explain", trace)["summary"].startswith("Undecided: the heap in use grew by")
 
 
+def test_a_heap_that_grew_only_during_start_up_is_no_leak(tmp_path):
+    job = Job([Block(2 + 100 * step, 80 + 100 * step, MIB, 2) for step in range(200)], length=20_000, chunk=1000)
+    times, steps = range(100, 20_000, 400), range(17_000, 20_000, 100)
+    sizes = [300 * MIB + min(at, steps[0]) * MIB // 100 for at in times]
+    job.tables = {
+        "gauges": rows("gauges", read_ns=list(map(job.at, times)), value=sizes, gauge=Gauge.ANONYMOUS, process=1),
+        "backward_passes": rows("backward_passes", time_ns=list(map(job.at, steps)), process=1, tid=100),
+    }
+    job.definitions.recording.wall = True
+    assert first_finding(job, tmp_path)["summary"].startswith("the heap in use grows")
+    job.definitions.processes[1].gap_start_ns = job.start_ns
+    assert report("explain", job.write(tmp_path / "launched.data"))["findings"] == []
+
+
 def killed(blocks):
     job = Job(blocks, length=1000, chunk=100)
     job.definitions.frames[0] = Frame("[before the recording]", None, None, Origin.CENSUS)

@@ -28,6 +28,8 @@ _CONTAINER_SECONDS = 5.0
 _STALL_SECONDS = 3.0
 # An answer that would take this many times the longest recording is not waited for.
 _HOPELESS = 4
+# Slowness may be the effect of a leak, but whoever has one finding need not wait as long for another.
+_PATIENCE_WITH_A_FINDING = 30
 _PARTS_WITH_CONTAINERS = {"heap_in_use", "workers_private"}
 
 
@@ -106,7 +108,9 @@ class Examiner(Sink):
         if assessment is None or leaks is None:
             return True
         needed = needed_seconds(leaks)
-        if assessment.findings or leaks.answer is not Answer.UNDECIDED or not needed or needed > _HOPELESS * LOOKS[-1]:
+        if leaks.answer is not Answer.UNDECIDED or not needed or needed > _HOPELESS * LOOKS[-1]:
+            return False
+        if assessment.findings and due > _PATIENCE_WITH_A_FINDING:
             return False
         self._say(f"going on to {due:.0f} s, as {reason_for(leaks, assessment.view.sites)}; Ctrl-C answers now")
         return True

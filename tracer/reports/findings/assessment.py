@@ -77,14 +77,22 @@ def headline(findings: Sequence[Found], checks: Sequence[Check]) -> str:
         # The summary of a failure has its cause in it.
         words = first.summary if first.time_ns else f"{first.cause.title_text}: {first.summary}"
         return f"{words[0].upper()}{words[1:]}"
-    if doubt := next((each for each in checks if each.outcome is Outcome.UNDECIDED), None):
-        return f"Undecided: {doubt.evidence}"
+    if doubts := [each for each in checks if each.outcome is Outcome.UNDECIDED]:
+        # A death that has no cause matters more than a doubt about growth.
+        return f"Undecided: {max(doubts, key=lambda each: each.name == 'out_of_memory').evidence}"
     clear = [_FAULTS[each.name] for each in checks if each.outcome is Outcome.CLEAR]
     if not clear:
         return "Nothing could be checked, but `tensorsnoop report` shows what the trace has"
     listed = f"{', '.join(clear[:-1])} or {clear[-1]}" if clear[1:] else clear[0]
     # A job is called healthy only if nothing was left out.
     return f"{'Healthy' if len(clear) == len(checks) else 'No findings'}: there is no sign of {listed}"
+
+
+def _past_start_up(leaks: Leaks, steady: View, whole: View) -> Leaks:
+    """Imports fill the heap as steadily as any leak does, so growth that has no line is judged without them."""
+    if steady is whole or not leaks.verdict or not (leaks.verdict.answers or leaks.verdict.may_be_rising):
+        return leaks
+    return dataclasses.replace(leaks, verdict=None if is_too_brief(steady, whole) else find_leaks(steady).verdict)
 
 
 def _warily(leaks: Leaks) -> Leaks:
@@ -101,8 +109,9 @@ class Assessment:
     def __init__(self, view: View, scene: Scene | None = None) -> None:
         self.view, recording = view, view.definitions.recording
         self.leaks = leaks = find_leaks(view) if recording.memory else None
-        self.growth = _warily(leaks) if leaks else None  # What the answer on leaks is drawn from.
         steady = steady_part(view) if recording.wall else view
+        # The answer on leaks is drawn from this.
+        self.growth = _warily(_past_start_up(leaks, steady, view)) if leaks else None
         self.wall = WallTime(steady) if recording.wall and not is_too_brief(steady, view) else None
         self._scene = scene
         # The waits of a job that hangs are all that hang's doing.
@@ -113,7 +122,7 @@ class Assessment:
             self.findings += located(view, leaks_at_lines(view, leaks))
         self.findings += located(view, self._slowness)
         # Growth that has no line is often a mere effect of one of the others, as when a job keeps compiling.
-        self.findings += located(view, growth_without_lines(view, leaks) if leaks else [])
+        self.findings += located(view, growth_without_lines(view, self.growth) if self.growth else [])
         self.checks = [*self._memory_checks(self.growth), hang_check(scene), self._slowness_check()]
 
     def _memory_checks(self, leaks: Leaks | None) -> list[Check]:
