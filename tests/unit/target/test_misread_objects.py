@@ -7,6 +7,10 @@ from conftest import TARGET_PYTHON
 from fuzzing.objects import Subject
 from harness import TARGETS, Started
 
+from tracer.target.objects.frames import frames_in_copy, running_frames
+from tracer.target.objects.types import Types
+from tracer.target.process.memory_copy import MemoryCopy
+
 HIGHEST_WORD = (1 << 63) - 8
 
 
@@ -20,6 +24,16 @@ def subject():
 def test_a_frame_whose_data_is_at_no_address_has_no_variables(subject):
     pointer = subject.addresses["frame"] + subject.python.layout.get("PyFrameObject.f_frame", 0)
     assert "things['frame']" in subject.walk({pointer: HIGHEST_WORD})
+
+
+def test_frames_that_a_broken_listing_missed_are_found_by_others(subject):
+    subject.process.changes = {}
+    whole = frames_in_copy(Types(MemoryCopy(subject.pages), subject.python))
+    types = Types(MemoryCopy(subject.pages), subject.python)
+    subject.process.changes = {subject.python.threads_head: 0}
+    assert list(running_frames(types)) == []
+    subject.process.changes = {}
+    assert frames_in_copy(types) == whole != []
 
 
 def test_a_deque_whose_block_is_at_no_address_has_no_items(subject):

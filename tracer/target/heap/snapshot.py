@@ -11,7 +11,7 @@ from tracer.failures import Failure
 from tracer.model.census import Hold
 from tracer.model.storages import OwnershipTest, owns_all
 from tracer.model.tables import Integers, Mask
-from tracer.target.objects.frames import running_frames
+from tracer.target.objects.frames import frames_in_copy
 from tracer.target.objects.graph import CHANGED, Graph
 from tracer.target.objects.labels import GLOBALS
 from tracer.target.objects.search import Search
@@ -43,7 +43,7 @@ class Tree(NamedTuple):
 class Snapshot:
     def __init__(self, types: Types, inventory: Inventory) -> None:
         self._types, memory = types, types.memory
-        self._frames = [frame for _, frame in running_frames(types)]
+        self._frames = frames_in_copy(types)
         values = [memory.word(frame.start + 8 * at) & ~1 for frame in self._frames for at in range(len(frame.names))]
         self.graph = graph = Graph(types, [*values, *(frame.globals for frame in self._frames)], has_leaves=True)
         self._search = Search(graph)

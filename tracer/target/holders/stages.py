@@ -12,7 +12,7 @@ from tracer.target.holders.following import Follower
 from tracer.target.holders.garbage import Garbage
 from tracer.target.holders.glimpses import Place
 from tracer.target.objects.changes import Changes
-from tracer.target.objects.frames import Variables, frames_of, running_frames
+from tracer.target.objects.frames import LISTINGS, Variables, frames_of, running_frames
 from tracer.target.objects.graph import CHANGED, Graph
 from tracer.target.objects.labels import GLOBALS
 from tracer.target.objects.paths import Path
@@ -25,7 +25,6 @@ from tracer.target.pytorch.ownership import Ownership
 
 NO_HOLDER = "[no holder found]"
 _MORE_LOOKS = 2
-_LISTINGS = 4  # A listing of a thread's frames breaks off if a call returns meanwhile.
 # A block whose address is reused is there at half of the checks, and passes them all once in a million times.
 _CHECKS, _MOST_READS = 20, 200_000
 _LONGEST_PAUSE = 0.002
@@ -81,11 +80,11 @@ class Stages:
         return self._search.root(Hold.PATH, f"{module}{function}().{name}")
 
     def _is_running(self, thread: int, frame: Variables) -> bool:
-        listings = (frames_of(self._follower.glimpses.types, thread) for _ in range(_LISTINGS))
+        listings = (frames_of(self._follower.glimpses.types, thread) for _ in range(LISTINGS))
         return any((each.start, each.code) == (frame.start, frame.code) for listing in listings for each in listing)
 
     def _running_frames(self) -> list[tuple[int, Variables]]:
-        listings = (running_frames(self._follower.glimpses.types) for _ in range(_LISTINGS))
+        listings = (running_frames(self._follower.glimpses.types) for _ in range(LISTINGS))
         return list({(each[1].start, each[1].code): each for listing in listings for each in listing}.values())
 
     def _from_running_frames(self, own: bool) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from symbolizer.cpython.code import Markers
 from tracer.target.objects.types import Form, Types
-from tracer.target.process.memory_copy import could_be_pointer
+from tracer.target.process.memory_copy import MemoryCopy, could_be_pointer
 
+LISTINGS = 4  # A listing of a thread's frames breaks off if a call returns meanwhile.
 _MAX_THREADS = 10_000
 _MAX_FRAMES = 10_000
 _MAX_STACK = 1024
@@ -79,3 +80,17 @@ def frames_of(types: Types, thread: int) -> Iterator[Variables]:
 def running_frames(types: Types) -> Iterator[tuple[int, Variables]]:
     """Yields every frame with its thread."""
     return ((thread, frame) for thread in threads(types) for frame in frames_of(types, thread))
+
+
+def frames_in_copy(types: Types) -> list[Variables]:
+    """Lists the frames of a copy of memory, with those that its own listing missed but that were there all along."""
+
+    def listed(reader: Types) -> dict[tuple[int, int], Variables]:
+        return {(frame.start, frame.code): frame for _, frame in running_frames(reader)}
+
+    def listed_afresh() -> dict[tuple[int, int], Variables]:
+        listings = (listed(types.reading(MemoryCopy(types.memory.pages))) for _ in range(LISTINGS))
+        return {key: frame for listing in listings for key, frame in listing.items()}
+
+    before, copied, after = listed_afresh(), listed(types), listed_afresh()
+    return [*(frame for key, frame in before.items() if key in after and key not in copied), *copied.values()]
