@@ -32,13 +32,19 @@ os.environ["PATH"] += f"{os.pathsep}{TESTS.parent}/.venv/tools/usr/bin"
 os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 
 # Where a report wraps depends on the paths of this checkout. The tests of that set their own widths.
-os.environ["COLUMNS"] = "1000"
+TERMINAL_COLUMNS, os.environ["COLUMNS"] = shutil.get_terminal_size().columns, "1000"
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """pytest's own output keeps the real width."""
+    if session.config.pluginmanager.has_plugin("terminalreporter"):
+        session.config.get_terminal_writer().fullwidth = TERMINAL_COLUMNS
 
 
 def unavailable(reason):

@@ -26,7 +26,8 @@ def test_a_pattern_finds_a_custom_op_and_says_that_it_finds_no_other(live):
 
 def test_a_job_that_works_on_another_device_is_not_called_idle(live):
     trace, _ = live.trace(live.start("steps.py", "mlp"), "run 2", "--device", "cuda")
-    assert trace.text("report").rstrip().endswith("To see the other devices, record without --device.")
+    _, _, result, *_ = trace.text("report").splitlines()
+    assert result == "Nothing was allocated on cuda. To see the other devices, record without --device."
 
 
 # Each step has three backward passes inside its own, and waits to be told to begin.
