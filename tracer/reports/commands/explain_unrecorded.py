@@ -1,6 +1,7 @@
 """`explain` without probes tells of hangs and of holders that keep growing, and says what it could not see."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH
@@ -31,7 +32,7 @@ def _is_steady(gains: Sequence[float], rates: Sequence[float]) -> bool:
 
 
 def _finding(process: Process, path: str, rate: float, cure: str | None, held: str) -> Finding:
-    summary = f"{path} gains {text.size(rate)}/s in {who_text([process])}"
+    summary = f"{path} gains about {text.size(rate)}/s in {who_text([process])}"
     evidence = f"It grew in each interval between three readings. {held}"
     cure = cure or cure_for_holder(path)
     return finding_in(process, Cause.LEAK, summary, cure, evidence, holder=path, bytes_per_second=rate)
@@ -43,7 +44,7 @@ def _holders(readings: Readings) -> dict[tuple[int, str], tuple[Process, Holder]
 
 
 def _seen_ns(holder: Holder) -> int:
-    """A reading takes seconds, and each holder is read at a moment of its own."""
+    """A reading takes seconds, and each holder is read at about a moment of its own."""
     return min(each.seen_ns for each in holder.storages)
 
 
@@ -65,22 +66,32 @@ def _containers(readings: Readings) -> dict[tuple[int, str], tuple[Process, Cont
     return {(process.pid, each.path): (process, each) for process, found in members for each in found.containers}
 
 
+def _tensors_in(readings: Readings, pid: int, container: Container) -> Holder | None:
+    """Returns the holder of tensors that has most of a container's bytes, if there is one."""
+    own = (each for (owner, _), (_, each) in _holders(readings).items() if owner == pid)
+    inside = (each for each in own if re.match(rf"{re.escape(container.path)}(\W|$)", each.path))
+    largest = max(inside, key=lambda each: each.bytes, default=None)
+    return largest if largest and 2 * largest.bytes >= container.bytes else None
+
+
 def _growing_containers(taken: Sequence[Readings]) -> Iterator[Finding]:
     by_path = list(map(_containers, taken[1:]))
     for key, (process, last) in by_path[-1].items() if by_path else ():
         own = [each[key][1] for each in by_path if key in each]
-        if _is_steady([each.grown_bytes for each in own], rates := [each.bytes_per_second for each in own]):
-            known, rate = cause_of([last.path]), sum(rates) / len(rates)
+        if not _is_steady([each.grown_bytes for each in own], rates := [each.bytes_per_second for each in own]):
+            continue
+        known, rate = cause_of([last.path]), sum(rates) / len(rates)
+        if holder := _tensors_in(taken[-1], process.pid, last):
+            yield _finding(process, holder.path, rate, advice(holder), f"Now {describe(holder)}")
+        else:
             yield _finding(process, last.path, rate, known.cure if known else None, f"Now {container_text(last)}")
 
 
 def _growth(taken: Sequence[Readings]) -> list[Finding]:
-    """A container of tensors is found both ways, and the finding that is about its tensors says more."""
-    found = list(_growing_tensors(taken))
-    paths = [(each.pid, each.holder or "") for each in found]
-    for each in _growing_containers(taken):
-        if not any(pid == each.pid and path.startswith(each.holder or "") for pid, path in paths):
-            found.append(each)
+    """A container's rate is the exact one, as its length is read at a known moment. But it has no GPU's tensors."""
+    found = list(_growing_containers(taken))
+    named = {(each.pid, each.holder) for each in found}
+    found += (each for each in _growing_tensors(taken) if (each.pid, each.holder) not in named)
     return sorted(found, key=lambda each: -(each.bytes_per_second or 0))
 
 
