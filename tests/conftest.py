@@ -31,9 +31,6 @@ os.environ["PATH"] += f"{os.pathsep}{TESTS.parent}/.venv/tools/usr/bin"
 # Inductor's trials of vector instructions and its precompiled headers take longer than the tests' small kernels.
 os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 
-# Where a report wraps depends on the paths of this checkout. The tests of that set their own widths.
-TERMINAL_COLUMNS, os.environ["COLUMNS"] = shutil.get_terminal_size().columns, "1000"
-
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -42,9 +39,10 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart(session):
-    """pytest's own output keeps the real width."""
+    """Where a report wraps depends on this checkout's paths, so only the tests of wrapping have a narrow terminal."""
     if session.config.pluginmanager.has_plugin("terminalreporter"):
-        session.config.get_terminal_writer().fullwidth = TERMINAL_COLUMNS
+        session.config.get_terminal_writer().fullwidth = shutil.get_terminal_size().columns
+    os.environ["COLUMNS"] = "1000"
 
 
 def unavailable(reason):
