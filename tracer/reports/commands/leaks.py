@@ -19,7 +19,7 @@ from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.objects import objects_json, objects_lines
 from tracer.reports.parts.processes import who_text
 from tracer.reports.parts.shared import Json, frame_json, site_json, site_text, site_with_source
-from tracer.reports.parts.verdict import verdict_json, verdict_lines
+from tracer.reports.parts.verdict import STILL_FILLING, verdict_json, verdict_lines
 
 _KINDS = {
     LeakKind.NEVER_FREED: "never freed",
@@ -126,7 +126,7 @@ class LeaksReport:
         if found.objects:
             yield from objects_lines(self._view, found.objects, found.within, self._limit)
         if any(leak.kind is not LeakKind.FREED_LATE for leak in findings.leaks):
-            yield from ("", "A cache that is still filling looks the same, as does an epoch longer than the recording.")
+            yield from ("", STILL_FILLING)
         elif findings.leaks:
             yield ""
         may_have_holders = any(leak.domain not in (Domain.MALLOC, Domain.MMAP) for leak in findings.leaks)

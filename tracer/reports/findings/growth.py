@@ -22,7 +22,7 @@ from tracer.reports.parts.heap import heap_lines, holder_text, where_text
 from tracer.reports.parts.holders import advice, describe
 from tracer.reports.parts.processes import who_text
 from tracer.reports.parts.shared import site_text
-from tracer.reports.parts.verdict import PART_ADVICE
+from tracer.reports.parts.verdict import PART_ADVICE, STILL_FILLING
 
 _CALLERS_SHOWN = 2
 _CURES = {
@@ -31,13 +31,12 @@ _CURES = {
 }
 _NATIVE_CURE = "Native code allocates under this line and does not free. Close or release what the call makes."
 _LIBRARY_CURE = "Make the library's handles, plans or communicators once, outside the loop, or destroy them."
-_FILLING = "A cache that is still filling looks the same, as does an epoch longer than the recording."
 # A container is named as the holder of growth that has no line only if it has this much of it.
 _LEAST_HELD = 0.25
 
 
 def cure_for_holder(path: str) -> str:
-    return f"Stop adding to {path.removesuffix('[*]')}, or bound it or empty it. {_FILLING}"
+    return f"Stop adding to {path.removesuffix('[*]')}, or bound it or empty it. {STILL_FILLING}"
 
 
 def _process_of(view: View, pid: int | None) -> Process:
@@ -81,7 +80,7 @@ def _cure(view: View, leak: Leak) -> str:
         pid = leak.pids[0] if _process_of(view, leak.pids[0]).end_ns is None else "PID"
         why = f"tensorsnoop why -p {pid}" + ("" if leak.is_of_tensors else " --heap -d 10")
         search = f" While the job runs, `{why}` names the holder."
-    return f"Drop the reference that keeps what this line makes.{search} {_FILLING}"
+    return f"Drop the reference that keeps what this line makes.{search} {STILL_FILLING}"
 
 
 def _summary(group: list[Leak]) -> str:

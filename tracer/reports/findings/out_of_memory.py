@@ -7,7 +7,7 @@ from tracer.analysis.leaks.post_mortem import PostMortem
 from tracer.analysis.memory import refusals
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import NO_STACK, Origin
-from tracer.model.devices import CPU, device_name
+from tracer.model.devices import device_name
 from tracer.reports.findings.finding import Cause, Finding, finding_in
 from tracer.reports.parts import text
 from tracer.reports.parts.gpus import library_text
@@ -70,7 +70,7 @@ def _finding(view: View, found: Leaks, each: PostMortem) -> Finding:
     who, gpu, evidence = who_text([each.process]), each.diagnosis, []
     stack, cure, reasons = _blame_on_gpu(view, found, each, gpu) if gpu else _blame_tensors(view, found, each)
     if each.refusal is None:
-        device, summary = CPU, f"{who} {ending_text(each.process)}"
+        summary = f"{who} {ending_text(each.process)}"
         cure = cure if cure == _LEAK_CURE else f"{cure} {_HEAP_CURE}"
     else:
         device, asked, asker = each.refusal[["device", "bytes", "stack"]].item()
@@ -78,11 +78,10 @@ def _finding(view: View, found: Leaks, each: PostMortem) -> Finding:
         summary += f", as {CAUSES[gpu.cause]}" if gpu and gpu.cause else ""
         place = "here" if asker == stack else f"at {site_with_source(view.sites, asker)}"
         evidence.append(f"{text.size(asked) if asked else 'Memory'} was asked for {place}")
+        reasons.append(f"The process {ending_text(each.process) if each.is_fatal else 'lived on'}.")
     if gpu:
         parts = "; ".join(f"{text.size(size)} {what}" for size, what in parts_of(gpu) if size)
         evidence.append(f"{f'Of the {text.size(gpu.total)}' if gpu.total else 'On the GPU'}: {parts}.")
-    if each.refusal is not None:
-        reasons.append(f"The process {ending_text(each.process) if each.is_fatal else 'lived on'}.")
     cause = Cause.FRAGMENTATION if gpu and gpu.cause is refusals.Cause.FRAGMENTATION else Cause.OUT_OF_MEMORY
     return finding_in(each.process, cause, summary, cure, *evidence, *reasons, stack=stack, time_ns=each.time_ns)
 

@@ -17,6 +17,7 @@ from tracer.reports.parts.refusals import refusal_lines
 from tracer.reports.parts.shared import Json, site_text
 
 _NOT_TENSORS = "Python objects, NumPy arrays or a library's memory, not tensors"
+STILL_FILLING = "A cache that is still filling looks the same, as does an epoch longer than the recording."
 # Each is shown only where the verdict has evidence of that cause.
 PART_ADVICE = {
     "shared": "Batches from DataLoader workers that are kept each hold a mapping and a descriptor: keep a .clone().",
