@@ -39,6 +39,12 @@ def branch():
         ElementTree.SubElement(document, "row")
 
 
+def multiply():
+    """These take over 128 arenas, so their table moves at the first two calls. Its old place is then reused."""
+    mimics.append([bytes(450) for _ in range(300_000)])
+    mimics.append([bytes([1]) * 500 for _ in range(50_000)])
+
+
 def mimic():
     """These words look like a tuple of a billion bytes, but for the count of references, which is an address."""
     mimics.append((ctypes.c_size_t * 8)(id(mimics), id(tuple), 1 << 27))
@@ -57,6 +63,7 @@ serve(
         "spread": spread,
         "branch": branch,
         "mimic": mimic,
+        "multiply": multiply,
         "grow": lambda: threading.Thread(target=grow, daemon=True).start(),
     }
 )

@@ -11,7 +11,7 @@ from harness import AS_NOBODY, COMMAND, TARGETS, Started, eventually, output_of,
 from tracer.target.heap.containers import grown, largest
 from tracer.target.heap.growth import Growth
 from tracer.target.heap.snapshot import Snapshot, snapshot_of
-from tracer.target.objects.pools import find_arena_table
+from tracer.target.objects.pools import PoolScanner, find_arena_table
 from tracer.target.objects.types import Types
 from tracer.target.process.interpreter import find_interpreter
 from tracer.target.process.live import LiveProcess
@@ -110,3 +110,32 @@ def test_scans_of_the_pools_measure_what_a_container_gains(live, c10_shim, versi
     first, *later = (each for each in rounds if memo in each.gains)
     size = sum(each.gains[memo].bytes_by_type.total() for each in later)
     assert size / (later[-1].lengths[memo] - first.lengths[memo]) == pytest.approx(ITEM_BYTES, rel=0.15)
+
+
+class Interrupted(Pages):
+    """Has the target do something just after one address has next been read."""
+
+    actions = ()
+
+    def after_reading(self, address, action):
+        self._address, self.actions = address, [action]
+
+    def read(self, address, size):
+        data = super().read(address, size)
+        if self.actions and address <= self._address < address + size:
+            self.actions.pop()()
+        return data
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_the_table_of_arenas_may_move_while_it_is_sought_or_read(live, c10_shim, is_known):
+    target = live.start("growing.py", c10_shim)
+    target.ask("multiply")  # A small table would stay as it was, in malloc's cache.
+    with contextlib.closing(LiveProcess(target.pid)) as process, contextlib.closing(Interrupted(process)) as pages:
+        types = Types(MemoryCopy(pages), find_interpreter(process, pages.mappings))
+        table = process.read(variable := find_arena_table(types), 8)
+        pages.after_reading(variable, lambda: target.ask("multiply"))
+        assert is_known or find_arena_table(types) == variable
+        scan = PoolScanner(variable).scan(types)
+        assert process.read(variable, 8) != table
+    assert scan.bytes_by_type["bytes"] >= 2 * 300_000 * 450

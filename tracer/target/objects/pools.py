@@ -1,18 +1,22 @@
 """Lists Python's small objects from pymalloc's pools. That finds them all, with no need to follow references."""
 
+import contextlib
 import functools
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tracer.model.tables import Integers, Mask
+from symbolizer.memory import Unreadable, word
+from tracer.model.tables import Integers, Mask, Table
 from tracer.target.objects.references import ITEMS_OFFSET, SIZED_FORMS
 from tracer.target.objects.sizes import ALIGNMENT, header_bytes
 from tracer.target.objects.types import Type, Types
-from tracer.target.process.memory_copy import could_be_pointers
+from tracer.target.process.interpreter import Interpreter
+from tracer.target.process.memory_copy import MemoryCopy, could_be_pointers
 from tracer.target.process.pages import Pages
 
 # As in Objects/obmalloc.c, for 64 bits and from Python 3.10 on.
@@ -25,6 +29,8 @@ _ARENAS_AT_ONCE = 8
 _IS_METATYPE = 1 << 31
 _SCANS_OF_A_TYPE = 64  # Types are then read anew, as a class may be freed and another take its place.
 _MOST_STATIC_BYTES = 16 << 20
+# The table of arenas moves as it doubles, and its variable points at freed memory until realloc has returned.
+_WAITS_FOR_A_MOVE = (0, 0.001, 0.01, 0.1, 0.5)
 
 
 class Scan(NamedTuple):
@@ -69,16 +75,24 @@ def is_arena(pages: Pages, start: int, size: int) -> bool:
 
 
 def find_arena_table(types: Types) -> int | None:
-    """Returns the address of the variable `arenas`, which has no symbol.
-
-    A pool has the index of its arena. The variable is the one in Python's data at which that entry has this pool.
-    """
+    """Returns the address of the variable `arenas`, which has no symbol."""
     memory, pages, python = types.memory, types.memory.pages, types.python
     subclasses = (types.field(base, "PyTypeObject.tp_dict") for base in python.symbols.values())
     tracked = (memory.word(head) for head in range(python.gc_state, python.gc_state + 128, 8))
     pools = (each & -_POOL_BYTES for each in (*subclasses, *tracked) if pages.mapping_at(each))
     if (pool := next((each for each in pools if _block_sizes(_header(pages, each))[0]), None)) is None:
         return None
+    for seconds in _WAITS_FOR_A_MOVE:
+        time.sleep(seconds)
+        with contextlib.closing(MemoryCopy(pages)) as fresh:
+            if variable := _variable_with(pool, fresh, python):
+                return variable
+    return None
+
+
+def _variable_with(pool: int, memory: MemoryCopy, python: Interpreter) -> int | None:
+    """A pool has the index of its arena. The variable is the one in Python's data at which that entry has this pool."""
+    pages = memory.pages
     entry = (int(_header(pages, pool)[0, 4]) & 0xFFFFFFFF) * _ARENA.itemsize
     own = [at for at, each in enumerate(pages.mappings) if each.file == python.mapping.file]
     # The variables that begin as zero may lie in a mapping of their own, after the file's.
@@ -110,10 +124,19 @@ def _entries(pages: Pages, table: int) -> int:
     return entries
 
 
+def _arenas(pages: Pages, arena_table: int) -> Table:
+    for seconds in _WAITS_FOR_A_MOVE:
+        time.sleep(seconds)
+        table = word(pages.read, arena_table)
+        arenas = np.frombuffer(pages.read(table, _entries(pages, table) * _ARENA.itemsize), _ARENA)
+        if len(arenas) and word(pages.read, arena_table) == table:
+            return arenas
+    raise Unreadable("pymalloc's table of arenas cannot be read")
+
+
 def _arena_spans(pages: Pages, arena_table: int) -> Integers:
     """Returns the start and the end of the pools of each arena, in order."""
-    table = int.from_bytes(pages.read(arena_table, 8), "little")
-    arenas = np.frombuffer(pages.read(table, _entries(pages, table) * _ARENA.itemsize), _ARENA)
+    arenas = _arenas(pages, arena_table)
     starts = arenas["address"] + -arenas["address"] % _POOL_BYTES
     sizes = (arenas["next_pool"] - starts) // _POOL_BYTES * _POOL_BYTES
     used = (arenas["address"] > 0) & (sizes > 0) & (sizes <= ARENA_BYTES)
