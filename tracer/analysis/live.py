@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis.attribution.sites import Sites
-from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, work_of
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, HostDoubt, work_of
 from tracer.analysis.leaks.evidence import Evidence
 from tracer.analysis.leaks.gathering import share_out
 from tracer.analysis.leaks.heap import grows_unexplained
@@ -19,7 +19,7 @@ from tracer.analysis.replay.grouping import Key, Tally
 from tracer.analysis.replay.nesting import Nesting, can_nest, is_backing, is_covered_again, is_kept
 from tracer.analysis.replay.sharing import distinct_blocks
 from tracer.model.codes import CacheCall, Domain, Gauge
-from tracer.model.definitions import Definitions, Process
+from tracer.model.definitions import ENOUGH_SCANS, Definitions, Process
 from tracer.model.devices import CPU, common_numbers
 from tracer.model.lifetimes import LiveRows
 from tracer.model.schema import ALLOCATION
@@ -160,23 +160,34 @@ class Watch:
             self._sites, self._revisions = Sites(definitions), len(definitions.revised_frames)
         return self._sites
 
+    def _host_doubt(self, process: Process, judge: ProcessJudge, found: list[Leak]) -> HostDoubt | None:
+        if judge.stacks.clock.span_ns > self._history_ns / 4 and grows_unexplained(judge.stacks, found):
+            return HostDoubt.NO_LINE if process.has_heap else HostDoubt.NOT_FOLLOWED
+        is_early = process.has_heap and process.python and process.heap_scans < ENOUGH_SCANS
+        return HostDoubt.FEW_SCANS if is_early and judge.stacks.clock.span_ns < self._history_ns / 2 else None
+
     def _judge(self, snapshot: Snapshot, jobs: dict[int, Job]) -> Table:
         """Adds each job's findings to the snapshot, and returns all that is live as far as is known."""
         live, estimates, leaks, work = self._live.rows(), [], defaultdict[Job, list[Leak]](list), defaultdict(list)
+        doubts: dict[Job, HostDoubt] = {}
         for number, job in jobs.items():
             own = where(live, live["process"] == number)
             if evidence := self._evidence.get(number):
                 judge = ProcessJudge(stacks_of(evidence, own), snapshot.sites, job.pid)
                 leaks[job] += (found := judge.leaks())
-                if self._definitions.processes[number].has_heap:
+                if (process := self._definitions.processes[number]).has_heap:
                     snapshot.with_heap.add(job)
-                elif judge.stacks.clock.span_ns > self._history_ns / 4 and grows_unexplained(judge.stacks, found):
+                if doubt := self._host_doubt(process, judge, found):
+                    doubts[job] = doubt
+                if doubt is HostDoubt.NOT_FOLLOWED:
                     snapshot.unexplained.add(number)
                 work[job].append(work_of(judge, snapshot.sites))
                 own = judge.estimate(own)
             snapshot.pinned[job] += int(estimated_bytes(where(own, own["domain"] == Domain.PINNED)).sum())
             estimates.append(own)
         snapshot.findings = {job: Findings(by_site(leaks[job]), work[job], DEFAULT_MIN_GROWTH) for job in work}
+        for job, doubt in doubts.items():
+            snapshot.findings[job].host_doubt = doubt
         for number, job in jobs.items():
             if job in snapshot.findings and (unseen := self._definitions.processes[number].unseen_allocator):
                 snapshot.findings[job].unseen_allocator = unseen

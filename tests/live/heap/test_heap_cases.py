@@ -40,10 +40,22 @@ def test_a_mapped_file_that_grows_resident_is_named_and_is_no_leak(live):
     assert re.search(r"tokens\.bin .* reclaimable", " ".join(trace.text("leaks").split()))
 
 
+def first_with(top, answer, words=""):
+    snapshots = (json.loads("{" + top.out.until("{")) for _ in range(100))
+    found = next((each for each in snapshots if each["answer"] == answer and words in each["evidence"]), None)
+    assert found, top.err.rest()
+    return found
+
+
+def test_top_gives_no_all_clear_while_memory_grows_that_is_no_tensor(live):
+    target = live.start(CASES / "tokenizer_cache.py", 600)
+    first_with(live.keep(Started([*COMMAND, "top", "-p", target.pid, "--json", "-c", 100])), "undecided", "--heap")
+
+
 def test_top_shows_the_line_with_its_domain(live):
     target = live.start(path := CASES / "tokenizer_cache.py", 600)
     top = live.keep(Started([*COMMAND, "top", "-p", target.pid, "--heap", "--json", "-s", "growth", "-c", 100]))
-    last = next(each for _ in range(100) if (each := json.loads("{" + top.out.until("{")))["answer"] == "leak")
+    last = first_with(top, "leak")
     assert last["rows"][0]["line"] == marked_line(path)
     assert last["rows"][0]["heap_domain"] == "python"
     assert last["heap_bytes"]["python"] >= last["rows"][0]["live_bytes"] > last["live_bytes"]["cpu"]

@@ -1,5 +1,6 @@
 """Draws one answer from the findings on all sites: leak, no leak, or undecided."""
 
+import enum
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,14 @@ _LISTED = (Trend.GROWING, Trend.LEVELLED_OFF, Trend.PAUSED)
 _PATIENCE_SECONDS = 600
 # A recording of twice the least number of rises, or of this many times the length, should settle a doubt.
 LONGER = 4
+
+
+class HostDoubt(enum.Enum):
+    """Tells why a live job has no all-clear, though none of its lines keeps growing."""
+
+    NOT_FOLLOWED = enum.auto()  # Its memory grows by more than its tensors do.
+    NO_LINE = enum.auto()  # The same, with its heap followed.
+    FEW_SCANS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class Findings:
     def __init__(self, found: list[Leak], work: list[Work], min_growth: int) -> None:
         self.min_growth = min_growth
         self.unseen_allocator: str | None = None  # With one, there is no all-clear.
+        self.host_doubt: HostDoubt | None = None  # A live watch sets this. A trace has a verdict on its host memory.
         self.work = max(work, key=lambda each: each.allocations, default=Work(0, 0, 0, False, None, 0, 0))
         self.warm_up_bytes = sum(each.warm_up_bytes for each in work)
         self.growing = [each for each in found if each.trend is Trend.GROWING]  # However slowly.
@@ -73,7 +83,7 @@ class Findings:
     def answer(self) -> Answer:
         if self.leaks:
             return Answer.LEAK
-        is_unsure = self.unseen_allocator or self.doubts or self.work.rounds < LEAST_RISES
+        is_unsure = self.unseen_allocator or self.host_doubt or self.doubts or self.work.rounds < LEAST_RISES
         return Answer.UNDECIDED if is_unsure else Answer.NO_LEAK
 
     @property

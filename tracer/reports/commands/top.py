@@ -36,6 +36,11 @@ class Row:
         return [text.size(level.live_bytes), growth, text.size(level.allocation_rate), f"{level.live_blocks:,}"]
 
 
+def _urgency(findings: Findings) -> tuple[bool, bool, int]:
+    is_in_doubt = bool(findings.doubts or findings.unseen_allocator or findings.host_doubt)
+    return bool(findings.leaks), is_in_doubt, findings.work.allocations
+
+
 class TopReport:
     def __init__(self, snapshot: Snapshot, definitions: Definitions) -> None:
         self.snapshot = snapshot
@@ -68,10 +73,7 @@ class TopReport:
     def verdict(self) -> tuple[Answer, str]:
         """Returns the answer and its evidence: for a job that leaks or may, and otherwise for the busiest."""
         findings = self.snapshot.findings.values() or [Findings([], [], 0)]
-        worst = max(
-            findings,
-            key=lambda each: (bool(each.leaks), bool(each.doubts or each.unseen_allocator), each.work.allocations),
-        )
+        worst = max(findings, key=_urgency)
         return worst.answer, findings_evidence(worst, self.snapshot.sites)
 
     def totals(self) -> str:

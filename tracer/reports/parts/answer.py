@@ -3,7 +3,7 @@
 import math
 
 from tracer.analysis.attribution.sites import Sites
-from tracer.analysis.leaks.answer import LONGER, Findings, Work
+from tracer.analysis.leaks.answer import LONGER, Findings, HostDoubt, Work
 from tracer.analysis.leaks.find import Leaks
 from tracer.analysis.leaks.judge import LEAST_RISES, Answer, Trend
 from tracer.analysis.leaks.leak import Leak, LeakKind
@@ -19,6 +19,11 @@ PART_TITLES = {
     "workers_private": "workers' private pages",
     "untraced_shared": "pinned or other shared memory",
     "other": "the rest",
+}
+_HOST_DOUBTS = {
+    HostDoubt.NOT_FOLLOWED: "its memory grows by more than its tensors do; --heap finds the line",
+    HostDoubt.NO_LINE: "its memory grows by more than its lines explain",
+    HostDoubt.FEW_SCANS: "its heap has not yet been read often enough",
 }
 
 
@@ -77,6 +82,8 @@ def findings_evidence(findings: Findings, sites: Sites) -> str:
         return f"GPU tensors come from {findings.unseen_allocator}, and are not seen"
     if findings.doubts:
         return f"{site_text(sites, findings.doubts[0].stack)} {doubt(findings.doubts[0], findings.min_growth)}"
+    if findings.host_doubt:
+        return _HOST_DOUBTS[findings.host_doubt]
     if not findings.work.allocations:
         return "no tensor was allocated"
     return f"the job did not go round its loop {LEAST_RISES} times"
