@@ -1,5 +1,6 @@
 """Drains the rings, routes each event to the sources, and makes chunks of what they write."""
 
+import contextlib
 import gc
 import math
 import struct
@@ -34,6 +35,18 @@ def strictly_rising(times: Integers, after_ns: int) -> Integers:
     """Nudges times to agree with the ring's order, which is the true one, so that sorting by time keeps it."""
     steps = np.arange(1, len(times) + 1)
     return np.maximum.accumulate(np.maximum(times - steps, after_ns)) + steps
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """New stacks last, and the runs of Python's cyclic collector that they set off would take longer than they do."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Collector:
@@ -77,6 +90,7 @@ class Collector:
         """Gives the time up to which all details have been read."""
         return self._decoded.time_ns
 
+    @_without_collections()
     def read_details(self, to_the_end: bool = False) -> bool:
         """Reads them for a slice of time, and tells whether that was enough for all that had been sent."""
         programs, marks = self.capture.programs, self._marks
@@ -90,20 +104,16 @@ class Collector:
         return not marks
 
     def _handle_details(self, deadline: float) -> None:
-        # Nearly all that is made here lasts, and the collections that it would set off take longer than the work.
-        gc.disable()
-        try:
-            for record in self.capture.programs.details.records():
-                for handler in self.capture.handlers.get(struct.unpack_from("I", record)[0], ()):
-                    try:
-                        handler(record)
-                    except Exception as error:  # One target's libraries or code must not end everyone's recording.
-                        self.capture.warn(f"a stack or a notice could not be decoded: {explain(error)}")
-                if time.monotonic() > deadline:
-                    break
-        finally:
-            gc.enable()
+        for record in self.capture.programs.details.records():
+            for handler in self.capture.handlers.get(struct.unpack_from("I", record)[0], ()):
+                try:
+                    handler(record)
+                except Exception as error:  # One target's libraries or code must not end everyone's recording.
+                    self.capture.warn(f"a stack or a notice could not be decoded: {explain(error)}")
+            if time.monotonic() > deadline:
+                break
 
+    @_without_collections()
     def drain(self, write: Callable[[Chunk], None], last: bool = False) -> None:
         """Makes chunks of all that is in the ring now, but for the events whose stacks are still to be decoded."""
         capture = self.capture

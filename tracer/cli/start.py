@@ -1,5 +1,6 @@
 """This is what the `tensorsnoop` script runs. It imports little, as it must cope with the other imports failing."""
 
+import gc
 import os
 import signal
 import sys
@@ -34,3 +35,6 @@ def main() -> None:
         if os.environ.get("TENSORSNOOP_DEBUG") or not (message := limit_behind(error)):
             raise
         sys.exit(f"tensorsnoop: error: {message}")
+    finally:
+        # Python would take seconds to collect a large recording's objects as it exits.
+        gc.freeze()

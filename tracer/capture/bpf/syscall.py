@@ -23,7 +23,8 @@ EMPTY_PROGRAM = bytes.fromhex("b700000000000000" + "9500000000000000")
 
 libc = ctypes.CDLL(None, use_errno=True)
 # Closing a link waits for the kernel's readers, which would hold up the draining of the rings.
-_closers = ThreadPoolExecutor(16, "detach")
+# Links that close at once share that wait, and a job of 64 processes has several hundred.
+_closers = ThreadPoolExecutor(256, "detach")
 
 
 def bpf(command: int, layout: str, *fields: int | str | bytes | ctypes.Array[ctypes.c_char]) -> int:

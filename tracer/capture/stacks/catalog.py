@@ -28,18 +28,19 @@ class Catalog:
         self._retired_keys: dict[int, int] = {}
 
     def frame(self, frame: Frame) -> int:
-        if frame not in self._frames:
-            self._frames[frame] = len(self._definitions.frames)
+        # Hashing takes most of the time here, so it is done once.
+        number = self._frames.setdefault(frame, len(self._definitions.frames))
+        if number == len(self._definitions.frames):
             self._definitions.frames.append(frame)
-        return self._frames[frame]
+        return number
 
     def stack(self, stack: Stack) -> int:
-        if stack not in self._stacks:
-            self._stacks[stack] = len(self._definitions.stacks)
+        number = self._stacks.setdefault(stack, len(self._definitions.stacks))
+        if number == len(self._definitions.stacks):
             self._definitions.stacks.append(stack)
             self.is_cut.append(stack.cut)
             self.is_scanned.append(stack.scanned)
-        return self._stacks[stack]
+        return number
 
     def has_room_for(self, stack: Stack) -> bool:
         return len(self._stacks) < MAX_STACKS or stack in self._stacks

@@ -11,7 +11,7 @@ from probes.layouts import Detail
 from tracer.capture.bpf.programs import Programs
 from tracer.capture.options import Options
 from tracer.capture.stacks.catalog import MAX_KEYS, MAX_STACKS, Catalog
-from tracer.capture.stacks.merge import Unmerged, merge
+from tracer.capture.stacks.merge import NativePart, Unmerged, merge
 from tracer.capture.stacks.module_names import ModuleNames
 from tracer.capture.stacks.native import NativeStack, NativeStacks, RawStack
 from tracer.capture.stacks.op_chains import OpChains
@@ -71,7 +71,7 @@ class StackDecoder:
     def merged(self, stack: Unmerged) -> Stack:
         """Numbers the frames of a stack that did not come from the kernel."""
         self.native_frames.learn(frame[:2] for frame in stack.native.frames)
-        return merge(stack, self.native_frames.known)
+        return merge(stack, NativePart(stack.native, self.native_frames.known))
 
     def has_replaced_code(self, number: int) -> bool:
         """Looks whether one library has taken another's place, in a process whose loader has no probe."""
@@ -128,9 +128,11 @@ class StackDecoder:
     def define_stacks(self) -> None:
         """Defines the new stacks in one batch, and only when events need them, so that unwind rules go out first."""
         unmerged, self._unmerged = self._unmerged, {}
-        self.native_frames.learn(frame[:2] for stack in unmerged.values() for frame in stack.native.frames)
+        natives = dict.fromkeys(stack.native for stack in unmerged.values())
+        self.native_frames.learn(frame[:2] for native in natives for frame in native.frames)
+        parts = {native: NativePart(native, self.native_frames.known) for native in natives}
         for key, stack in unmerged.items():
-            merged = merge(stack, self.native_frames.known)
+            merged = merge(stack, parts[stack.native])
             if not self.catalog.has_room_for(merged):
                 self._warn(f"there are over {MAX_STACKS:,} distinct stacks, and events from further ones have none")
                 merged = Stack()

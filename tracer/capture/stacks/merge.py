@@ -22,21 +22,32 @@ class Unmerged:
     module: int
 
 
-def merge(stack: Unmerged, known: Mapping[tuple[Binary | None, int], Known]) -> Stack:
-    native = [known[binary, address] for binary, address, _ in stack.native.frames]
-    runs, frames = deque(stack.python), []
+class NativePart:
+    """Holds what merging needs of a native stack. Many Python stacks share one."""
+
+    def __init__(self, native: NativeStack, known: Mapping[tuple[Binary | None, int], Known]) -> None:
+        meanings = [known[binary, address] for binary, address, _ in native.frames]
+        self.frames = [each.frame for each in meanings]
+        self.ops = tuple(each.op for each in reversed(meanings) if each.op and each.op not in UNOBSERVED)
+        self.node = next((each.node for each in meanings if each.node), None)
+        self.serves_backward = any(each.serves_backward for each in meanings)
+        self._tops = [sp for _, _, sp in native.frames[1:]]
+
+    def holder_of(self, anchor: int, first: int) -> int | None:
+        """Returns the place of the frame that has an address on the stack, from a given place outwards."""
+        return next((at for at in range(first, len(self._tops)) if 0 < anchor < self._tops[at]), None)
+
+
+def merge(stack: Unmerged, native: NativePart) -> Stack:
+    runs, frames, done = deque(stack.python), list[int](), 0
     # A run of Python frames goes just inside the native frame that holds its anchor.
-    tops = [sp for _, _, sp in stack.native.frames[1:]]
-    for each, top in zip(native, [*tops, 0], strict=False):
-        while runs and 0 < runs[0].anchor < top:
-            frames += runs.popleft().frames
-        frames.append(each.frame)
-    if not native or any(each.serves_backward for each in native):
+    while runs and (holder := native.holder_of(runs[0].anchor, done)) is not None:
+        frames += native.frames[done:holder] + runs.popleft().frames
+        done = holder
+    frames += native.frames[done:]
+    if not native.frames or native.serves_backward:
         runs += stack.borrowed
     frames += [frame for run in runs for frame in run.frames]
-
-    ops = stack.probed_ops
-    if ops is None and native:
-        ops = tuple(each.op for each in reversed(native) if each.op and each.op not in UNOBSERVED)
-    node = next((each.node for each in native if each.node), None)
-    return Stack(tuple(frames), ops, stack.python_cut or stack.native.cut, node, stack.native.scanned, stack.module)
+    ops = native.ops if stack.probed_ops is None and native.frames else stack.probed_ops
+    is_cut = stack.python_cut or stack.native.cut
+    return Stack(tuple(frames), ops, is_cut, native.node, stack.native.scanned, stack.module)

@@ -32,7 +32,7 @@ class RawStack:
         return StackCopy(start, b"".join(page[header:] for page in self.pages))
 
 
-@dataclass
+@dataclass(eq=False)
 class NativeStack:
     # Each frame's file (None for generated code), its address there, and its stack pointer.
     frames: list[tuple[Binary | None, int, int]] = field(default_factory=list)

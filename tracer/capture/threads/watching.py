@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from symbolizer.memory import Unreadable
 from symbolizer.worker import Worker
 from tracer.capture.stacks.catalog import Catalog
-from tracer.capture.stacks.merge import merge
+from tracer.capture.stacks.merge import NativePart, merge
 from tracer.capture.stacks.symbols import GENERATED_CODE, Known, unnamed_frame
 from tracer.capture.threads.snapshot import Seen, ThreadReader
 from tracer.failures import Failure, log
@@ -168,7 +168,7 @@ class Watcher:
         since = member.since.get(seen.tid)
         if since is None or [each[:2] for each in since.seen.raw] != [each[:2] for each in seen.raw]:
             since = member.since[seen.tid] = _Since(time_ns, seen)
-        stack, task, first = merge(seen.stack, self._known), seen.task, since.seen.task
+        stack, task, first = merge(seen.stack, NativePart(seen.native, self._known)), seen.task, since.seen.task
         frames = [self._definitions.frames[number] for number in stack.frames]
         can_wake = seen.blocked.can_wake if seen.blocked else True
         history = time_ns - since.time_ns, task.cpu_ns - first.cpu_ns, task.slices - first.slices
