@@ -83,6 +83,9 @@ def test_a_library_that_keeps_taking_memory_is_a_leak_and_the_timeline_shows_it(
     assert "outside PyTorch's allocator" in report["evidence"]
     (account,) = report["gpu_memory"]
     assert account["outside_bytes"] > account["libraries"][0]["bytes"] == 200 * MIB
+    finding = trace.json("explain")["findings"][0]
+    assert (finding["cause"], finding["line"]) == ("leak", account["libraries"][0]["site"]["line"])
+    assert finding["evidence"][0].startswith("200.0 MiB was taken from the driver by")
 
     trace.text("export", "-f", "chrome", "-o", tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

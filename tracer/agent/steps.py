@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tracer.analysis.live import Job
+from tracer.analysis.replay.backward import step_marks
 from tracer.analysis.time.activities import Activity, activity_of
-from tracer.analysis.time.wall import step_marks
 from tracer.capture.processes.traced import Pace, Traced
 from tracer.capture.session import Sink
 from tracer.capture.sources.base import Capture

@@ -8,6 +8,7 @@ from tracer.model.definitions import DEFAULT_HEAP_BUDGET, Recording
 from tracer.model.devices import type_of
 
 DEFAULT_RING_BYTES = 32 << 20
+DEFAULT_HERTZ = 99
 
 
 @dataclass(frozen=True)

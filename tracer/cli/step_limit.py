@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tracer.analysis.time.wall import step_marks
+from tracer.analysis.replay.backward import step_marks
 from tracer.capture.session import Sink
 from tracer.model.schema import LAYOUTS
 from tracer.model.tables import Chunk, empty, join, where

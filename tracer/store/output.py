@@ -74,8 +74,9 @@ class Draft:
 class Output:
     """An output is where a trace goes. Nothing there is touched until there is something to put in its place."""
 
-    def __init__(self, path: str, owner: tuple[int, int] | None = None) -> None:
-        self.path = path
+    def __init__(self, path: str, owner: tuple[int, int] | None = None, flag: str = "-o") -> None:
+        """`flag` is the option by which the user named the file."""
+        self.path, self.remedy = path, f"Name another file with {flag}."
         self._owner = owner
         folder, self._name = os.path.split(path)
         try:
@@ -99,10 +100,10 @@ class Output:
             # Renaming onto a link replaces the link, and leaves what it points to alone.
             if not stat.S_ISREG(mode) and not (stat.S_ISLNK(mode) and name != self._name):
                 what = "a symbolic link, which is never followed" if stat.S_ISLNK(mode) else "not a regular file"
-                raise Failure(f"cannot write {shown}: it is {what}", "Name another file with -o.")
+                raise Failure(f"cannot write {shown}: it is {what}", self.remedy)
 
     def failure(self, error: OSError) -> Failure:
-        remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else "Name another file with -o."
+        remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else self.remedy
         return Failure(f"cannot write {self.path}: {error.strerror}", remedy)
 
     def draft(self) -> Draft:

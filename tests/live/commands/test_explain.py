@@ -55,11 +55,13 @@ def test_a_hang_is_the_only_finding_also_without_root_or_bpf(live):
         assert obstacle in answer.get("not_recorded", "") and (answer["trace"] is None) == bool(obstacle)
 
 
-def test_a_job_that_goes_on_after_a_pause_does_not_hang(live):
-    target = live.start("faults.py", "none")
+@pytest.mark.parametrize(("prefix", "message"), [([], "attached"), (AS_NOBODY, "the job seems to hang")])
+def test_a_job_that_goes_on_after_a_pause_does_not_hang(live, prefix, message):
+    target = live.ready(live.keep(Started([*prefix, sys.executable, FAULTS, "none"])))
     target.popen.send_signal(signal.SIGSTOP)
-    explaining = live.keep(Started([*COMMAND, "explain", "--json", "-d", 5, "-p", target.pid], cwd=live.folder))
-    explaining.err.until("tensorsnoop: attached")
+    command = [*prefix, *COMMAND, "explain", "--json", "-d", 5, "-p", target.pid]
+    explaining = live.keep(Started(command, cwd=live.folder))
+    explaining.err.until(f"tensorsnoop: {message}")
     target.popen.send_signal(signal.SIGCONT)
     checks = {each["check"]: each["outcome"] for each in json.loads(explaining.out.rest())["checks"]}
     assert checks["hang"] == "clear"
@@ -74,6 +76,13 @@ def test_without_root_a_holder_that_keeps_growing_is_named_and_so_is_what_is_mis
     assert answer["not_recorded"].startswith("recording needs root. Run: sudo ")
     unchecked = [each["check"] for each in answer["checks"] if each["outcome"] == "not_checked"]
     assert unchecked == ["out_of_memory", "slowness"]
+
+
+def test_without_root_a_container_that_keeps_growing_is_named(live):
+    target = live.ready(live.keep(Started([*AS_NOBODY, sys.executable, FAULTS, "objects"])))
+    (finding,) = explain(live, "-p", target.pid, "-d", 3, command=[*AS_NOBODY, *COMMAND])["findings"]
+    assert finding["holder"] == "__main__.log"
+    assert finding["bytes_per_second"] == pytest.approx(100 * 100_000, rel=0.2)
 
 
 def test_a_command_keeps_its_status_and_its_start_up_is_neither_a_finding_nor_in_the_timeline(live, open_page):
@@ -94,6 +103,7 @@ def test_a_command_keeps_its_status_and_its_start_up_is_neither_a_finding_nor_in
     assert "exited with status 7, and the trace does not show why" in answer["summary"]
     page = open_page(live.folder / "page.html")
     assert "of start-up" in page.inner_text("#notes") and page.evaluate("data.start") > 0
+    assert "exited with status 7" in page.inner_text("#notes")
 
 
 def test_bad_usage_is_refused_before_anything_is_recorded(live, bare, tmp_path):

@@ -12,9 +12,13 @@ from harness import TESTS
 from jobs import Block, Job, rows
 from made_up import command, report
 
+from tracer.analysis.replay.view import Selection, View
+from tracer.cli.commands.explain import print_answer
 from tracer.cli.explaining.examiner import Examiner
 from tracer.model.codes import Gauge
 from tracer.model.definitions import Frame, Origin
+from tracer.reports.findings.assessment import Assessment
+from tracer.store.sets.opening import open_traces
 
 CORPUS = TESTS / "corpus/traces"
 MIB = 1 << 20
@@ -75,6 +79,31 @@ def test_a_heap_that_grew_only_during_start_up_is_no_leak(tmp_path):
     assert first_finding(job, tmp_path)["summary"].startswith("the heap in use grows")
     job.definitions.processes[1].gap_start_ns = job.start_ns
     assert report("explain", job.write(tmp_path / "launched.data"))["findings"] == []
+
+
+def test_steps_that_a_probe_counted_replace_the_estimate(tmp_path):
+    job = Job(IN_FLIGHT[:98], length=1000, chunk=100)
+    assert "over about 98 rounds" in report("leaks", job.write(tmp_path / "plain.data"))["evidence"]
+    times = list(map(job.at, range(10, 990, 20)))
+    job.tables = {"backward_passes": rows("backward_passes", time_ns=times, process=1, tid=100)}
+    job.definitions.recording.wall = True
+    assert "over about 49 rounds" in report("leaks", job.write(tmp_path / "wall.data"))["evidence"]
+
+
+def test_what_comes_while_the_recording_stops_does_not_undo_its_answer(tmp_path, capsys):
+    job = Job([*IN_FLIGHT[:98], Block(900, None, 64 * MIB, 1)], length=1000, chunk=100)
+    trace = job.write(tmp_path / "job.data")
+    assert report("explain", trace)["answer"] == "undecided"
+    print_answer([trace], None, True, decided_ns=job.at(880))
+    assert json.loads(capsys.readouterr().out)["answer"] == "no_findings"
+
+
+def test_objects_that_pile_up_are_a_finding_where_no_line_leaks():
+    with open_traces(str(TESTS / "data/version-1-tensors.data")) as trace:
+        # The filter leaves out the trace's leak of blocks, and keeps the objects, whose device is unknown.
+        view = View(trace, Selection(devices=("cuda",)))
+        ((_, finding),) = Assessment(view).findings
+        assert finding.summary.endswith("tensor objects piled up") and view.sites.frame(finding.stack).line == 13
 
 
 def killed(blocks):

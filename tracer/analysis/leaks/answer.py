@@ -39,14 +39,15 @@ class Work:
     warm_up_bytes: int
 
 
-def work_of(judge: ProcessJudge, sites: Sites) -> Work:
+def work_of(judge: ProcessJudge, sites: Sites, steps: int = 0) -> Work:
+    """`steps` are those that a probe counted. Without enough of them, the rounds are estimated from the allocations."""
     stacks, ledger = judge.stacks, judge.stacks.evidence.ledger
     births = stacks.history.births().sum(axis=1)
     active = [stack for (stack, _), count in zip(stacks.keys, births, strict=True) if count]
     return Work(
         stacks.clock.span_ns,
         int(births.sum()),
-        round(stacks.history.rounds() * ledger.scale),
+        steps if steps >= LEAST_RISES else round(stacks.history.rounds() * ledger.scale),
         bool(np.isin(sites.phases[active], (Phase.BACKWARD, Phase.OPTIMIZER)).any()),
         None if ledger.closed else judge.swing(),
         len({sites.of_stack[stacks.keys[row][0]] for row in stacks.caches.full()}),

@@ -18,13 +18,14 @@ from tracer.analysis.leaks.verdict import Verdict, added, verdict_of
 from tracer.analysis.leaks.working import working_times
 from tracer.analysis.memory.gpus import Gpus, find_gpus, uses_gpus
 from tracer.analysis.memory.totals import RowCounts
+from tracer.analysis.replay.backward import backward_passes, step_marks
 from tracer.analysis.replay.batch import Batch
 from tracer.analysis.replay.scan import Analysis, LiveAt, scan
 from tracer.analysis.replay.view import View
 from tracer.model.codes import Domain
 from tracer.model.devices import CPU
-from tracer.model.schema import WINDOW
-from tracer.model.tables import Table, join, where
+from tracer.model.schema import LAYOUTS, WINDOW
+from tracer.model.tables import Table, empty, join, where
 
 
 @dataclass
@@ -132,7 +133,11 @@ class _Judged:
             leaks = [leak for each in judges.values() for leak in each.leaks(self.is_chosen)]
         self.chosen += leaks
         self.judges |= judges
-        self.work += [work_of(each, part.sites) for each in judges.values()]
+        passes = backward_passes(part) if part.definitions.recording.wall else empty(LAYOUTS["backward_passes"])
+        for number, each in judges.items():
+            # A budget may have taken out the probe on backward() too.
+            steps = 0 if part.has_gaps_in(number) else len(step_marks(where(passes, passes["process"] == number)))
+            self.work.append(work_of(each, part.sites, steps))
 
 
 def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | None = None) -> Leaks:

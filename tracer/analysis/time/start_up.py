@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tracer.analysis.replay.backward import backward_passes, step_marks
 from tracer.analysis.replay.view import View
-from tracer.analysis.time.wall import step_marks, wall_spans
-from tracer.model.schema import LAYOUTS
-from tracer.model.tables import Mask, join, where
+from tracer.analysis.time.wall import wall_spans
+from tracer.model.tables import Mask, where
 
 _IMPORTER = "_find_and_load"
 
@@ -28,7 +28,7 @@ def steady_part(view: View) -> View:
     """
     if view.selection.since_ns or not (starting := starting_processes(view)):
         return view
-    passes = join(list(view.rows("backward_passes")), LAYOUTS["backward_passes"])
+    passes = backward_passes(view)
     marks = step_marks(where(passes, passes["process"] == starting[0]))["time_ns"].tolist()
     processes = [view.processes[each] for each in starting]
     end_ns = view.end_ns

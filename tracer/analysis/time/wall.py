@@ -6,18 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracer.analysis.replay.backward import backward_passes, step_marks
 from tracer.analysis.replay.grouping import Tally
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.activities import Activities, Activity
 from tracer.analysis.time.pool_threads import is_pool_thread
 from tracer.model.definitions import Process
-from tracer.model.schema import LAYOUTS
-from tracer.model.tables import Integers, Table, join, where
+from tracer.model.tables import Integers, Table, where
 from tracer.model.threads import Span
 
 ON_CORE = (Span.RUNNING, Span.HOLDING_GIL, Span.COLLECTING)
-# A model may call grad() often in its forward pass, which is many frames deeper than the loop's own backward().
-_DEPTH_SLACK = 4
 _NO_WORK = (Activity.OTHER, Activity.CORE_WAIT, Activity.GIL_WAIT, Activity.GC)
 
 
@@ -39,7 +37,7 @@ class ThreadTime:
     def time_in(self, *states: Span) -> int:
         return sum(time for (_, state), time in self.times.items() if state in states)
 
-    def by_stack(self, is_wanted: Callable[[int, Span], bool]) -> Counter[int]:
+    def by_stack(self, is_wanted: Callable[[int, Span], bool] = lambda *_: True) -> Counter[int]:
         found = Counter[int]()
         for (stack, state), time in self.times.items():
             if is_wanted(stack, state):
@@ -49,16 +47,6 @@ class ThreadTime:
 
 def wall_spans(view: View) -> Iterator[Table]:
     return filter(len, map(view.wall_spans, view.chunks({"spans"})))
-
-
-def step_marks(passes: Table) -> Table:
-    """Picks one of a process's calls of backward(): the commonest of those that are nearest to the loop."""
-    if not len(passes):
-        return passes
-    outer = where(passes, passes["depth"] <= int(passes["depth"].min()) + _DEPTH_SLACK)
-    callers = outer["tid"].astype(np.uint64) << 32 | outer["caller"]
-    distinct, counts = np.unique(callers, return_counts=True)
-    return where(outer, callers == distinct[counts.argmax()])
 
 
 def hottest_line(view: View, by_stack: Counter[int]) -> tuple[int, int]:
@@ -90,12 +78,16 @@ class WallTime:
             )
             thread.times[stack, state] += sums["time"]
             thread.split[self.activities.of(stack, state)] += sums["time"]
-        passes = join(list(view.rows("backward_passes")), LAYOUTS["backward_passes"])
+        passes = backward_passes(view)
         found = (self._leader(number, where(passes, passes["process"] == number)) for number in list(self.threads))
         self.leaders = sorted(filter(None, found), key=lambda each: (self.process(each).rank or 0, each.process))
 
     def process(self, thread: ThreadTime) -> Process:
         return self.view.processes[thread.process]
+
+    def leading_stacks(self) -> Counter[int]:
+        """Sums the time of the threads that set the pace, by stack."""
+        return sum((each.by_stack() for each in self.leaders), Counter[int]())
 
     def _leader(self, number: int, passes: Table) -> ThreadTime | None:
         """It is the thread that calls backward(), or else the one that spends most time on PyTorch's work."""

@@ -21,7 +21,7 @@ from tracer.reports.findings.assessment import Assessment
 from tracer.reports.findings.scene import Scene
 
 
-def _answer(
+def print_answer(
     paths: Sequence[str], page: str | None, as_json: bool, scene: Scene | None = None, decided_ns: int | None = None
 ) -> None:
     with progress.bar() as bar, open_input(paths, bar) as trace:
@@ -34,7 +34,7 @@ def _answer(
             # The page's charts take longer to import than most answers do to find.
             from tracer.reports.exports.html import html
 
-            save_file(page, html(assessment), sudo_caller())
+            save_file(page, html(assessment), sudo_caller(), "--html")
             say(f"wrote {page}")
 
 
@@ -85,11 +85,11 @@ def explain(
         require_savable(page, "--html")
     if paths:
         offer_to_the_oom_killer()
-        return _answer(paths, page, as_json)
+        return print_answer(paths, page, as_json)
     # Reading a trace needs nothing from capture.
     from tracer.cli.explaining.live import Explainer
 
-    explainer = Explainer(path, duration, functools.partial(_answer, [path], page, as_json))
+    explainer = Explainer(path, duration, functools.partial(print_answer, [path], page, as_json))
     if not pid:
         return explainer.run(command)
     if report := explainer.attach(pid):

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tracer.capture.options import DEFAULT_RING_BYTES, Options
+from tracer.capture.options import DEFAULT_HERTZ, DEFAULT_RING_BYTES, Options
 from tracer.capture.processes.launch import sudo_caller
 from tracer.capture.recorder import Recorder
 from tracer.cli.debug_info import debug_dir_option
@@ -28,8 +28,6 @@ from tracer.model.losses import describe_losses
 from tracer.store.output import Output
 from tracer.target.process.access import require_root
 from tracer.target.process.live import LiveProcess
-
-_DEFAULT_HERTZ = 99
 
 
 def _report(recorder: Recorder, path: str, console: Console) -> None:
@@ -69,7 +67,7 @@ def _options(cpu: bool, memory: bool, frequency: int | None, **chosen: Any) -> O
         raise click.UsageError("--heap tells whose a block is by its native frames, so it cannot go with --no-native")
     if chosen["heap"] and chosen["device"] not in ("", "cpu"):
         raise click.UsageError(f"--heap is about the CPU's memory, so it cannot go with --device {chosen['device']}")
-    hertz = frequency or (_DEFAULT_HERTZ if cpu else 0)
+    hertz = frequency or (DEFAULT_HERTZ if cpu else 0)
     memory = memory or not hertz or any(chosen[name] for name in ("ops", "heap", "sample_bytes", "device"))
     names = memory and not (chosen["tensors"] or chosen["budget"])
     return Options(memory=memory, names=names, cpu_hertz=hertz, **chosen)

@@ -23,7 +23,7 @@ from tracer.target.process.live import LiveProcess
 # The seconds at which an answer is sought.
 LOOKS = (10, 15, 20, 30, 45, 60)
 # A job that seems to hang is looked at again after this long, as a slow checkpoint looks the same.
-_HUNG_SECONDS = 5.0
+HUNG_SECONDS = 5.0
 _CONTAINER_SECONDS = 5.0
 _STALL_SECONDS = 3.0
 # An answer that would take this many times the longest recording is not waited for.
@@ -59,7 +59,7 @@ class Examiner(Sink):
     def begin(self, root: LiveProcess, is_launched: bool) -> None:
         self._root, self.scene = root.copy(), None if is_launched else look_at(root)
         if self._is_hung:
-            self._due, self._looks = min(self._due, _HUNG_SECONDS), itertools.chain([self._due], self._looks)
+            self._due, self._looks = min(self._due, HUNG_SECONDS), itertools.chain([self._due], self._looks)
         elif is_launched and not self._duration:
             self._seeks_an_answer, self._looks = False, itertools.count(2 * LOOKS[0], LOOKS[0])
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import signal
+import time
 from collections.abc import Callable, Sequence
 
-from tracer.capture.options import Options
+from tracer.capture.options import DEFAULT_HERTZ, Options
 from tracer.capture.processes.launch import sudo_caller
 from tracer.capture.recorder import Recorder
-from tracer.cli.explaining.examiner import LOOKS, Examiner, look_at
-from tracer.cli.explaining.without_probes import take_readings
+from tracer.cli.explaining.examiner import HUNG_SECONDS, LOOKS, Examiner, look_at
+from tracer.cli.explaining.without_probes import pause_until, take_readings
 from tracer.cli.oom import offer_to_the_oom_killer
 from tracer.cli.recording import Console, run_recorded
 from tracer.cli.signals import Signals
@@ -21,14 +22,13 @@ from tracer.target.process.live import LiveProcess
 
 # Of the 10% that it may cost, the rest is for the clock's samples and for reading the job's memory.
 BUDGET = 0.06
-_HERTZ = 99
 # The examiner ends the recording. This is only in case judging takes far too long.
 _GRACE_SECONDS = 60
 
 
 def options_for(duration: float | None, is_launched: bool) -> Options:
     longest = None if is_launched and not duration else (duration or LOOKS[-1]) + _GRACE_SECONDS
-    return Options(longest, names=True, budget=BUDGET, is_brief=True, cpu_hertz=_HERTZ, wall=True)
+    return Options(longest, names=True, budget=BUDGET, is_brief=True, cpu_hertz=DEFAULT_HERTZ, wall=True)
 
 
 class Explainer:
@@ -72,8 +72,16 @@ class Explainer:
 
     def _read(self, root: LiveProcess, obstacle: Failure) -> UnrecordedReport:
         scene, seconds = look_at(root), self._duration or LOOKS[0]
+
+        def should_stop() -> bool:
+            return bool(self._signals.received)
+
+        if scene.findings:
+            self._console.say(f"the job seems to hang, so it is looked at again in {HUNG_SECONDS:g} s")
+            if pause_until(time.monotonic() + HUNG_SECONDS, should_stop):
+                scene = look_at(root)
         if scene.findings:
             return UnrecordedReport(root.pid, scene, [], obstacle)
         self._console.say(f"{obstacle.cause}, so the job's memory is read for {seconds:g} s instead")
-        taken = take_readings(root, seconds, lambda: bool(self._signals.received))
+        taken = take_readings(root, seconds, should_stop)
         return UnrecordedReport(root.pid, scene, taken, obstacle)

@@ -14,13 +14,18 @@ from tracer.target.process.live import LiveProcess
 _READINGS = 3
 
 
+def pause_until(moment: float, should_stop: Callable[[], bool]) -> bool:
+    """Tells whether the user let it wait for that long."""
+    while time.monotonic() < moment and not should_stop():
+        time.sleep(0.05)
+    return not should_stop()
+
+
 def take_readings(root: LiveProcess, seconds: float, should_stop: Callable[[], bool]) -> list[Readings]:
     """Returns fewer readings if the job exits or the user will not wait."""
     heap, taken, began = HeapReader(), list[Readings](), time.monotonic()
     for number in range(_READINGS):
-        while time.monotonic() < began + seconds * number / (_READINGS - 1) and not should_stop():
-            time.sleep(0.05)
-        if taken and (should_stop() or not root.has_memory):
+        if taken and not (pause_until(began + seconds * number / (_READINGS - 1), should_stop) and root.has_memory):
             break
         with survived("read a job that is exiting", *((Failure, OSError) if taken else ())):
             time_ns, tensors = time.monotonic_ns(), read_family(root, True, find_holders)

@@ -52,8 +52,11 @@ def answer_lines(findings: Sequence[Found], checks: Sequence[Check]) -> Iterator
 class ExplainReport:
     def __init__(self, assessment: Assessment) -> None:
         self._assessment, self._view = assessment, assessment.view
-        self._outline = Outline(assessment.view, assessment.wall)
         self._header = Header(self._view, assessment.leaks.overview if assessment.leaks else None)
+
+    @property
+    def _outline(self) -> Outline:
+        return Outline(self._view, self._assessment.wall)
 
     def json(self) -> Json:
         answer = answer_json(self._assessment.findings, self._assessment.checks)

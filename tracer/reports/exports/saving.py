@@ -30,24 +30,21 @@ def _is_trace(path: str) -> bool:
     return False
 
 
-def _refuse_a_trace(path: str) -> None:
-    if _is_trace(path):
-        raise Failure(f"{path} is a trace, and an export never replaces one", "Name another file with -o.")
+def _refuse_a_trace(output: Output) -> None:
+    if _is_trace(output.path):
+        raise Failure(f"{output.path} is a trace, and an export never replaces one", output.remedy)
 
 
 def require_savable(path: str, flag: str) -> None:
     """Finds out ahead of long work that its result could not be written. `flag` is the option that names the file."""
-    try:
-        Output(path).close()
-        _refuse_a_trace(path)
-    except Failure as failure:
-        raise Failure(failure.cause, failure.next_step.replace("-o", flag)) from None
+    with contextlib.closing(Output(path, flag=flag)) as output:
+        _refuse_a_trace(output)
 
 
-def save_file(path: str, pieces: Iterable[bytes], owner: Owner) -> int:
+def save_file(path: str, pieces: Iterable[bytes], owner: Owner, flag: str = "-o") -> int:
     """Gives the size."""
-    with contextlib.closing(Output(path, owner)) as output:
-        _refuse_a_trace(path)
+    with contextlib.closing(Output(path, owner, flag)) as output:
+        _refuse_a_trace(output)
         with contextlib.closing(output.draft()) as draft:
             for data in gathered(pieces):
                 try:

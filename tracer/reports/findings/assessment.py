@@ -109,7 +109,7 @@ class Assessment:
     def __init__(self, view: View, scene: Scene | None = None) -> None:
         self.view, recording = view, view.definitions.recording
         self.leaks = leaks = find_leaks(view) if recording.memory else None
-        steady = steady_part(view) if recording.wall else view
+        self.steady = steady = steady_part(view) if recording.wall else view
         # The answer on leaks is drawn from this.
         self.growth = _warily(_past_start_up(leaks, steady, view)) if leaks else None
         self.wall = WallTime(steady) if recording.wall and not is_too_brief(steady, view) else None

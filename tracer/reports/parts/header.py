@@ -1,9 +1,10 @@
 """Renders what every report says about its trace: what it covers, and what is missing from it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from tracer.analysis.leaks.post_mortem import Overview, PostMortem, find_overview
 from tracer.analysis.replay.view import Selection, View
+from tracer.model.definitions import Process
 from tracer.model.devices import device_name
 from tracer.model.losses import LOSSES, describe_losses, lost_events
 from tracer.reports.parts import text
@@ -189,15 +190,18 @@ class Header:
         lost = text.counted(lost_events(self._recording.losses), "lost event")
         return f"{view.trace.path}: {text.duration(view.end_ns - view.start_ns)} of {', '.join([who, *filters, lost])}"
 
-    def endings(self) -> Iterator[str]:
-        """Tells of deaths and refused allocations, which matter more than any report's own result."""
-        view, examined = self._view, self._overview.examined
-        told = [each.process for each in examined if each.refusal is None or (each.diagnosis and each.is_fatal)]
-        for process in view.processes.values():
+    def exits(self, told: Container[Process] = ()) -> Iterator[str]:
+        """Tells how the first process ended, and which others the OOM killer took."""
+        for process in self._view.processes.values():
             notable = process.pid == self._recording.root_pid or process.ending == "oom_kill"
             if notable and process not in told and (ending := ending_text(process)):
                 yield f"# process {process.pid} {ending}"
-        yield from self._refusal_lines()
+
+    def endings(self) -> Iterator[str]:
+        """Tells of deaths and refused allocations, which matter more than any report's own result."""
+        examined = self._overview.examined
+        told = [each.process for each in examined if each.refusal is None or (each.diagnosis and each.is_fatal)]
+        yield from (*self.exits(told), *self._refusal_lines())
         for each in examined:
             if not (each.diagnosis or each.went_on):
                 yield from self._post_mortem_lines(each)

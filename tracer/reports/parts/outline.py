@@ -25,10 +25,11 @@ class Outline:
 
     def __init__(self, view: View, wall: WallTime | None) -> None:
         self._view, self._wall = view, wall
-        self._peak = PeakSummary(view) if view.definitions.recording.memory else None
+        # The labels that it infers are for the blocks of the peak alone, so other reports must not see them.
+        self._peak = PeakSummary(view.derive()) if view.definitions.recording.memory else None
         self._sites = shares(view, self._peak.peak.live)[:_LINES_SHOWN] if self._peak else []
         self._leader = wall.leaders[0] if wall and wall.leaders else None
-        stacks = self._leader.by_stack(lambda *_: True) if self._leader else Counter[int]()
+        stacks = self._leader.by_stack() if self._leader else Counter[int]()
         self._lines = list(by_line(view, stacks).values())[:_LINES_SHOWN]
 
     def _memory_json(self, summary: PeakSummary) -> Json | None:

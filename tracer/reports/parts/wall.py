@@ -52,7 +52,7 @@ class WallPart:
         self._rows = limit or text.ROWS
         threads = [each for own in wall.threads.values() for each in own.values()]
         self._threads = sorted(threads, key=lambda each: (each not in wall.leaders, -each.time_in(*ON_CORE)))
-        self._stacks = sum((each.by_stack(lambda *_: True) for each in wall.leaders), Counter[int]())
+        self._stacks = wall.leading_stacks()
 
     def _waits(self, thread: ThreadTime) -> Counter[str]:
         waits = Counter[str]()
@@ -67,7 +67,7 @@ class WallPart:
         return who | {"tid": thread.tid, "wall_ns": thread.total_ns}
 
     def _thread_json(self, thread: ThreadTime) -> Json:
-        waits, stack = self._waits(thread), thread.by_stack(lambda *_: True)
+        waits, stack = self._waits(thread), thread.by_stack()
         return self._who_json(thread) | {
             "name": self._view.definitions.threads.get((thread.process, thread.tid)),
             "running_ns": thread.time_in(*ON_CORE),
@@ -122,7 +122,7 @@ class WallPart:
         for thread in self._threads[: self._rows]:
             waits, name = self._waits(thread), self._view.definitions.threads.get((thread.process, thread.tid), "")
             times = thread.time_in(*ON_CORE), thread.time_in(Span.RUNNABLE), waits.total()
-            stack, _ = next(iter(by_line(self._view, thread.by_stack(lambda *_: True)).values()))
+            stack, _ = next(iter(by_line(self._view, thread.by_stack()).values()))
             who = f"{self._wall.process(thread).pid}/{thread.tid} {name}"
             shares = [text.share(each, thread.total_ns) for each in times]
             rows.append([*shares, next(iter(dict(waits.most_common(1))), "-"), who, site_text(self._view.sites, stack)])

@@ -103,10 +103,16 @@ def _left_out(whole: View, shown_view: View, scopes: list[Scope], devices: int) 
     return notes
 
 
+def _wall_of(view: View, known: WallTime | None) -> WallTime | None:
+    if known and known.view is view:
+        return known
+    return WallTime(view) if view.definitions.recording.wall else None
+
+
 def page_data(assessment: Assessment) -> Json:
     whole, leaks, loops = assessment.view, assessment.leaks, find_loops(assessment.view)
     failed = failures(leaks) if leaks else []
-    view, paths = without_start_up(whole, loops, [each.time_ns for each in failed]), Paths(whole)
+    view, paths = without_start_up(whole, assessment.steady, loops, [each.time_ns for each in failed]), Paths(whole)
     scopes = scopes_of(view)
     drawn = [_ScopeData(each, paths, failed, loops) for each in scopes[: 1 + MOST_SCOPES]]
     tables = StackSums(view, Measure.ALLOCATED), OpTimes(view), Profiler(view)
@@ -130,5 +136,5 @@ def page_data(assessment: Assessment) -> Json:
         "frames": paths.frames_json(),
         "growth": growth_json(whole, leaks),
         "splits": splits_json(assessment.wall),
-        **tables_json(view, *tables, WallTime(view) if view.definitions.recording.wall else None),
+        **tables_json(view, *tables, _wall_of(view, assessment.wall)),
     }

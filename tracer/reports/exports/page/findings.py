@@ -38,7 +38,8 @@ def _finding_json(found: Found) -> Json:
 def opening_json(assessment: Assessment, more_notes: list[str]) -> Json:
     findings, checks = assessment.findings, assessment.checks
     header = Header(assessment.view, assessment.leaks.overview if assessment.leaks else None)
-    notes = [line.removeprefix("# ") for line in itertools.islice(header.notes(), MOST_LEAKS)]
+    lines = itertools.chain(header.exits(), header.notes())
+    notes = [line.removeprefix("# ") for line in itertools.islice(lines, MOST_LEAKS)]
     return {
         "title": shown(header.title()),
         "headline": prose(headline(findings, checks)),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tracer.analysis.memory.peak import find_peak
 from tracer.analysis.replay.view import View
-from tracer.analysis.time.start_up import starting_processes, steady_part
+from tracer.analysis.time.start_up import starting_processes
 from tracer.analysis.time.steps import Loop
 from tracer.model.definitions import Process
 from tracer.reports.parts.processes import folded, who_text
@@ -21,11 +21,10 @@ class Scope(NamedTuple):
     view: View
 
 
-def without_start_up(view: View, loops: list[Loop], moments_ns: list[int]) -> View:
+def without_start_up(view: View, steady: View, loops: list[Loop], moments_ns: list[int]) -> View:
     """Leaves out a launched job's imports and its exit, but never its peak or any of the moments."""
     if view.selection.since_ns or not (starting := [view.processes[each] for each in starting_processes(view)]):
         return view
-    steady = steady_part(view) if view.definitions.recording.wall else view
     start_ns = max(steady.start_ns, min(each.first_allocation_ns or view.start_ns for each in starting))
     start_ns = min((int(loop.steps["start_ns"][0]) for loop in loops), default=start_ns)
     end_ns = steady.end_ns

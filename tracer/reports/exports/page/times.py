@@ -34,8 +34,7 @@ def tables_json(view: View, allocated: StackSums, op_times: OpTimes, samples: Pr
         ops.setdefault(name, {})["bytes"] = size
 
     lines: dict[Frame | None, Json] = {}
-    waits = sum((each.by_stack(lambda *_: True) for each in (wall.leaders if wall else ())), Counter[int]())
-    for stack, time in by_line(view, waits).values():
+    for stack, time in by_line(view, wall.leading_stacks() if wall else Counter()).values():
         lines[view.sites.frame(stack)] = {"wall_ns": time}
     for spot in (each for each in profile.by["line"] if each.own):
         frame = spot.key if isinstance(spot.key, Frame) else None
