@@ -163,6 +163,7 @@ class Watch:
     def _host_doubt(self, process: Process, judge: ProcessJudge, found: list[Leak]) -> HostDoubt | None:
         if judge.stacks.clock.span_ns > self._history_ns / 4 and grows_unexplained(judge.stacks, found):
             return HostDoubt.NO_LINE if process.has_heap else HostDoubt.NOT_FOLLOWED
+        # Later, the kernel's count tells whether there is growth that the scans have missed.
         is_early = process.has_heap and process.python and process.heap_scans < ENOUGH_SCANS
         return HostDoubt.FEW_SCANS if is_early and judge.stacks.clock.span_ns < self._history_ns / 2 else None
 

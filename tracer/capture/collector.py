@@ -39,7 +39,7 @@ def strictly_rising(times: Integers, after_ns: int) -> Integers:
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """New stacks last, and the runs of Python's cyclic collector that they set off would take longer than they do."""
+    """Pauses Python's cyclic collector. A flood of new stacks would set it off again and again, and is no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
