@@ -63,13 +63,14 @@ class ExplainReport:
         return answer | {"trace": self._view.trace.path} | self._outline.json() | self._header.json()
 
     def lines(self) -> Iterator[str]:
+        findings = self._assessment.findings
+        # The outline reads the trace, and may come upon damage that the notes must tell of.
+        outline = [] if findings else list(self._outline.lines())
         # Scanned stacks have their Python lines, which are all that is shown here.
         notes = [each for each in self._header.notes() if LOSSES["scanned_stacks"] not in each]
-        findings = self._assessment.findings
         yield f"# {self._header.title()}{pointer_to(notes, self._view.is_estimate)}"
         yield from answer_lines(findings, self._assessment.checks)
-        if not findings:
-            yield from self._outline.lines()
+        yield from outline
         if notes:
             yield from ("", *notes[:_NOTES_SHOWN])
         if more := len(notes[_NOTES_SHOWN:]):
