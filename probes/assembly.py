@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,11 @@ KERNEL_TREE = _HERE / "kernel"
 COMPILED_FOLDER = _HERE / "compiled"
 # The upper half of a 64-bit constant that stands for a host value. The lower half has the value's number.
 PLACEHOLDER = 0x7E45_0FF5
-_CORE_FILES = "core/common core/threads core/budget core/sampling core/lifecycle"
-_STACK_FILES = "stacks/python stacks/native stacks/cache stacks/raw stacks/capture stacks/libraries"
+# Each file may use what the ones before it define.
+_CORE_FILES = ("common.c", "threads.c", "budget.c", "sampling.c", "lifecycle.c")
+_STACK_FILES = ("python.c", "native.c", "cache.c", "raw.c", "capture.c", "libraries.c")
+# The integers, enums and structs among these are declared in C.
+_LAYOUTS: dict[str, Any] = {name: value for name, value in vars(layouts).items() if not name.startswith("_")}
 
 
 @dataclass(frozen=True)
@@ -34,21 +38,24 @@ class Bpf:
 
 
 def _declare_struct(name: str, structs: Mapping[str, np.dtype[np.void]]) -> Iterator[str]:
-    layout, names = structs[name], {nested: f"struct {known}" for known, nested in structs.items()}
+    """Declares a struct in C, with assertions that the compiler lays it out as NumPy does."""
+    layout = structs[name]
+    struct_types = {each: f"struct {struct_name}" for struct_name, each in structs.items()}
     assert layout.fields is not None
     yield f"struct {name} {{"
     for member, (kind, *_) in layout.fields.items():
         if kind.kind == "S":
             yield f"    char {member}[{kind.itemsize}];"
         else:
-            yield f"    {names.get(kind.base) or c_type(kind.base)} {member}{''.join(f'[{n}]' for n in kind.shape)};"
+            dimensions = "".join(f"[{length}]" for length in kind.shape)
+            yield f"    {struct_types.get(kind.base) or c_type(kind.base)} {member}{dimensions};"
     yield f'}};\n_Static_assert(sizeof(struct {name}) == {layout.itemsize}, "{name}");'
     for member, (_, offset, *_) in layout.fields.items():
         yield f'_Static_assert(__builtin_offsetof(struct {name}, {member}) == {offset}, "{member}");'
 
 
 class Assembly:
-    """Every part is compiled, and only the `wanted` ones have their programs loaded."""
+    """Holds the kernel's side of all sources. Every part is compiled, but only the `wanted` ones are loaded."""
 
     def __init__(self, parts: Sequence[Bpf], wanted: Sequence[Bpf]) -> None:
         self._parts = parts
@@ -58,19 +65,36 @@ class Assembly:
         self.losses = ["stacks", *(name for part in parts for name in part.losses)]
 
     def text(self, prelude: str, host_values: Sequence[str]) -> str:
-        """`prelude` describes the architecture's registers. `host_values` become macros that are patched at load."""
-        declared = {name: value for name, value in vars(layouts).items() if not name.startswith("_")}
-        constants = {name: value for name, value in declared.items() if type(value) is int}
-        constants |= {"COUNTERS": len(self.losses)}
-        lines = [prelude, *(f"#define {name} {value}ULL" for name, value in constants.items())]
-        lines += [f"#define {name} HOST_VALUE({PLACEHOLDER << 32 | at:#x})" for at, name in enumerate(host_values)]
-        lines += [f"#define COUNT_{name.upper()} {number}" for number, name in enumerate(self.losses)]
-        for members in (*declared.values(), *(each for part in self._parts for each in part.enums)):
-            if isinstance(members, type) and issubclass(members, enum.Enum):
-                lines += [f"#define {members.__name__.upper()}_{each.name} {each.value}" for each in members]
-        structs = {name.lower(): value for name, value in declared.items() if isinstance(value, np.dtype)}
-        lines += [*declare_events(self.event_types), *(line for s in structs for line in _declare_struct(s, structs))]
+        """Returns the C source: the generated declarations, and then the files.
+
+        `prelude` describes the architecture's registers. `host_values` become macros that are patched at load.
+        """
+        lines = [prelude, *self._macros(host_values), *declare_events(self.event_types)]
+        structs = {name.lower(): value for name, value in _LAYOUTS.items() if isinstance(value, np.dtype)}
+        for name in structs:
+            lines += _declare_struct(name, structs)
         # bcc rewrites map calls in the main file only, so the files are joined and not included.
-        lines += [(_HERE / f"bpf/{name}.c").read_text() for name in f"{_CORE_FILES} {_STACK_FILES}".split()]
-        lines += [(_HERE / "bpf/sources" / name).read_text() for part in self._parts for name in part.files]
+        lines += [path.read_text() for path in self._files()]
         return "\n".join(lines)
+
+    def _macros(self, host_values: Sequence[str]) -> Iterator[str]:
+        constants = {name: value for name, value in _LAYOUTS.items() if type(value) is int}
+        constants["COUNTERS"] = len(self.losses)
+        for name, value in constants.items():
+            yield f"#define {name} {value}ULL"
+        for number, name in enumerate(host_values):
+            yield f"#define {name} HOST_VALUE({PLACEHOLDER << 32 | number:#x})"
+        for number, name in enumerate(self.losses):
+            yield f"#define COUNT_{name.upper()} {number}"
+        enums = [each for each in _LAYOUTS.values() if isinstance(each, type) and issubclass(each, enum.Enum)]
+        enums += [each for part in self._parts for each in part.enums]
+        for members in enums:
+            for member in members:
+                yield f"#define {members.__name__.upper()}_{member.name} {member.value}"
+
+    def _files(self) -> list[Path]:
+        return [
+            *(_HERE / "bpf/core" / name for name in _CORE_FILES),
+            *(_HERE / "bpf/stacks" / name for name in _STACK_FILES),
+            *(_HERE / "bpf/sources" / name for part in self._parts for name in part.files),
+        ]

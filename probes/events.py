@@ -22,8 +22,9 @@ def _layout(fields: Fields) -> np.dtype[np.void]:
 
 
 class EventType:
-    """`fields` are "name:type" pairs: up to three of 8 bytes, and one each of 4, 2 and 1. "a/b" names one twice.
+    """Declares a type of event, for both C and Python.
 
+    `fields` are "name:type" pairs: up to three of 8 bytes, and one each of 4, 2 and 1. "a/b" gives a field two names.
     In C, the field `size` of the type `block` is `event.block_size`, and its kind FREE is EVENT_BLOCK_FREE.
     """
 
@@ -54,11 +55,13 @@ class BlockEvent(enum.IntEnum):
     BORROW = 5  # A wrap with no deleter.
 
 
-# `pool` has the block's domain above POOL_BITS, and its provider in them. `share` identifies the file behind a
-# shared block, and any other has the low half of its `scope`: see current_scope in core/threads.c. Where tensors are
-# not followed, it may have a `module_key` instead. The end of a wrap has no size, and its buffer is at `address` or at
-# `other_address`, depending on PyTorch's release. A free has `is_collected`, which tells whether Python's cyclic
-# collector was running.
+# pool: the block's provider in the low POOL_BITS, and its domain above them.
+# other_address: the free of a wrapped buffer has this in place of a size. The buffer is here or at `address`,
+#     depending on PyTorch's release.
+# is_collected: a free has this in place of a signature. It tells whether Python's cyclic collector was running.
+# share: for a shared block, this identifies the file behind it.
+# scope: for any other block under --tensors, the low half of current_scope in core/threads.c.
+# module: without --tensors, the `module_key` of the innermost module, or 0.
 BLOCK_EVENT = EventType(
     "block",
     BlockEvent,

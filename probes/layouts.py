@@ -16,7 +16,7 @@ MAX_TENSOR_ARGUMENTS = 32
 MAX_SHAPES = 128
 MAX_DIMENSIONS = 8
 MAX_OPS = 1 << 14
-MULTIPLIER = 0x9E3779B97F4A7C15
+MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, for Fibonacci hashing.
 
 
 class Hook(enum.IntEnum):
@@ -51,7 +51,7 @@ class Passing(enum.IntEnum):
     ARRAY = 4
     LIST = 5
     LIST_REFERENCE = 6
-    NODE = 7  # No tensor: the node that autograd's engine evaluates.
+    NODE = 7  # Not a tensor, but the node that autograd's engine evaluates.
 
 
 class Detail(enum.IntEnum):
@@ -74,7 +74,7 @@ class Detail(enum.IntEnum):
 
 
 class Stage(enum.IntEnum):
-    """The programs that capture a stack are called uprobe_NAME, sample_NAME and syscall_NAME."""
+    """Numbers the tail-called programs, which are named uprobe_STAGE, sample_STAGE and syscall_STAGE."""
 
     UNWIND = 0
     CODES = 1
@@ -101,9 +101,10 @@ class Base(enum.IntEnum):
 
 
 STAGES = len(Stage)
+# A chain is the list of a thread's open ops. Apart from these two, its key is a hash.
 NO_CHAIN = 0
 UNKNOWN_CHAIN = 1
-BOXED_OP = 0
+BOXED_OP = 0  # The op number of Dispatcher::callBoxed, whose op is named by its arguments.
 # In place of the number of a register, for a value that has been put on the stack.
 ABOVE_STACK_POINTER, BELOW_FRAME_POINTER = 100, 101
 POSITION_BITS = 48
@@ -121,6 +122,7 @@ def module_key(address: int) -> int:
 
 
 def rule_key(salt: int, pc: int) -> int:
+    """Returns the key of an unwind rule, as rule_at in stacks/native.c computes it."""
     return (pc ^ salt) * MULTIPLIER % (1 << 64)
 
 
@@ -139,12 +141,12 @@ def cookie(process: int, hook: int, pushed: int, argument: int) -> int:
 
 
 def _struct(fields: str, *more: tuple[Any, ...]) -> np.dtype[np.void]:
-    """Makes a C struct from "name:type" pairs, which are followed by any arrays and nested structs."""
+    """Makes a C struct from "name:type" pairs, and then from `more` fields in NumPy's own notation."""
     return np.dtype([*(tuple(field.split(":")) for field in fields.split()), *more], align=True)
 
 
 BLOCK_KEY = _struct("address:u8 process:u4 device:u2 pool:u2")
-LOST_FREE = _struct("first:u8 last:u8")
+LOST_FREE = _struct("first:u8 last:u8")  # The times of the first and the last lost free at one address.
 CODE_KEY = _struct("address:u8 process:u8")
 
 # How to walk a process's Python stacks. `threads_head` is 0 where that is not known.
@@ -154,20 +156,28 @@ PYTHON = _struct(
     frame_previous:u4 frame_code:u4 frame_position:u4 frame_marker:u4 frame_local:u4 code_name:u4 code_filename:u4
     code_linetable:u4"""
 )
+# A process's settings.
 PROCESS = _struct(
-    "c10_start:u8 c10_end:u8 ops_live:u8 marks_ops:u8 unwinds:u8 loader_state:u8 sample_bytes:u8 metered:u8",
+    "c10_start:u8 c10_end:u8",  # The addresses between which libc10 lies.
+    ("ops_live", "u8"),  # Whether the entries and exits of ops are probed.
+    ("marks_ops", "u8"),  # Whether ops are seen through Hook.OP_MARK instead.
+    ("unwinds", "u8"),  # Whether native stacks are captured.
+    ("loader_state", "u8"),  # The address of the loader's r_debug, or 0 if the loader has no probe.
+    ("sample_bytes", "u8"),  # The mean number of bytes between samples, or 0 to record every block.
+    ("metered", "u8"),  # Whether hits are charged to a budget.
     ("epoch", "u8"),  # Part of every stack's key, so changing it makes all stacks new.
     ("loads", "u8"),  # Changes whenever a library is loaded.
     ("rule_salt", "u8"),  # Part of every rule's key. Changes whenever a library is unloaded.
-    ("sizes_word", "u8"),  # Of TensorImpl; 0 unless tensors are followed.
-    ("leaf_vtable", "u8"),  # Of AutogradMeta.
-    ("accumulator_vtable", "u8"),
-    ("module_code", "u8"),  # Of Module._wrapped_call_impl, once the kernel has met it.
+    ("sizes_word", "u8"),  # The word of a TensorImpl that has its number of dimensions; 0 unless tensors are followed.
+    ("leaf_vtable", "u8"),  # The vtable of AutogradMeta.
+    ("accumulator_vtable", "u8"),  # The vtable of AccumulateGrad.
+    ("module_code", "u8"),  # The code object of Module._wrapped_call_impl, once the kernel has met it.
     ("module_mask", "u8"),  # All ones if modules go in events, and 0 if in the keys of stacks.
     ("only_device", "u8"),  # One more than the type of the only device that is recorded, or 0.
-    ("async_device", "u8"),  # That of the last block from cudaMallocAsync, whose frees name none.
+    ("async_device", "u8"),  # The device of the last block from cudaMallocAsync, whose frees name none.
     ("gc_collecting", "u8"),  # The address of the cyclic collector's flag, or 0.
-    *(("gil_locked", "u8"), ("gil_holder", "u8")),  # The addresses of the GIL's `locked` and `last_holder`, or 0.
+    ("gil_locked", "u8"),  # The address of the GIL's `locked`, or 0.
+    ("gil_holder", "u8"),  # The address of the GIL's `last_holder`, or 0.
     # How many blocks had their size in a header, as glibc writes it; negative once one had not.
     ("glibc_headers", "i8"),
     ("python", PYTHON),
@@ -176,8 +186,8 @@ PROCESS = _struct(
 METER = _struct(
     "trap_ns:u8 scale:u8 credit_from_ns:u8 spent_ns:u8 hits:u8 closed_ns:u8 seen_hits:u8 allocations:u8 frees:u8"
 )
-MAX_CREDIT_NS = 5_000_000_000
-# With one of these bits, a process's number is the key of another account.
+MAX_CREDIT_NS = 5_000_000_000  # An idle process saves up the budget of at most this much time.
+# A process has separate accounts for malloc and for mappings. Their keys are its number with one of these bits set.
 MALLOC_ACCOUNT, MAPPINGS_ACCOUNT = 1 << 31, 1 << 30
 MALLOC_SAMPLE_BYTES = 512  # A smaller block is sampled with a chance in proportion to its size.
 # A Bloom filter of the 64 KiB ranges that hold code, true as of `version`: see version_of_code in stacks/raw.c.
@@ -187,14 +197,15 @@ CODE_FILTER = _struct("version:u8", ("bits", "u1", CODE_FILTER_BYTES))
 # `anchor` helps to find the native frame that runs it: see PythonStacks.runs.
 PYTHON_FRAME = _struct("code:u8 position:u8 anchor:u8")
 NATIVE_FRAME = _struct("pc:u8 sp:u8")
-# Its frames follow it. It and any pages come ahead of the stack record of the same `sender`.
+# The frames follow this record. It and any PAGE_RECORDs come ahead of the STACK_RECORD of the same `sender`.
 # `link_register` is 0 once the innermost frame has been unwound, and where there is none.
 NATIVE_RECORD = _struct(
     "kind:u4 process:u4 sender:u8 rule_salt:u8 frame_pointer:u8 link_register:u8 frames:u4 unwound:u2 sampled:u2"
 )
 PAGE_RECORD = _struct("kind:u4 process:u4 sender:u8 address:u8", ("words", "u8", STACK_PAGE // 8))
 LIBRARY_RECORD = _struct("kind:u4 process:u4 bias:u8 dynamic:u8 name:S1024")
-# Its frames follow it. From number `borrowed`, counted from 1, they are those of the thread that waits in backward().
+# The Python frames follow this record. If `borrowed` is not 0, those from that number on, counted from 1, belong to
+# the thread that waits in backward().
 STACK_RECORD = _struct(
     "kind:u4 process:u4 sender:u8 key:u8 chain:u8 module:u8 python_frames:u4 cut:u1 has_ops:u1 borrowed:u2"
 )
@@ -203,17 +214,19 @@ COPY = _struct("address:u8 size:u8")
 CODE_RECORD = _struct(
     "kind:u4 process:u4",
     *((name, COPY) for name in ("object", "name", "filename", "linetable")),
-    *(("object_bytes", "u1", 256), ("name_bytes", "u1", 256), ("filename_bytes", "u1", 512)),
+    ("object_bytes", "u1", 256),
+    ("name_bytes", "u1", 256),
+    ("filename_bytes", "u1", 512),
 )
 CHAIN_RECORD = _struct("kind:u4 op:u4 key:u8 parent:u8 name:S128")
-# `word` counts the argument registers, and then the words on the stack.
+# A plan tells where an op's tensors are. `word` counts the argument registers, and then the words on the stack.
 PLAN_ENTRY = _struct("passing:u1 word:u1 argument:u1 spare:u1")
 PLAN = _struct("known:u2 arguments:u1 entries:u1", ("entry", PLAN_ENTRY, MAX_TENSOR_ARGUMENTS))
-PLAN_IN_REGISTERS, PLAN_USES_STACK = 1, 2  # As `known`.
-NO_TENSOR = 0xFFFF  # As a dtype.
+PLAN_IN_REGISTERS, PLAN_USES_STACK = 1, 2  # The values of `known`, which is 0 for an op with no plan.
+NO_TENSOR = 0xFFFF  # The `dtype` of an undefined tensor in a list.
 SHAPE = _struct("argument:u2 dtype:u2 dimensions:u4 elements:u8", ("sizes", "u8", MAX_DIMENSIONS))
-# Its shapes follow it. `lists` has a bit for each argument.
+# The shapes follow this record. `lists` has a bit for each argument, which is set if that is a list.
 SIGNATURE_RECORD = _struct("kind:u4 shapes:u2 arguments:u1 cut:u1 key:u8 lists:u8")
 THREAD_RECORD = _struct("kind:u4 process:u4 tid:u8 name:S16")
-# `value` is the child's PID for a fork, and the wait status for an exit.
+# `value` is the child's PID for a fork, the wait status for an exit, and the process's number for a window's end.
 LIFECYCLE_RECORD = _struct("kind:u4 pid:u4 time:u8 value:u4 oom_killed:u4")

@@ -1,4 +1,4 @@
-/* Under a budget, each hit is charged to its process. When that has spent its credit, its window closes. */
+/* Under a budget, each hit is charged to its process. When a process has spent its credit, its window closes. */
 
 /* What a hit costs beyond the trap and the time that is measured here. */
 #define UNTIMED_NS 100
@@ -31,7 +31,7 @@ INLINE bool charge_hit(struct process *process, u32 number, u64 now)
     return false;
 }
 
-/* For the walk of a stack, whose cost varies. */
+/* Charges the measured time of a stack walk, whose cost varies too much for a fixed price. */
 INLINE void charge_time(u32 number, u64 nanoseconds)
 {
     struct meter *meter = meters.lookup(&number);
@@ -39,7 +39,7 @@ INLINE void charge_time(u32 number, u64 nanoseconds)
         __sync_fetch_and_add(&meter->spent_ns, nanoseconds < LONGEST_WALK_NS ? nanoseconds : LONGEST_WALK_NS);
 }
 
-/* Of all blocks in a window, sampled or not. A queue that frees as many as it keeps is then told from a leak. */
+/* Counts every block in a window, sampled or not, to tell a leak from a queue that frees as many as it keeps. */
 INLINE void count_block(struct process *process, struct event *event)
 {
     u32 number = event->process;

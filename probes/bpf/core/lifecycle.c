@@ -8,7 +8,7 @@ INLINE u32 visible_pid(u64 task)
     return visible_id(kernel_value(task + TASK_GROUP_LEADER, 8));
 }
 
-/* For programs that have no cookie to tell them. It gives 0 for a process that is not traced. */
+/* Returns the key in `processes`, or 0 if the process is not traced. Uprobe programs have it in their cookie. */
 INLINE u32 current_process(void)
 {
     u32 pid = visible_pid(bpf_get_current_task());
@@ -44,8 +44,9 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
     u32 *process = followed.lookup(&pid);
     if (!process)
         return 0;
-    /* The links outlive the exec, and the addresses that we hold do not. */
+    /* The links outlive the exec, but the addresses in the settings are now stale, so silence the probes. */
     processes.delete(process);
+    /* A thread that execs takes over the leader's TID, and its state is still under the one that it had before. */
     forget_thread(bpf_get_current_pid_tgid() >> 32 << 32 | earlier_tid);
     send_lifecycle(DETAIL_EXEC, pid, 0, false);
     return 0;
@@ -59,6 +60,7 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     if (!followed.lookup(&pid))
         return 0;
     u64 group = kernel_value(task + TASK_SIGNAL, 8);
+    /* Wait for the last thread. If several see that none is left, only the one that deletes the entry reports it. */
     if (kernel_value(group + SIGNAL_LIVE, 4) != 0 || followed.delete(&pid) != 0)
         return 0;
     /* Linux 5.15 sets the group's code only in a process that has several threads. */

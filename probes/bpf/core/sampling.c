@@ -1,12 +1,15 @@
 /* Byte-weighted sampling: a block is recorded if a point of a Poisson process over allocated bytes falls in it. */
 
 #define FRACTION_BITS 16
-#define LN_2 45426 /* With FRACTION_BITS. */
+#define LN_2 45426 /* ln 2, in fixed point with FRACTION_BITS. */
 
 /* The blocks whose frees are wanted: those that were sampled, and those that the census found. */
 BPF_F_TABLE("hash", struct block_key, u8, watched, 1048576, BPF_F_NO_PREALLOC);
 
-/* -log2 of a random fraction, a bit at a time. It has no branches, which would multiply the verifier's work. */
+/*
+ * Returns -log2 of a uniform random fraction, in fixed point. The first loop counts leading zeros, and the second
+ * gets one bit of the fraction from each squaring. Neither branches, as that would multiply the verifier's work.
+ */
 INLINE u64 random_logarithm(void)
 {
     u64 value = bpf_get_prandom_u32() | 1, zeros = 0, fraction = 0;
@@ -28,6 +31,7 @@ INLINE u64 random_logarithm(void)
     return ((zeros + 1) << FRACTION_BITS) - fraction;
 }
 
+/* The gaps of a Poisson process are exponential: -ln(uniform) * mean. */
 INLINE u64 bytes_to_next_sample(u64 mean)
 {
     return ((random_logarithm() * LN_2 >> FRACTION_BITS) * mean >> FRACTION_BITS) + 1;
@@ -42,7 +46,7 @@ INLINE bool is_sampled(struct process *process, struct thread *thread, u64 size)
     return hit;
 }
 
-/* An address means one block on all of a process's GPUs, and some frees do not name theirs. */
+/* The key leaves out a GPU's index: a process's GPUs share an address space, and some frees do not name their GPU. */
 INLINE struct block_key key_of_block(struct event *event)
 {
     u16 device = (u8)event->block_device == DEVICE_CUDA ? DEVICE_CUDA : event->block_device;

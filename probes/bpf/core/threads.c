@@ -1,8 +1,9 @@
 /* State and scratch space per thread. Per-CPU scratch would be overwritten under preemption. */
 
-#define WINDOW_BYTES 12288
+#define BUFFER_BYTES 12288
 #define TEXT_PT_AUTOG 0x676f7475615f7470ULL /* "pt_autog", as autograd names the threads of devices. */
 
+/* An op that has begun and not ended. `is_node` marks an autograd node, and `accumulates` an AccumulateGrad. */
 struct open_op {
     u64 sp, chain, start, children_time, signature;
     u16 op, is_node, accumulates;
@@ -11,13 +12,16 @@ struct open_op {
 #define ARGUMENT_WORDS 32
 #define REMEMBERED_FRAMES 128
 
-/* Where a stack's return addresses lie, in words above its stack pointer and counted from 1. See stacks/cache.c. */
+/*
+ * An entry of the cache in stacks/cache.c. `slots` has the places of a stack's return addresses, in words above its
+ * stack pointer. They count from 1, as 0 ends the list.
+ */
 struct remembered {
     u64 hidden_key;
     u16 slots[REMEMBERED_FRAMES];
 };
 
-/* Where the reading of an op's inputs has got to. */
+/* The position among an op's inputs, which is kept across tail calls. See sources/inputs.c. */
 struct input_cursor {
     u64 words[ARGUMENT_WORDS];
     u64 entry, argument, item, left;
@@ -32,17 +36,18 @@ struct pending_call {
 struct thread {
     u32 process, tid;
     u64 key, pthread, python_state, own_frame, waiting_frame, stack_top;
-    u64 wrapped, wrapped_size, wrap_has_deleter;
-    u64 op_depth, too_deep_sp, differentiable;
+    u64 wrapped, wrapped_size, wrap_has_deleter; /* See sources/wrapping.c. */
+    u64 op_depth, too_deep_sp, differentiable; /* See sources/ops.c. */
     u64 bytes_to_sample;
+    /* See sources/cuda.c. */
     struct pending_call driver_call, async_call, pinned_call;
     u64 is_growing_cache, device_free, created_bytes, created_device;
-    u64 serves_backward;
+    u64 serves_backward; /* Whether this is one of autograd's own threads. */
     struct open_op ops[MAX_OP_DEPTH];
     struct chain_record chain;
     /* What one stage of capture_stack hands to the next. */
     struct event event;
-    u64 account; /* Where the walk is charged, if that is not to the budget. */
+    u64 account; /* MALLOC_ACCOUNT or MAPPINGS_ACCOUNT, or 0 if the walk is charged to the process's budget. */
     u64 loss, wants_native, codes_announced, next_pc, next_sp;
     u64 walk_start, walk_slots;
     u64 blocking_place; /* See recall_blocked_stack. */
@@ -53,9 +58,9 @@ struct thread {
     struct native_record native;
     struct native_frame native_frames[MAX_NATIVE_FRAMES];
     /* Each read of user memory costs as much as copying kilobytes, so the walks read in bulk. */
-    u64 window_start, window_size;
+    u64 buffer_start, buffer_size;
     union {
-        u64 window[WINDOW_BYTES / 8];
+        u64 buffer[BUFFER_BYTES / 8];
         struct page_record page;
         struct {
             struct input_cursor cursor;
@@ -73,7 +78,7 @@ AS_BYTES(thread);
 BPF_F_TABLE("hash", u64, struct thread_bytes, threads, 65536, BPF_F_NO_PREALLOC);
 BPF_ARRAY(blank_thread, struct thread_bytes, 1);
 
-/* A task's number in the tracer's PID namespace, or 0 if it is outside that namespace. */
+/* Returns a task's ID in the tracer's PID namespace, or 0 if it is outside that namespace. */
 INLINE u32 visible_id(u64 task)
 {
     u64 pid = kernel_value(task + TASK_THREAD_PID, 8);
@@ -96,6 +101,7 @@ INLINE struct thread *known_thread(u64 key)
     return thread;
 }
 
+/* Returns a thread's state. On first use it makes that state, and sends the thread's name to the collector. */
 INLINE struct thread *thread_with_key(u64 key, u32 process)
 {
     struct thread *thread = known_thread(key);
@@ -141,7 +147,7 @@ INLINE struct pt_regs *user_registers(struct thread *thread)
     return &thread->registers;
 }
 
-/* A thread's descriptor lies at the top of its stack, except in the first thread. */
+/* A stack ends at the thread's pthread descriptor or, in the main thread, at stack_top: whichever is next above sp. */
 INLINE u64 stack_end(struct thread *thread, u64 sp)
 {
     u64 end = thread->pthread - sp < thread->stack_top - sp ? thread->pthread : thread->stack_top;
@@ -149,18 +155,20 @@ INLINE u64 stack_end(struct thread *thread, u64 sp)
     return end;
 }
 
+/* Returns the key of the thread's chain, which is the list of its open ops. */
 INLINE u64 current_chain(struct thread *thread)
 {
     u64 top = thread->op_depth - 1;
     return top < MAX_OP_DEPTH ? thread->ops[top].chain : NO_CHAIN;
 }
 
-/* Names the outermost op by its start. The low bit tells whether any of its inputs requires a gradient. */
+/* Identifies the outermost op by its start time. The low bit tells whether any of its inputs requires a gradient. */
 INLINE u64 current_scope(struct thread *thread)
 {
     return thread->op_depth ? thread->ops[0].start * 2 + thread->differentiable : 0;
 }
 
+/* An autograd node has no inputs of its own to read, so under one the signature is that of the next op in. */
 INLINE u64 outermost_signature(struct thread *thread)
 {
     u64 outermost = thread->ops[0].is_node & 1;

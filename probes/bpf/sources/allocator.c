@@ -1,11 +1,11 @@
 /* Allocations, frees and failures, on every device. */
 
-/* What a caching allocator last said that it has, by process and device. */
+/* The totals that a caching allocator last reported, by process and device. */
 struct device_total {
     u64 allocated, reserved;
 };
 BPF_HASH(device_totals, u64, struct device_total, 4096);
-/* Under a budget: the least that it has had allocated since the collector last took the entry. */
+/* Under a budget, the lowest `allocated` since the collector last took the entry. */
 BPF_HASH(device_floors, u64, u64, 4096);
 
 INLINE void lower_floor(u64 key, u64 allocated)
@@ -17,7 +17,7 @@ INLINE void lower_floor(u64 key, u64 allocated)
         *floor = allocated;
 }
 
-/* The collector is woken, so that it can ask the driver who else has the GPU before the process has gone. */
+/* Fills in a refusal, and wakes the collector so that it can ask the driver who else uses the GPU before the exit. */
 INLINE void describe_refusal(struct event *event, u64 size, s64 allocated, s64 reserved, u16 device)
 {
     struct thread *thread = current_thread(event->process);
@@ -62,7 +62,7 @@ INLINE u64 size_from_header(struct process *process, u64 address)
     return header & HEADER_IS_MAPPED ? size & -SMALLEST_PAGE : size;
 }
 
-/* One site serves every GPU and the CPU's shared memory. */
+/* Applies --device. One probe site serves every GPU and the CPU's shared memory, so it cannot just be left out. */
 INLINE bool is_recorded(struct process *process, u16 device)
 {
     return !process->only_device || process->only_device == (u8)device + 1;
@@ -139,8 +139,9 @@ INLINE void handle_allocator(struct pt_regs *ctx)
     struct process *process = processes.lookup(&hit.process);
     if (!process)
         return;
-    /* While an event has no time of its own yet, that field has the time of the hit. */
+    /* Until the event is sent, `time` is that of the hit, from which finish_event works out what to charge. */
     event.time = time_if_metered(process);
+    /* A failure is recorded even while a budget's window is closed. */
     bool is_failure = hit.hook == HOOK_CPU_OUT_OF_MEMORY || hit.hook == HOOK_DEVICE_OUT_OF_MEMORY;
     if (!(charge_hit(process, hit.process, event.time) || is_failure) || !decode_event(ctx, &hit, process, &event))
         return;

@@ -1,6 +1,9 @@
 /* The start of each backward pass, which marks a step. */
 
-/* Reentrant checkpoints call backward() from within it. No branches, for the verifier's sake. */
+/*
+ * Reentrant checkpoints call backward() inside a backward pass. Such a call is on one of autograd's threads, or has
+ * its innermost code object further up the stack too. The loop does not branch, for the verifier's sake.
+ */
 INLINE bool is_inside_another_pass(struct thread *thread)
 {
     u64 all_differ = ~0ULL;
@@ -24,7 +27,7 @@ int on_backward(struct pt_regs *ctx)
         charge_hit(process, hit.process, began);
         struct event event = {.kind = EVENT_BACKWARD_BEGIN, .process = hit.process, .tid = thread->tid};
         /* A step may have several passes. The hash of the Python stack tells them apart. */
-        event.backward_caller = walk_python(process, thread, STACK_POINTER(ctx), 1);
+        event.backward_caller = walk_python(process, thread, STACK_POINTER(ctx), SEED_STACK);
         event.backward_depth = thread->stack.python_frames;
         event.time = bpf_ktime_get_ns();
         if (began)

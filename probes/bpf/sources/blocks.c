@@ -13,8 +13,8 @@ INLINE void remember_lost_free(struct event *event)
     count(COUNT_FREES);
 }
 
-/* It also sends events of other types that want a stack. Any that is no free counts as `loss` if it is lost. */
-INLINE void send_block_or(struct pt_regs *ctx, struct process *process, struct event *event, int loss)
+/* Sends a block's event, or any other that needs a stack. A lost one counts as `loss`, unless it is a free. */
+INLINE void send_block_or_other(struct pt_regs *ctx, struct process *process, struct event *event, int loss)
 {
     struct thread *thread = current_thread(event->process);
     count_block(process, event);
@@ -50,5 +50,5 @@ INLINE void send_block_or(struct pt_regs *ctx, struct process *process, struct e
 
 INLINE void send_block(struct pt_regs *ctx, struct process *process, struct event *event)
 {
-    send_block_or(ctx, process, event, COUNT_ALLOCATIONS);
+    send_block_or_other(ctx, process, event, COUNT_ALLOCATIONS);
 }

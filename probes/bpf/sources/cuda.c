@@ -1,4 +1,7 @@
-/* A GPU's segments, what libraries take from its driver, blocks from cudaMallocAsync, and pinned memory. */
+/*
+ * A GPU's segments, what libraries take from its driver, blocks from cudaMallocAsync, and pinned memory.
+ * Each decode_ function fills in the event, and tells whether there is one to send.
+ */
 
 #define ANY_GPU 0xff01
 #define DATA_POINTER_CONTEXT 16
@@ -11,6 +14,7 @@ INLINE u16 cuda_device(u64 index)
     return (u8)index << 8 | DEVICE_CUDA;
 }
 
+/* Saves a call's arguments for its return. It returns false, as there is no event to send yet. */
 INLINE bool begin_call(struct pending_call *call, struct hit *hit, u64 result_address, u64 size, u64 device)
 {
     call->sp = hit->entry_sp;
@@ -20,7 +24,7 @@ INLINE bool begin_call(struct pending_call *call, struct hit *hit, u64 result_ad
     return false;
 }
 
-/* At a return, the stack is as it was at the entry. Any other return is of a call whose entry was not seen. */
+/* Tells by the stack pointer whether a return belongs to the saved call, and not to one whose entry was missed. */
 INLINE bool end_call(struct pending_call *call, struct hit *hit)
 {
     if (call->sp != hit->entry_sp)
@@ -34,7 +38,7 @@ INLINE bool decode_trace_entry(struct pt_regs *regs, struct hit *hit, struct thr
 {
     u32 action = ARGUMENT_2(regs);
     thread->is_growing_cache = 0;
-    /* The refusal itself is reported next. The low bit tells that this is known. */
+    /* Keep the device's free bytes for describe_refusal, which runs next. The low bit marks them as known. */
     if (action == TRACEACTION_OOM)
         thread->device_free = ARGUMENT_3(regs) | 1;
     if (action < TRACEACTION_SEGMENT_ALLOC || action > TRACEACTION_SEGMENT_UNMAP)
@@ -79,6 +83,7 @@ INLINE bool decode_driver(struct pt_regs *regs, struct hit *hit, struct thread *
         return true;
     case CUDAHOOK_DRIVER_FREE:
         event->cache_size = 0;
+        /* Falls through. */
     default:
         event->kind = EVENT_CACHE_LIBRARY_GIVE;
         return true;
@@ -178,7 +183,7 @@ INLINE void handle_cuda(struct pt_regs *ctx)
     if (!(is_cache ? decode_cache(regs, &hit, thread, &event) : decode_cuda_block(regs, &hit, process, thread, &event)))
         return;
     thread->loss = is_cache ? COUNT_SEGMENTS : COUNT_ALLOCATIONS;
-    send_block_or(ctx, process, &event, REREAD(thread->loss));
+    send_block_or_other(ctx, process, &event, REREAD(thread->loss));
 }
 
 int on_cuda(struct pt_regs *ctx)

@@ -1,10 +1,13 @@
-/* The tensors among an op's arguments: their shapes, which are sent once, and what each views now. */
+/* Reads the tensors among an op's arguments. Each set of shapes is sent once, and each tensor's storage every time. */
 
 #define INPUT_STEPS_PER_STAGE 48
 /* A program may make 33 tail calls. */
 #define MAX_INPUT_STAGES 30
+/* A TensorImpl holds up to this many sizes itself, and points to any more. */
 #define INLINE_DIMENSIONS 5
+/* From a TensorImpl's number of dimensions, past its sizes, strides and storage offset, to its number of elements. */
 #define WORDS_TO_ELEMENTS 12
+/* A c10::IValue is a payload and then a tag. */
 #define IVALUE_BYTES 16
 #define TAG_TENSOR 1
 #define MAX_BOXED_ARGUMENTS 64
@@ -20,15 +23,16 @@ INLINE struct open_op *innermost_op(struct thread *thread)
     return &thread->ops[(REREAD(thread->op_depth) - 1) % MAX_OP_DEPTH];
 }
 
-INLINE void point_at(struct input_cursor *cursor, u64 item, u64 count, u8 stride)
+/* Makes the cursor read `items` tensors next, from the address `item` on. */
+INLINE void point_at(struct input_cursor *cursor, u64 item, u64 items, u8 stride)
 {
     cursor->item = item;
-    cursor->left = count;
+    cursor->left = items;
     cursor->stride = stride;
     cursor->tagged = stride == IVALUE_BYTES;
 }
 
-/* False if it does not look like a std::vector. */
+/* Returns false if the memory does not look like a std::vector's begin, end and capacity. */
 INLINE bool point_at_vector(struct input_cursor *cursor, u64 vector, const u8 stride)
 {
     u64 bounds[3];
@@ -38,6 +42,7 @@ INLINE bool point_at_vector(struct input_cursor *cursor, u64 vector, const u8 st
     return sound;
 }
 
+/* A c10::List keeps a vector of IValues after its reference counts. */
 INLINE bool point_at_list(struct input_cursor *cursor, u64 list)
 {
     return point_at_vector(cursor, list + (has_wide_counts(user_word(list + 16)) ? 24 : 16), IVALUE_BYTES);
@@ -93,6 +98,7 @@ INLINE void open_boxed_argument(struct thread *thread)
         cursor->left = 0;
 }
 
+/* `words` is a copy of a TensorImpl, from its number of dimensions on. */
 INLINE void add_shape(struct thread *thread, u64 *words, bool defined)
 {
     struct signature_record *signature = &thread->signature;
@@ -113,7 +119,7 @@ INLINE void add_shape(struct thread *thread, u64 *words, bool defined)
     dimensions = REREAD(shape->dimensions);
 #pragma unroll
     for (u64 i = 0; i < MAX_DIMENSIONS; i++) {
-        /* What follows the sizes is stale, and must not make a known shape new. */
+        /* The words after the last size are stale. They are zeroed, so that equal shapes have equal keys. */
         u64 is_used = i - dimensions;
         OPAQUE(is_used);
         key = mix(key, shape->sizes[i] = words[1 + i] & (s64)is_used >> 63);
@@ -127,8 +133,9 @@ INLINE void send_sighting(struct process *process, struct thread *thread, u64 te
     u64 words[7] = {}, data = data_of_storage(storage), depth = REREAD(thread->op_depth);
     if (meta)
         read_user(words, sizeof(words), (void *)meta);
-    bool is_long = words[1] == meta + 24;
-    u64 gradient = is_long ? words[5] : words[2], function = is_long ? words[6] : words[3];
+    /* In the new ABI, an empty or short std::string points into itself. */
+    bool is_new_abi = words[1] == meta + 24;
+    u64 gradient = is_new_abi ? words[5] : words[2], function = is_new_abi ? words[6] : words[3];
     bool differentiable = function || words[0] == process->leaf_vtable;
     bool accumulated = depth > 1 && thread->ops[(depth - 2) % MAX_OP_DEPTH].accumulates && !thread->cursor.argument;
     thread->differentiable |= differentiable;
@@ -181,7 +188,7 @@ INLINE void finish_inputs(struct thread *thread)
     innermost_op(thread)->signature = key;
 }
 
-/* True when all are read. */
+/* Reads one tensor or opens one argument, and tells whether all inputs have been read. */
 INLINE bool step_through_inputs(struct process *process, struct thread *thread, struct plan *plan, bool boxed)
 {
     struct input_cursor *cursor = &thread->cursor;
@@ -225,7 +232,7 @@ int uprobe_inputs(struct pt_regs *ctx)
     return 0;
 }
 
-/* For the op that has just been opened. `stack` is the vector of a boxed call's arguments. */
+/* Starts to read the inputs of the op that has just been opened. `stack` is the vector of a boxed call's arguments. */
 INLINE void read_inputs(struct pt_regs *ctx, struct thread *thread, struct hit *hit, u64 stack)
 {
     struct input_cursor *cursor = &thread->cursor;
@@ -233,7 +240,7 @@ INLINE void read_inputs(struct pt_regs *ctx, struct thread *thread, struct hit *
     struct plan *plan = plans.lookup(&op);
     if (!plan)
         return;
-    struct signature_record signature = {.arguments = plan->arguments, .key = 6};
+    struct signature_record signature = {.arguments = plan->arguments, .key = SEED_SIGNATURE};
     if (op == BOXED_OP) {
         if (!stack || !point_at_vector(cursor, stack, IVALUE_BYTES) || cursor->left > MAX_BOXED_ARGUMENTS)
             return;

@@ -1,4 +1,4 @@
-/* Samples glibc's malloc where it returns, in short windows, and reports when a sampled block goes. */
+/* Samples glibc's malloc where it returns, in short windows, and reports when a sampled block is freed. */
 
 /* The number of the window that is open in a process. Outside one, the probes only look for sampled blocks. */
 BPF_HASH(malloc_windows, u32, u32, 4096);

@@ -1,7 +1,7 @@
 /* Anonymous mappings, where the system call returns. Any other call on the host leaves at the first test. */
 
 #define MAP_ANONYMOUS 0x20
-#define FIRST_ERROR (-4095)
+#define FIRST_ERROR (-4095) /* -MAX_ERRNO */
 
 /* A process that maps faster than its account allows has some of its mappings left out. */
 INLINE bool can_afford_a_stack(struct meter *meter)

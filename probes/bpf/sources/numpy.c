@@ -1,8 +1,8 @@
-/* NumPy tells tracemalloc of each array's data, whether that is on or not. */
+/* NumPy reports each array's data to tracemalloc, whether or not tracemalloc is on. */
 
-#define NUMPY_TRACE_DOMAIN 389047
+#define NUMPY_TRACE_DOMAIN 389047 /* NPY_TRACE_DOMAIN */
 
-/* PyTraceMalloc_Track(domain, address, size) and PyTraceMalloc_Untrack(domain, address) */
+/* PyTraceMalloc_Track(domain, address, size) and _Untrack(domain, address). The hook is the event's kind. */
 INLINE void handle_numpy(struct pt_regs *ctx)
 {
     struct hit hit = decode_hit(ctx);

@@ -1,6 +1,6 @@
-/* Ops are nested here, per thread, and each is sent once, when it ends. */
+/* Keeps a stack of each thread's open ops, and sends one event for each op when it ends. */
 
-/* In inputs.c. */
+/* Defined in inputs.c. */
 INLINE void read_inputs(struct pt_regs *ctx, struct thread *thread, struct hit *hit, u64 stack);
 
 INLINE void close_op(struct thread *thread, u8 kind, u64 now)
@@ -41,7 +41,7 @@ INLINE void close_ops_at_or_below(struct thread *thread, u64 sp, u8 kind, u64 no
     }
 }
 
-/* An OperatorHandle points to an entry that begins with its name, as a std::string. */
+/* An OperatorHandle points to an entry that begins with its name, as a std::string. A real name has "::" in it. */
 INLINE bool read_op_name(struct chain_record *record, u64 handle)
 {
     __builtin_memset(record->name, 0, sizeof(record->name));
@@ -52,13 +52,14 @@ INLINE bool read_op_name(struct chain_record *record, u64 handle)
     return false;
 }
 
+/* Returns the key of the current chain with `op` added, and sends that chain if it is new. */
 INLINE u64 extend_chain(struct pt_regs *ctx, struct thread *thread, u32 op, u64 *boxed_stack)
 {
     struct chain_record *record = &thread->chain;
     u64 parent = current_chain(thread);
     if (parent == UNKNOWN_CHAIN)
         return UNKNOWN_CHAIN;
-    u64 key = mix(mix(2, parent), op);
+    u64 key = mix(mix(SEED_CHAIN, parent), op);
     if (op == BOXED_OP) {
         /* The compiler drops the unused `this` from some copies of callBoxed. */
         u64 first = ARGUMENT_1(ctx), second = ARGUMENT_2(ctx), third = ARGUMENT_3(ctx);
@@ -90,6 +91,7 @@ INLINE void open_op(struct pt_regs *ctx, struct process *process, struct thread 
     u64 depth = REREAD(thread->op_depth);
     if (depth >= MAX_OP_DEPTH) {
         count(COUNT_DEEP_OPS);
+        /* Note where the unrecorded ops begin, so that their exits do not close a recorded one. */
         if (hit->entry_sp > thread->too_deep_sp)
             thread->too_deep_sp = hit->entry_sp;
         return;
@@ -110,10 +112,10 @@ INLINE void open_op(struct pt_regs *ctx, struct process *process, struct thread 
         read_inputs(ctx, thread, hit, boxed_stack);
 }
 
-/* By the site's library, and the distance from the site to where it returns to. */
+/* The op that called a marking site, by the site's library and the distance from the site to the return address. */
 BPF_F_TABLE("hash", u64, u32, marked_ops, 262144, BPF_F_NO_PREALLOC);
 
-/* With no exits there is no nesting either: each op stands alone, and has no end. */
+/* Handles HOOK_OP_MARK. No exits are probed then, so ops have neither nesting nor end times. */
 INLINE void mark_op(struct pt_regs *ctx, struct process *process, struct hit *hit)
 {
     u64 key = (u64)hit->argument << 32 | (u32)(RETURN_ADDRESS(ctx, hit->entry_sp) - PROGRAM_COUNTER(ctx));

@@ -1,6 +1,6 @@
 /* What the programs of perf events share. They run in an interrupt or a trap, so nothing preempts them. */
 
-/* Tells whether the current thread has the GIL, and whether it uses that to run the cyclic collector. */
+/* Tells whether the current thread holds the GIL and, if so, whether it is running the cyclic collector. */
 INLINE u8 what_is_held(u32 number)
 {
     struct process *process = processes.lookup(&number);
@@ -28,7 +28,10 @@ INLINE void send_sample(void *ctx, u32 number, struct event *event, int loss, co
     capture_stack(ctx, process, thread, user_registers(thread), loss, true, SAMPLE);
 }
 
-/* A hit counts toward a perf event's limit only if the last program returns 1. There is no buffer for it to fill. */
+/*
+ * These return 1 because a hit counts toward a perf event's limit, such as a watchpoint's, only if the last program
+ * does. That also asks for a perf sample, but the events have no buffer to write one to.
+ */
 int sample_unwind(void *ctx)
 {
     run_stage(ctx, STAGE_UNWIND, SAMPLE);

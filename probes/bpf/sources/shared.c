@@ -1,5 +1,5 @@
 /*
- * Which file a shared mapping is of, so that totals count it once however many processes map it.
+ * Identifies the file behind a shared mapping, so that totals count it once however many processes map it.
  * bpf_find_vma needs a callback, which bcc cannot load, so this descends the maple tree of mappings.
  */
 
@@ -7,9 +7,10 @@
 #define MAPLE_LEAF 1
 #define MAPLE_ALLOCATION_RANGE 3
 
-/* 0 if the tree is changing, and before Linux 6.1, which has no such tree. */
+/* Returns the vm_area_struct that starts at an address. It is 0 while the tree changes, and before Linux 6.1. */
 INLINE u64 mapping_at(u64 address)
 {
+    /* The loader patches in 0 if the kernel has no maple tree. */
     if (!NODE_PIVOTS)
         return 0;
     u64 entry = kernel_value(kernel_value(bpf_get_current_task() + TASK_MM, 8) + MM_TREE_ROOT, 8);

@@ -1,6 +1,9 @@
 /* TensorImpls as they are made and destroyed, and the storages that they view then. */
 
-/* Older releases give the two counts of references a word each, and the second is small. */
+/*
+ * After its vtable, a reference-counted object has a strong and a weak count. Newer releases pack them into one word.
+ * Older ones give each a word, so that the object's third word is a small count and not its first field.
+ */
 INLINE bool has_wide_counts(u64 third_word)
 {
     return third_word - 1 < 0xffff;
@@ -36,7 +39,7 @@ INLINE void begin_tensor_event(struct thread *thread, u8 kind, u64 tensor, u64 d
     thread->event = event;
 }
 
-/* One that has no time of its own is put just after the event ahead of it in the ring. */
+/* If the event has no time, the collector puts it just after the event ahead of it in the ring. */
 INLINE void send_tensor_event(struct thread *thread)
 {
     if (!send_event(&thread->event))
@@ -63,7 +66,7 @@ INLINE void handle_tensor(struct pt_regs *ctx)
     /* The cookie tells which of the constructor's arguments is a storage. */
     u64 storage = hit.argument ? user_word(hit.argument == 2 ? second : third) : 0;
     begin_tensor_event(thread, EVENT_TENSOR_CREATE, tensor, data_of_storage(storage));
-    /* It has its ops from their probes, so it needs native frames only where there are no others. */
+    /* The ops come from their own probes, so native frames are needed only if there are no Python ones. */
     capture_stack(ctx, process, thread, ctx, COUNT_TENSORS, !process->python.threads_head, UPROBE);
 }
 

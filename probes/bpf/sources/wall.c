@@ -22,7 +22,7 @@ INLINE void send_without_stack(struct event *event, u32 process, u32 tid)
         count(COUNT_WAITS);
 }
 
-/* The key of the current task's process. It is 0 for a thread that is exiting, whose last event has been sent. */
+/* Like current_process, but returns 0 for a thread that is exiting, whose last event has been sent. */
 INLINE u32 working_process(u64 task)
 {
     return kernel_value(task + TASK_FLAGS, 4) & TASK_IS_EXITING ? 0 : current_process();
@@ -46,6 +46,7 @@ int on_switch(void *ctx)
     if (!processes.lookup(&number))
         return 0;
     struct event event = wall_event(task, EVENT_WALL_PREEMPTED);
+    /* A thread that leaves in the state TASK_RUNNING, which is 0, was preempted. */
     if (!kernel_value(task + TASK_STATE, 4)) {
         send_without_stack(&event, number, visible_id(task));
         return 0;

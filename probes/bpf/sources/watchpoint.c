@@ -6,5 +6,5 @@ int on_watchpoint(void *ctx)
     event.heap_address = bpf_get_attach_cookie(ctx);
     event.heap_size = user_word(event.heap_address);
     send_sample(ctx, current_process(), &event, COUNT_HEAP, false);
-    return 1;
+    return 1; /* See sample_unwind. */
 }

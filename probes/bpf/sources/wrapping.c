@@ -6,7 +6,10 @@
 /* Older releases keep the buffer's address after the deleter in the deleter's context, and newer ones first. */
 #define OLDER_CONTEXT_DATA 32
 
-/* The cookie's argument is a register, and it has a distance in place of what has been pushed. */
+/*
+ * Reads what an earlier call returned. The cookie's argument names the register that holds it. If it was spilled, the
+ * cookie's count of pushed bytes is reused as its distance from the stack pointer or the frame pointer.
+ */
 INLINE u64 call_result(struct pt_regs *regs, struct hit *hit)
 {
     if (hit->argument == ABOVE_STACK_POINTER)
@@ -35,7 +38,7 @@ INLINE bool decode_wrapping(struct pt_regs *ctx, struct hit *hit, struct event *
         thread->wrapped_size = call_result(regs, hit);
         event->kind = EVENT_BLOCK_BORROW;
         /* With no deleter there is no later site to tell the device. Memory that can be read is the CPU's. */
-        if (thread->wrap_has_deleter || read_user(thread->window, 1, (void *)thread->wrapped))
+        if (thread->wrap_has_deleter || read_user(thread->buffer, 1, (void *)thread->wrapped))
             return false;
         break;
     case HOOK_WRAP_OWN:

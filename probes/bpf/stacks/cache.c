@@ -1,9 +1,9 @@
 /*
- * A stack that has been unwound before need not be again: it is the same if the same return addresses lie
- * in the same places. Reading those has no chain of dependent loads, as the walk has.
+ * Stacks are cached. If the same return addresses are at the same stack offsets, unwinding is skipped. The check is
+ * faster than the walk, in which each load depends on the one before.
  *
- * An entry holds its stack's key hidden under a hash of those words. If any differs, or another thread is
- * writing the entry, what comes out is a key that was never announced.
+ * An entry stores its stack's key XORed with a hash of those return addresses, and so needs no lock. If an address
+ * differs, or another thread is writing the entry, the XOR gives a key that was never announced, which is a miss.
  */
 
 #define REMEMBERED_STACKS 4096
@@ -17,7 +17,7 @@ INLINE struct remembered *remembered_entry(struct thread *thread)
     return (void *)remembered_stacks.lookup(&index);
 }
 
-/* Just after begin_native. 0 if the stack must be unwound. */
+/* Returns the stack's key, or 0 if it must be unwound. Call it right after begin_native. */
 INLINE u64 recall_stack(struct thread *thread)
 {
     struct remembered *entry = remembered_entry(thread);
@@ -34,21 +34,21 @@ INLINE u64 recall_stack(struct thread *thread)
     return announced.lookup(&key) ? key : 0;
 }
 
-/* After a walk that reached the thread's start. */
+/* Caches a stack that was unwound to its outermost frame, unless it is too deep or its offsets overflow 16 bits. */
 INLINE void remember_stack(struct thread *thread)
 {
     struct remembered *entry = remembered_entry(thread);
-    u64 count = REREAD(thread->walk_slots);
-    if (!entry || count >= REMEMBERED_FRAMES || last_stack_pointer(thread) - thread->native_frames[0].sp >= 0xffff * 8)
+    u64 used = REREAD(thread->walk_slots);
+    if (!entry || used >= REMEMBERED_FRAMES || last_stack_pointer(thread) - thread->native_frames[0].sp >= 0xffff * 8)
         return;
-    thread->walked.slots[count] = 0;
+    thread->walked.slots[used] = 0;
     thread->walked.hidden_key ^= thread->stack.key;
     read_kernel(entry, sizeof(*entry), &thread->walked);
 }
 
 /*
- * A thread may block thousands of times a second, so there the Python frames and two registers stand for the whole
- * stack. No probe tells when code is freed, so that holds for about a second.
+ * A thread may block thousands of times a second, so a blocking thread's stack is cached by its Python frames and
+ * its registers alone. There may be no probe to tell when code is freed, so an entry expires after about a second.
  */
 struct blocked_stack {
     u64 key, hidden_place;
@@ -61,7 +61,7 @@ INLINE struct blocked_stack *blocked_entry(struct thread *thread)
     return blocked_stacks.lookup(&index);
 }
 
-/* Just after begin_native. 0 if the stack must be unwound. */
+/* Like recall_stack, for samples. `blocking_place` comes in as a flag, and leaves as the key of the cache entry. */
 INLINE u64 recall_blocked_stack(struct thread *thread)
 {
     if (!thread->blocking_place)

@@ -12,12 +12,13 @@ BPF_PROG_ARRAY(uprobe_stages, STAGES);
 BPF_PROG_ARRAY(sample_stages, STAGES);
 BPF_PROG_ARRAY(syscall_stages, STAGES);
 
+/* Sends thread->event with the stack's key, which is 0 if the stack was lost. */
 INLINE void finish_event(struct thread *thread, u64 key, const int family)
 {
     thread->event.stack = key;
     if (!key)
         count(COUNT_STACKS);
-    /* Before the reservation, so that a preemption between the two can only make this time early. */
+    /* The clock is read before the event takes its place in the ring, so a preemption can only make its time early. */
     u64 now = bpf_ktime_get_ns();
     if (family != SAMPLE && thread->event.time)
         charge_time(thread->process | thread->account, now - thread->event.time);
@@ -45,12 +46,12 @@ INLINE void capture_stack(void *ctx, struct process *process, struct thread *thr
 {
     struct stack_record *stack = &thread->stack;
     thread->loss = loss;
-    /* In a register, each of its values would take the verifier through the whole walk again. */
+    /* If the flag stayed in a register, the verifier would go through the whole walk once for each of its values. */
     REREAD(thread->wants_native) = native;
     stack->cut = stack->borrowed = thread->codes_announced = 0;
     stack->has_ops = process->ops_live && family != SAMPLE;
     stack->chain = current_chain(thread);
-    stack->key = mix(mix(mix(1, thread->process), process->epoch), stack->chain);
+    stack->key = mix(mix(mix(SEED_STACK, thread->process), process->epoch), stack->chain);
     stack->key = walk_python(process, thread, STACK_POINTER(regs), stack->key);
     stack->key = mix(stack->key, stack->cut | stack->borrowed << 1);
     note_module(process, thread);
@@ -78,6 +79,7 @@ INLINE void unwind_stage(void *ctx, struct thread *thread, const int family)
     if (REREAD(thread->native.unwound) == UNWOUND_NEEDS_RULE) {
         if (family != SAMPLE)
             return continue_at(ctx, STAGE_RAW_KEY, thread, family);
+        /* Samples have no stage for a raw key. A unique key makes sure that the raw stack is sent. */
         thread->stack.key = mix(thread->stack.key, bpf_ktime_get_ns());
     }
     if (family != SAMPLE && announced.lookup(&thread->stack.key))
@@ -110,7 +112,7 @@ INLINE bool send_stack(struct thread *thread, const int family)
     bool raw = REREAD(native->unwound) == UNWOUND_NEEDS_RULE;
     if (raw && !send_raw_stack(thread))
         return false;
-    /* The sooner the collector has a raw stack, the sooner the kernel has its rules. */
+    /* Wake the collector for a raw stack, so that the kernel gets the missing rules sooner. */
     u64 flags = raw && family != SAMPLE ? 0 : BPF_RB_NO_WAKEUP;
     frames = REREAD(stack->python_frames);
     return frames <= MAX_PYTHON_FRAMES &&

@@ -1,4 +1,4 @@
-/* Libraries as the loader adds and removes them, in order with the stacks that run through them. */
+/* Reports libraries as the loader adds them. They share a ring with stacks, so each comes before any that uses it. */
 
 #define MAX_LIBRARIES 1024
 /* struct r_debug and struct link_map, which <link.h> fixes for debuggers. */
@@ -17,7 +17,7 @@ INLINE void announce_libraries(struct process *process, u32 number)
     LOOP (int i = 0; map.next && i < MAX_LIBRARIES; i++) {
         if (read_user(&map, sizeof(map), (void *)map.next))
             return;
-        u64 key = mix(mix(5, process->rule_salt), map.dynamic);
+        u64 key = mix(mix(SEED_LIBRARY, process->rule_salt), map.dynamic);
         if (announced.lookup(&key))
             continue;
         struct library_record *record = details.ringbuf_reserve(sizeof(*record));
@@ -40,7 +40,7 @@ int on_loader(struct pt_regs *ctx)
     if (process) {
         u32 state = user_word(process->loader_state + DEBUG_STATE);
         if (state == STATE_DELETE) {
-            /* Another library may come to the same addresses. */
+            /* Another library may be loaded at the same addresses, so a new salt retires all unwind rules. */
             process->rule_salt = mix(process->rule_salt, bpf_ktime_get_ns());
         } else if (state == STATE_CONSISTENT) {
             __sync_fetch_and_add(&process->loads, 1);

@@ -6,14 +6,14 @@
 
 BPF_TABLE("lru_hash", u64, u32, rules, 131072);
 
-/* An array lookup is inlined and a hash lookup is not. A slot holds its tag and its rule in one word. */
+/* A cache in front of `rules`, as an array lookup is inlined and a hash lookup is not. A slot has a tag and a rule. */
 struct rule_cache {
     u64 slots[1 << CACHE_BITS];
 };
 AS_BYTES(rule_cache);
 BPF_ARRAY(rule_caches, struct rule_cache_bytes, 1);
 
-/* 0 if the rule has not been learned. */
+/* Returns the unwind rule for an address, or 0 if the collector has not supplied it yet. */
 INLINE u64 rule_at(struct rule_cache *cache, u64 salt, u64 pc)
 {
     u64 key = (pc ^ salt) * MULTIPLIER;
@@ -29,33 +29,33 @@ INLINE u64 rule_at(struct rule_cache *cache, u64 salt, u64 pc)
     return entry;
 }
 
-/* Unwinding only goes up the stack, so the window moves up with it. 0 for what cannot be read. */
+/* Returns a word of the stack, or 0 if it is unreadable. Unwinding only goes up, so the buffer is filled upwards. */
 INLINE u64 stack_word(struct thread *thread, u64 address)
 {
-    u64 offset = address - thread->window_start;
-    if (offset >= thread->window_size) {
+    u64 offset = address - thread->buffer_start;
+    if (offset >= thread->buffer_size) {
         u64 size = (stack_end(thread, address) - address) & ~7ULL;
-        size = size < WINDOW_BYTES ? size : WINDOW_BYTES;
+        size = size < BUFFER_BYTES ? size : BUFFER_BYTES;
         OPAQUE(size);
         /* A large frame may have pages that were never touched. */
-        if (!size || size > WINDOW_BYTES || read_user(thread->window, size, (void *)address)) {
+        if (!size || size > BUFFER_BYTES || read_user(thread->buffer, size, (void *)address)) {
             size = STACK_PAGE - address % STACK_PAGE;
-            read_user(thread->window, size, (void *)address);
+            read_user(thread->buffer, size, (void *)address);
         }
-        thread->window_start = address;
-        thread->window_size = size;
+        thread->buffer_start = address;
+        thread->buffer_size = size;
         offset = 0;
     }
     offset /= 8;
     OPAQUE(offset);
-    return offset < WINDOW_BYTES / 8 ? thread->window[offset] : 0;
+    return offset < BUFFER_BYTES / 8 ? thread->buffer[offset] : 0;
 }
 
 INLINE void begin_native(struct process *process, struct thread *thread, struct pt_regs *regs)
 {
     thread->next_pc = PROGRAM_COUNTER(regs);
     thread->next_sp = STACK_POINTER(regs);
-    thread->window_size = 0;
+    thread->buffer_size = 0;
     thread->native.frame_pointer = FRAME_POINTER(regs);
 #ifdef LINK_REGISTER
     thread->native.link_register = LINK_REGISTER(regs);
@@ -63,11 +63,13 @@ INLINE void begin_native(struct process *process, struct thread *thread, struct 
     thread->native.rule_salt = process->rule_salt;
     thread->native.unwound = UNWOUND_CUT;
     thread->stack.key = mix(thread->stack.key, thread->native.rule_salt);
-    thread->walk_start = mix(mix(mix(thread->stack.key, thread->next_pc), thread->next_sp), thread->native.link_register);
+    thread->walk_start =
+        mix(mix(mix(thread->stack.key, thread->next_pc), thread->next_sp), thread->native.link_register);
     thread->walked.hidden_key = thread->walk_start;
     thread->walk_slots = 0;
 }
 
+/* Reads a return address, and notes its place and value for remember_stack. */
 INLINE u64 return_address_at(struct thread *thread, u64 address)
 {
     u64 word = stack_word(thread, address);
@@ -76,7 +78,7 @@ INLINE u64 return_address_at(struct thread *thread, u64 address)
     return word;
 }
 
-/* Adds frames to the stack and its key, and tells whether it is done. symbolizer/unwind.py is its twin. */
+/* Adds frames to the stack and its key, and tells whether it is done. symbolizer/unwind.py must unwind alike. */
 INLINE bool walk_native(struct thread *thread)
 {
     struct native_record *native = &thread->native;
@@ -91,21 +93,21 @@ INLINE bool walk_native(struct thread *thread)
         frame->sp = sp;
         thread->stack.key = mix(thread->stack.key, pc);
         u64 rule = rule_at(cache, native->rule_salt, pc), base = rule & 7;
-        u64 offset = RULE_OFFSET(rule), above = sp + offset;
+        u64 offset = RULE_OFFSET(rule), caller_sp = sp + offset;
         if (base == BASE_FRAME_POINTER) {
-            above = native->frame_pointer + offset;
+            caller_sp = native->frame_pointer + offset;
         } else if (base == BASE_REALIGNED) {
-            above = user_word(native->frame_pointer - offset);
+            caller_sp = user_word(native->frame_pointer - offset);
             native->frame_pointer = user_word(native->frame_pointer);
         } else if (base != BASE_STACK_POINTER) {
             native->unwound = !rule ? UNWOUND_NEEDS_RULE : base == BASE_OUTERMOST ? UNWOUND_WHOLE : UNWOUND_CUT;
             return true;
         }
         if (RULE_HAS_FRAME_POINTER(rule))
-            native->frame_pointer = stack_word(thread, above - RULE_FRAME_POINTER(rule));
+            native->frame_pointer = stack_word(thread, caller_sp - RULE_FRAME_POINTER(rule));
         if (RULE_RETURN_ADDRESS(rule)) {
-            pc = return_address_at(thread, above - RULE_RETURN_ADDRESS(rule));
-            if (above <= sp)
+            pc = return_address_at(thread, caller_sp - RULE_RETURN_ADDRESS(rule));
+            if (caller_sp <= sp)
                 return true;
         } else {
             /* Only the innermost function can have left its return address in a register, and have no frame. */
@@ -117,7 +119,8 @@ INLINE bool walk_native(struct thread *thread)
         pc = CODE_ADDRESS(pc);
         if (!pc)
             return true;
-        sp = above;
+        sp = caller_sp;
+        /* A return address follows its call, and may lie outside the calling function. */
         pc--;
     }
     thread->next_pc = pc;

@@ -2,17 +2,19 @@
 
 #define MAX_PYTHON_THREADS 1024
 #define MAX_WAITING_THREADS 128
+/* Names are compared eight bytes at a time, as little-endian words. */
 #define TEXT_ENGINE_ 0x5f656e69676e655fULL /* "_engine_" */
 #define TEXT_RUN_BACK 0x6b6361625f6e7572ULL /* "run_back" */
 #define TEXT_BACKWARD 0x647261776b636162ULL /* "backward" */
-#define TEXT_GRAD 0x64617267ULL /* "grad" and its end, in five bytes. */
-#define TEXT_GRAD_INI 0x695f5f2f64617267ULL /* "grad/__i", with which the last 16 bytes of autograd's file begin. */
+#define TEXT_GRAD 0x64617267ULL /* "grad" and its terminator, in five bytes. */
+#define TEXT_GRAD_INI 0x695f5f2f64617267ULL /* "grad/__i", 16 bytes from the end of "autograd/__init__.py". */
 #define TEXT_WRAPPED 0x646570706172775fULL /* "_wrapped" */
 #define TEXT_CALL_IM 0x6d695f6c6c61635fULL /* "_call_im" */
 #define CODES_PER_STAGE 32
 #define PAGE_BYTES 4096
 #define MAX_FRAME_BYTES 128
 #define NOWHERE (~0ULL)
+/* The offsets of ob_type, ob_size and ob_sval. */
 #define OBJECT_TYPE 8
 #define OBJECT_SIZE 16
 #define BYTES_HEADER 32
@@ -20,9 +22,9 @@
 /* The code objects that the collector has a copy of, and the fingerprint that a sample last saw. */
 BPF_F_TABLE("hash", struct code_key, u64, codes, 262144, BPF_F_NO_PREALLOC);
 
-INLINE u64 window_word(struct thread *thread, u64 offset)
+INLINE u64 buffer_word(struct thread *thread, u64 offset)
 {
-    return thread->window[offset / 8 % (2 * PAGE_BYTES / 8)];
+    return thread->buffer[offset / 8 % (2 * PAGE_BYTES / 8)];
 }
 
 INLINE u64 frame_of_state(struct python *python, u64 state)
@@ -31,31 +33,38 @@ INLINE u64 frame_of_state(struct python *python, u64 state)
     return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;
 }
 
-INLINE u64 innermost_frame_of(struct python *python, struct thread *thread, u64 state)
+/* Like frame_of_state, but returns 0 if the PyThreadState is another thread's. */
+INLINE u64 frame_of_own_state(struct python *python, struct thread *thread, u64 state)
 {
-    read_user(thread->window, (python->thread_id & 0xf8) + 8, (void *)state);
-    if (!IS_PTHREAD_SELF(window_word(thread, python->thread_id), thread->pthread))
+    read_user(thread->buffer, (python->thread_id & 0xf8) + 8, (void *)state);
+    if (!IS_PTHREAD_SELF(buffer_word(thread, python->thread_id), thread->pthread))
         return 0;
-    u64 frame = window_word(thread, python->thread_frame);
+    u64 frame = buffer_word(thread, python->thread_frame);
     return python->has_cframe && frame ? user_word(frame + python->cframe_frame) : frame;
 }
 
-/* Before PyTorch 2.3, backward() and grad() call the engine themselves. No branches, for the verifier's sake. */
+/*
+ * Tells whether a code object is the one that calls autograd's engine: _engine_run_backward or, before PyTorch 2.3,
+ * backward or grad in autograd/__init__.py. Each `not_` value is 0 on a match, so that the test needs no branch.
+ */
 INLINE bool calls_the_engine(struct python *python, u64 code)
 {
     u64 name[2], file = user_word(code + python->code_filename);
     read_user(name, sizeof(name), (void *)(user_word(code + python->code_name) + python->string_data));
-    u64 elsewhere = user_word(file + python->string_data + user_word(file + OBJECT_SIZE) - 16) ^ TEXT_GRAD_INI;
-    u64 newer = (name[0] ^ TEXT_ENGINE_) | (name[1] ^ TEXT_RUN_BACK);
-    u64 backward = (name[0] ^ TEXT_BACKWARD) | elsewhere, grad = (name[0] << 24 ^ TEXT_GRAD << 24) | elsewhere;
-    newer |= -newer, backward |= -backward, grad |= -grad;
-    OPAQUE(newer);
-    OPAQUE(backward);
-    OPAQUE(grad);
-    return (s64)(newer & backward & grad) >= 0;
+    u64 not_autograd = user_word(file + python->string_data + user_word(file + OBJECT_SIZE) - 16) ^ TEXT_GRAD_INI;
+    u64 not_engine_run = (name[0] ^ TEXT_ENGINE_) | (name[1] ^ TEXT_RUN_BACK);
+    u64 not_backward = (name[0] ^ TEXT_BACKWARD) | not_autograd;
+    u64 not_grad = (name[0] << 24 ^ TEXT_GRAD << 24) | not_autograd;
+    not_engine_run |= -not_engine_run;
+    not_backward |= -not_backward;
+    not_grad |= -not_grad;
+    OPAQUE(not_engine_run);
+    OPAQUE(not_backward);
+    OPAQUE(not_grad);
+    return (s64)(not_engine_run & not_backward & not_grad) >= 0;
 }
 
-/* If just one other thread waits in backward(), autograd's own threads work for that one. */
+/* Returns the frame of the one other thread that waits in backward(), or 0 if there is none or more than one. */
 INLINE u64 frame_waiting_in_backward(struct python *python, struct thread *thread)
 {
     u64 state = user_word(python->threads_head);
@@ -72,15 +81,18 @@ INLINE u64 frame_waiting_in_backward(struct python *python, struct thread *threa
     return REREAD(thread->waiting_frame);
 }
 
-/* Ops release the GIL, so the state is found by its thread. Threads drop states and make new ones. */
+/*
+ * Ops release the GIL, so the current thread's PyThreadState is searched for by its thread ID. The one found last time
+ * is checked again, as a thread can drop its state and make another.
+ */
 INLINE u64 innermost_frame(struct python *python, struct thread *thread)
 {
-    u64 frame = thread->python_state ? innermost_frame_of(python, thread, thread->python_state) : 0;
+    u64 frame = thread->python_state ? frame_of_own_state(python, thread, thread->python_state) : 0;
     if (frame)
         return frame;
     u64 state = user_word(python->threads_head);
     LOOP (int i = 0; state && i < MAX_PYTHON_THREADS; i++) {
-        if ((frame = innermost_frame_of(python, thread, state))) {
+        if ((frame = frame_of_own_state(python, thread, state))) {
             thread->python_state = state;
             return frame;
         }
@@ -91,7 +103,10 @@ INLINE u64 innermost_frame(struct python *python, struct thread *thread)
     return 0;
 }
 
-/* Returns the first frame of the walk. Hooks and checkpoints run Python on autograd's threads, within backward(). */
+/*
+ * Returns the first frame of the walk. Autograd's threads borrow the frames of the thread that waits in backward().
+ * Hooks and checkpoints give them frames of their own too, and then the walk goes on at thread->waiting_frame.
+ */
 INLINE u64 first_frame(struct python *python, struct thread *thread)
 {
     thread->own_frame = innermost_frame(python, thread);
@@ -108,22 +123,22 @@ INLINE u64 first_frame(struct python *python, struct thread *thread)
     return frame;
 }
 
-/* Brings a frame into the window, and returns where it is there. A frame's callers mostly lie just below it. */
+/* Copies a frame into the buffer, and returns its offset. Its callers mostly lie just below it, so they come too. */
 INLINE u64 load_frame(struct thread *thread, u64 frame, u64 size, u64 sp)
 {
-    u64 offset = frame - thread->window_start;
-    if (offset < thread->window_size)
+    u64 offset = frame - thread->buffer_start;
+    if (offset < thread->buffer_size)
         return offset;
     size &= MAX_FRAME_BYTES - 1;
-    /* The shims of 3.12 and later are on the native stack, and must not push their neighbours out. */
+    /* The shim frames of 3.12 and later are on the native stack. They get their own place, so as to evict nothing. */
     if (frame - sp < 1 << 20) {
         offset = PAGE_BYTES + MAX_FRAME_BYTES;
-        return read_user(&thread->window[offset / 8], size, (void *)frame) ? NOWHERE : offset;
+        return read_user(&thread->buffer[offset / 8], size, (void *)frame) ? NOWHERE : offset;
     }
     offset = frame & (PAGE_BYTES - 1);
-    thread->window_start = frame - offset;
-    thread->window_size = offset + 1;
-    return read_user(thread->window, offset + size, (void *)(frame - offset)) ? NOWHERE : offset;
+    thread->buffer_start = frame - offset;
+    thread->buffer_size = offset + 1;
+    return read_user(thread->buffer, offset + size, (void *)(frame - offset)) ? NOWHERE : offset;
 }
 
 INLINE u64 first_local(struct python *python, u64 frame)
@@ -137,35 +152,35 @@ INLINE u64 walk_python(struct process *process, struct thread *thread, u64 sp, u
     struct python *python = &process->python;
     thread->stack.python_frames = thread->stack.module = 0;
     u64 frame = python->threads_head ? first_frame(python, thread) : 0;
-    thread->window_size = 0;
+    thread->buffer_size = 0;
     LOOP (u32 i = 0; frame && i < MAX_PYTHON_FRAMES; i++) {
         u64 at = load_frame(thread, frame, python->frame_size, sp);
         if (at == NOWHERE)
             break;
         /* Python 3.14 keeps tags in the low bits of a reference. */
-        u64 code = window_word(thread, at + python->frame_code) & ~7ULL;
-        u64 marker = window_word(thread, at + python->frame_marker) >> python->frame_marker % 8 * 8;
-        u64 position = (window_word(thread, at + python->frame_position) & python->position_mask) |
+        u64 code = buffer_word(thread, at + python->frame_code) & ~7ULL;
+        u64 marker = buffer_word(thread, at + python->frame_marker) >> python->frame_marker % 8 * 8;
+        u64 position = (buffer_word(thread, at + python->frame_position) & python->position_mask) |
                        (marker & python->marker_mask) << POSITION_BITS;
         thread->frames[i].code = code;
         thread->frames[i].position = position;
         thread->frames[i].anchor = frame;
         thread->stack.python_frames = i + 1;
-        /* The frame of the innermost module's call, without a branch for the verifier to follow. */
+        /* Without a branch: if this is the first frame that runs module_code, keep it in stack.module. */
         u64 differs = (code ^ process->module_code) | REREAD(thread->stack.module);
         differs |= -differs;
         OPAQUE(differs);
         thread->stack.module |= frame & ((differs >> 63) - 1);
         hash = mix(mix(hash, code), position);
-        frame = window_word(thread, at + python->frame_previous);
-        /* After the last of its own frames come those of the waiting thread, again without a branch. */
-        u64 goes_on = frame | -frame, waiting = REREAD(thread->waiting_frame), waits = waiting | -waiting;
-        OPAQUE(goes_on);
-        OPAQUE(waits);
-        u64 turns = (s64)(waits & ~goes_on) >> 63;
-        thread->stack.borrowed |= (i + 2) & turns;
-        thread->waiting_frame = waiting & ~turns;
-        frame |= waiting & turns;
+        frame = buffer_word(thread, at + python->frame_previous);
+        /* Without a branch: if this was the thread's last frame, go on with those of the waiting thread. */
+        u64 has_caller = frame | -frame, waiting = REREAD(thread->waiting_frame), has_waiting = waiting | -waiting;
+        OPAQUE(has_caller);
+        OPAQUE(has_waiting);
+        u64 switch_mask = (s64)(has_waiting & ~has_caller) >> 63;
+        thread->stack.borrowed |= (i + 2) & switch_mask;
+        thread->waiting_frame = waiting & ~switch_mask;
+        frame |= waiting & switch_mask;
     }
     if (frame)
         thread->stack.cut = 1;
@@ -186,10 +201,11 @@ INLINE void anchor_to_cframes(struct python *python, struct thread *thread)
     }
 }
 
+/* Mixes in the length and the last 31 bytes of a str or a bytes object, whose data is at offset `header`. */
 INLINE u64 mix_tail(u64 hash, u64 object, u64 header)
 {
     u64 words[4] = {}, length = user_word(object + OBJECT_SIZE);
-    /* Branch-free, for the verifier's sake: the lesser of the length and 31. */
+    /* Without a branch: size = min(length, 31). */
     u64 excess = (s64)(31 - length) >> 63;
     OPAQUE(excess);
     u64 size = (length | excess) & 31;
@@ -200,7 +216,7 @@ INLINE u64 mix_tail(u64 hash, u64 object, u64 header)
 /* Samples may be taken with no probe on the freeing of code, so they tell code objects apart by content. */
 INLINE u64 fingerprint(struct python *python, u64 code)
 {
-    u64 hash = mix(4, (u32)user_word(code + python->code_first_line));
+    u64 hash = mix(SEED_FINGERPRINT, (u32)user_word(code + python->code_first_line));
     hash = mix_tail(hash, user_word(code + python->code_name), python->string_data);
     hash = mix_tail(hash, user_word(code + python->code_filename), python->string_data);
     return mix_tail(hash, user_word(code + python->code_linetable), BYTES_HEADER);
@@ -240,11 +256,11 @@ INLINE bool send_code(struct python *python, struct code_key *key, u64 table, u6
 }
 
 /* The copy is made now, because the code or the whole process may be gone before the collector looks. */
-INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 print, const bool sampled)
+INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 code_hash, const bool sampled)
 {
     struct code_key key = {.address = code, .process = process};
     u64 *known = codes.lookup(&key);
-    if (known && (!sampled || *known == print))
+    if (known && (!sampled || *known == code_hash))
         return true;
     /* A type of 0 is a page that is not resident, which the collector can still read. */
     u64 type = user_word(code + OBJECT_TYPE);
@@ -252,17 +268,18 @@ INLINE bool announce_code(struct python *python, u32 process, u64 code, u64 prin
         return true;
     u64 table = user_word(code + python->code_linetable);
     u64 size = BYTES_HEADER + user_word(table + OBJECT_SIZE);
+    /* A reservation in the ring must have a constant size, so there are three to choose from. */
     bool sent = size <= 1024    ? send_code(python, &key, table, size, 1024)
                 : size <= 12288 ? send_code(python, &key, table, size, 12288)
                                 : send_code(python, &key, table, size, 122880);
     if (!sent)
         return false;
-    codes.update(&key, &print);
-    /* In an interrupt, a map can take only a few new entries. A sample's key is sound without this one. */
+    codes.update(&key, &code_hash);
+    /* In an interrupt, a map can take only a few new entries. A sample can do without: its key has the fingerprint. */
     return sampled || codes.lookup(&key) != NULL;
 }
 
-/* Puts the module in the event, so that a model's layers share their stacks. No branches, for the verifier's sake. */
+/* Puts the module in an allocation's event, without a branch, so that a model's layers can share their stacks. */
 INLINE void note_module(struct process *process, struct thread *thread)
 {
     u64 differs = (thread->event.kind ^ EVENT_BLOCK_ALLOCATE) | thread->event.block_pool % (1 << POOL_BITS);
@@ -272,7 +289,7 @@ INLINE void note_module(struct process *process, struct thread *thread)
     thread->event.block_module |= thread->stack.module >> 4 & process->module_mask & is_allocation;
 }
 
-/* Every call of an nn.Module passes through this function, whose first local is the module. */
+/* Looks for Module._wrapped_call_impl. Every call of an nn.Module passes through it, with the module as first local. */
 INLINE void look_for_module_code(struct process *process, struct thread *thread, struct python_frame *frame)
 {
     u64 text[2], name = user_word(frame->code + process->python.code_name);
@@ -284,7 +301,7 @@ INLINE void look_for_module_code(struct process *process, struct thread *thread,
     }
 }
 
-/* The next few of the stack's. Mixes the fingerprints of a sample's code objects into its key. */
+/* Announces the stack's next CODES_PER_STAGE code objects. For a sample, it mixes their fingerprints into the key. */
 INLINE bool announce_codes(struct process *process, struct thread *thread, const bool sampled)
 {
     struct python *python = &process->python;
@@ -292,18 +309,18 @@ INLINE bool announce_codes(struct process *process, struct thread *thread, const
         struct python_frame *frame = &thread->frames[thread->codes_announced++ % MAX_PYTHON_FRAMES];
         if (!sampled && (process->sizes_word | process->module_mask) && !process->module_code)
             look_for_module_code(process, thread, frame);
-        u64 code = frame->code, print = 0;
+        u64 code = frame->code, code_hash = 0;
         if (sampled && user_word(code + OBJECT_TYPE) == python->code_type)
-            print = fingerprint(python, code);
+            code_hash = fingerprint(python, code);
         if (sampled)
-            thread->stack.key = mix(thread->stack.key, print);
-        if (!announce_code(python, thread->process, code, print, sampled))
+            thread->stack.key = mix(thread->stack.key, code_hash);
+        if (!announce_code(python, thread->process, code, code_hash, sampled))
             return false;
     }
     return true;
 }
 
-/* Stacks are known by their addresses, so none stays known once one of their code objects has died. */
+/* Stack keys are made of code addresses, which can be reused. When a known one is freed, a new epoch retires them. */
 int on_code_free(struct pt_regs *ctx)
 {
     struct hit hit = decode_hit(ctx);

@@ -11,14 +11,14 @@ INLINE u64 filter_bit(struct code_filter *filter, u64 bit)
     return filter->bits[bit / 8 % CODE_FILTER_BYTES] >> bit % 8;
 }
 
-/* 1 or 0. Like its caller it has no branches, which would multiply the verifier's work. */
+/* Returns 1 if the word may point into code, and otherwise 0. It is in a loop, so it does not branch. */
 INLINE u64 looks_like_code(struct code_filter *filter, u64 word)
 {
     u64 hash = (word >> 16) * MULTIPLIER;
     return filter_bit(filter, hash >> 44) & filter_bit(filter, hash >> 24) & 1;
 }
 
-/* This changes when a library comes or goes. Where the loader has no probe, the size of all the code tells that. */
+/* Returns a number that changes when a library comes or goes. If the loader has no probe, it is the size of code. */
 INLINE u64 version_of_code(struct process *process)
 {
     if (process->loader_state)
@@ -29,6 +29,7 @@ INLINE u64 version_of_code(struct process *process)
 INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 hash)
 {
     struct code_filter *filter = code_filters.lookup(&thread->process);
+    /* Without a current filter, equal keys would prove nothing, so the key is made unique. */
     if (!filter || filter->version != version_of_code(process))
         return mix(mix(hash, thread->key), bpf_ktime_get_ns());
     u64 sp = last_stack_pointer(thread), end = stack_end(thread, sp), frame_pointer = thread->native.frame_pointer;
@@ -41,6 +42,7 @@ INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 has
         read_user(thread->page.words, STACK_PAGE, (void *)page);
         LOOP (u64 slot = FIRST_RETURN_SLOT; slot < STACK_PAGE / 8; slot += RETURN_SLOT_STRIDE) {
             u64 address = page + slot * 8, word = CODE_ADDRESS(thread->page.words[slot]);
+            /* The top bit is set if sp <= address < end. */
             u64 in_stack = (sp - 1 - address) & (address - end);
             OPAQUE(in_stack);
             hash = mix(hash, word * (looks_like_code(filter, word) & in_stack >> 63));
@@ -49,7 +51,7 @@ INLINE u64 mix_raw_stack(struct process *process, struct thread *thread, u64 has
     return hash;
 }
 
-/* From just below the stack pointer, where a function that is returning may still have saved registers. */
+/* The copy starts 128 bytes below the stack pointer, where a returning function may still have saved registers. */
 INLINE bool send_raw_stack(struct thread *thread)
 {
     struct page_record *record = &thread->page;
