@@ -1,4 +1,4 @@
-"""The agent's processor time, memory, descriptors and map entries, with targets that it alone can see."""
+"""Measures the agent's processor time, memory, descriptors and maps. A PID namespace keeps it to its own targets."""
 
 import contextlib
 import os
@@ -7,9 +7,10 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.usage import fdinfos
 from harness import COMMAND, TARGETS, Started, children_of
 
-# Each has a small share of a core, and is still busy enough to spend all of its budget.
+# A target uses a small share of a core, but is still busy enough to spend all of its budget.
 TARGET = """
 import sys, time
 sys.path.insert(0, {targets!r})
@@ -30,27 +31,21 @@ def _family(pid):
 
 
 def usage(pid):
-    """Of the agent and its helpers: processor seconds, resident bytes and descriptors."""
+    """Returns the processor seconds and resident bytes of the agent and its helpers, and its own descriptor count."""
     seconds = resident = 0
     for each in _family(pid):
         with contextlib.suppress(OSError):
             fields = Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()
+            # These are utime, stime, cutime and cstime, and then rss.
             seconds += sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
             resident += int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
     return seconds, resident, len(os.listdir(f"/proc/{pid}/fd"))
 
 
-def descriptor_facts(pid):
-    """Yields what the kernel says of each descriptor that stays open meanwhile."""
-    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
-        with contextlib.suppress(OSError):
-            yield path.read_text()
-
-
 def bpf_objects(pid):
-    """The kernel's IDs of the links, programs and maps that a process has open, and the bytes in those maps."""
+    """Returns the kernel's IDs of the links, programs and maps that a process has open, and the bytes in those maps."""
     ids, locked = set(), {}
-    for text in descriptor_facts(pid):
+    for text in fdinfos(pid):
         ids.update((kind, int(number)) for kind, number in re.findall(r"^(link|prog|map)_id:\s+(\d+)", text, re.M))
         locked |= {number: int(size) for size, number in re.findall(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", text)}
     return ids, sum(locked.values())
@@ -58,26 +53,28 @@ def bpf_objects(pid):
 
 @contextlib.contextmanager
 def running(folder, targets, workers):
-    """Gives the agent's PID, its address, and a function that stops it."""
+    """Starts the agent and its targets. Yields the agent's PID, its metrics URL, and a function that stops it."""
     (folder / "target.py").write_text(TARGET.format(targets=str(TARGETS)))
     settings = f'[[targets]]\ncommand = "target.py"\n[traces]\nfolder = "{folder}/traces"\nmax_size = "20M"\n'
     (folder / "agent.toml").write_text(f"{settings}[metrics]\nlisten = 0\n")
-    first = Started(
+    namespace = Started(
         ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", sys.executable, TARGETS / "in_namespace.py"]
     )
     try:
-        first.out.until("READY")
-        for pid in [first.ask(f"start {sys.executable} {folder}/target.py {workers}") for _ in range(targets)]:
-            first.ask(f"read {pid}")
-        inside = first.ask(f"start {COMMAND[0]} agent -c {folder}/agent.toml")
-        url = first.err.until("tensorsnoop: serving").partition(",")[0]
-        yield children_of(children_of(first.pid)[0])[-1], url, lambda: first.ask(f"end {inside} 15")
+        namespace.out.until("READY")
+        for pid in [namespace.ask(f"start {sys.executable} {folder}/target.py {workers}") for _ in range(targets)]:
+            namespace.ask(f"read {pid}")
+        pid_inside = namespace.ask(f"start {COMMAND[0]} agent -c {folder}/agent.toml")
+        url = namespace.err.until("tensorsnoop: serving").partition(",")[0]
+        # The agent is the last child of the namespace's init, which is the only child of `unshare`.
+        init = children_of(namespace.pid)[0]
+        yield children_of(init)[-1], url, lambda: namespace.ask(f"end {pid_inside} 15")
     finally:
-        first.kill()
+        namespace.kill()
 
 
 def run(folder):
-    with running(folder, 8, 0) as (pid, _, _):
+    with running(folder, targets=8, workers=0) as (pid, _, _):
         peak = 0
         for _ in range(90):
             time.sleep(1)

@@ -1,4 +1,4 @@
-"""What a trace under `--budget 1%` says of its own cost, and how much of the work it saw."""
+"""Prints what a trace under `--budget 1%` says of its own cost, and how much of the work it saw."""
 
 import statistics
 import threading
@@ -15,7 +15,7 @@ def mean_step(result):
 
 
 def census_cost(target):
-    """What a process loses while its memory is read without a pause, as a share of the time spent reading."""
+    """Returns the time that a process loses to one census after another, as a share of the time spent reading."""
     process, stop, shares = LiveProcess(target.pid), threading.Event(), []
 
     def read():
@@ -23,7 +23,9 @@ def census_cost(target):
             take_census(process, stop.is_set)
 
     for _ in range(5):
-        before, process.reading_ns, reader = target.ask("measure 1000"), 0, threading.Thread(target=read)
+        before = target.ask("measure 1000")
+        process.reading_ns = 0
+        reader = threading.Thread(target=read)
         stop.clear()
         reader.start()
         during = target.ask("measure 1000")

@@ -1,41 +1,31 @@
-"""The probes' own run time by the kernel's statistics, and the collector's speed on one core."""
+"""Measures the probes' own run time by the kernel's statistics, and the collector's speed on one core."""
 
-import os
 import sys
 import time
-from pathlib import Path
 
 from benchmarks.twins import start
+from benchmarks.usage import bpf_statistics, program_totals
 from harness import Recording
 
-from tracer.capture.bpf import syscall
 from tracer.capture.options import Options
 from tracer.capture.session import Session
 from tracer.store.output import Output
 from tracer.store.writer import Writer
 from tracer.target.process.live import LiveProcess
 
-_ENABLE_STATISTICS = 32
 
-
+@bpf_statistics()
 def probe_times(folder, target):
     print("\nnanoseconds in the allocator's program for each hit on mlp, with the statistics' own 40 or so")
-    statistics = syscall.bpf(_ENABLE_STATISTICS, "I", 0)
-
-    def totals(pid):
-        texts = (path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir() if path.exists())
-        fields = [dict(line.split(":", 1) for line in text.splitlines()) for text in texts if "run_cnt" in text]
-        return [sum(int(each[name]) for each in fields) for name in ("run_time_ns", "run_cnt")]
-
     for options in ([], ["--no-native"], ["--sample-bytes", "512k"]):
         recording = Recording(folder / "trace", ["-p", target.pid, "--no-census", *options]).attached()
         target.ask("measure 1500")
-        before = totals(recording.pid)
+        before = program_totals(recording.pid)
         target.ask("measure 1500")
-        nanoseconds, hits = (after - earlier for earlier, after in zip(before, totals(recording.pid), strict=True))
+        after = program_totals(recording.pid)
         recording.stop()
+        nanoseconds, hits = after.nanoseconds - before.nanoseconds, after.runs - before.runs
         print(f"  record {' '.join(options):<20}{nanoseconds / hits:6.0f}", flush=True)
-    os.close(statistics)
 
 
 def collector_speed(folder, target):

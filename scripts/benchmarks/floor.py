@@ -1,4 +1,4 @@
-"""A recording's probes, with a program that does nothing in place of each of its own: the cost of the traps alone."""
+"""Attaches a recording's probes with empty programs, to measure the cost of the traps alone."""
 
 import contextlib
 import os

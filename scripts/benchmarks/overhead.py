@@ -1,4 +1,4 @@
-"""Step time with each tool, as a ratio to that of an untraced twin."""
+"""Measures the step time under each tool, as a ratio to that of an untraced twin."""
 
 import contextlib
 import functools
@@ -24,14 +24,15 @@ _FIRST_SECOND = "record --budget 1%, first second"
 OURS[_FIRST_SECOND] = OURS["record --budget 1%"]
 OURS["record --device cuda"] = ["--device", "cuda"]
 IN_PROCESS = ["profiler", "profiler-stacks", "profiler-shapes", "memray", "memray-native", "history"]
-_FLOORS = {"floor": False, "floor --tensors": True}
-# `explain` has no option for its budget. It is timed from its start, over the ten seconds of work that it sees.
+_FLOORS = {"floor": False, "floor --tensors": True}  # Whether each has the probes of --tensors.
+# `explain` has no option for its budget, so this code halves the constant before it runs the command.
 _HALF_EXPLAIN = "from tracer.cli import main; from tracer.cli.explaining import live; live.BUDGET /= 2; {}main.main()"
 # The second follows the heap from the start, as `explain` does once it has seen that grow.
 _EXPLAINS = {
     "explain": _HALF_EXPLAIN.format(""),
     "explain, heap": _HALF_EXPLAIN.format("import functools as f; live.Options = f.partial(live.Options, heap=True); "),
 }
+# These are timed from their start, with no warm-up, for so many seconds. Two of those are one of a twin's work.
 _COLD_SECONDS = {_FIRST_SECOND: 2} | dict.fromkeys(_EXPLAINS, 21)
 TOOLS = ["control", *_FLOORS, *OURS, *_EXPLAINS, "py-spy", *IN_PROCESS]
 _ONLY_ON_A_GPU = {"record --device cuda", "history"}
@@ -41,7 +42,7 @@ WORKLOADS = {"mlp": 2, "convnet": 2, "transformer": 3, "generation": 3, ON_A_GPU
 
 
 def peak_rss(pid):
-    """Of the process and of its helpers."""
+    """Sums the peak RSS of a process and its helpers."""
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return int(status.get("VmHWM", "0").split()[0]) * 1024 + sum(map(peak_rss, children_of(pid)))
 
@@ -57,6 +58,7 @@ def await_first_link(recording):
 
 @contextlib.contextmanager
 def attached(tool, folder, facts, target):
+    """Keeps a tool on the target, and then notes in `facts` what the tool itself used and lost."""
     if tool in OURS:
         recording = Recording(folder / "trace", ["-p", target.pid, *OURS[tool]])
         if tool == _FIRST_SECOND:
@@ -76,8 +78,8 @@ def attached(tool, folder, facts, target):
         with empty_probes(target.pid, _FLOORS[tool]):
             yield
     elif tool == "py-spy":
-        spy = [Path(sys.executable).with_name("py-spy"), "record", "-r", 50, "-o", folder / "spy", "-p", target.pid]
-        spy = Started(spy)
+        py_spy = Path(sys.executable).with_name("py-spy")
+        spy = Started([py_spy, "record", "-r", 50, "-o", folder / "spy", "-p", target.pid])
         spy.out.until("py-spy>")
         yield
         spy.popen.send_signal(signal.SIGINT)
@@ -97,7 +99,6 @@ def measure(folder, workload, tools, rounds, stretch):
         for _ in range(rounds):
             for tool in tools:
                 attach = functools.partial(attached, tool, folder, facts[tool])
-                # Two seconds of the clock are one of a twin's work.
                 seconds = _COLD_SECONDS.get(tool, stretch * WORKLOADS[workload])
                 times[tool].append(twins.round(attach, seconds, is_cold=tool in _COLD_SECONDS))
     for tool in tools:
@@ -130,13 +131,13 @@ def attach_times(folder):
             for state in ("first time", "later", "later"):
                 began = time.monotonic()
                 recording = Recording(folder / "trace", ["-p", target.pid, *OURS[tool]], env=environment).attached()
-                attached = time.monotonic() - began
+                to_attach = time.monotonic() - began
                 target.ask("measure 1000")
                 began = time.monotonic()
-                trace, stopped = recording.stop(), time.monotonic() - began
+                trace = recording.stop()
+                to_exit = time.monotonic() - began
                 output_of("leaks", "-i", trace.path)
-                print(
-                    f"  {tool:<18}{state:<12}{attached:6.2f}{stopped:6.2f}{time.monotonic() - began:6.2f}", flush=True
-                )
+                to_answer = time.monotonic() - began
+                print(f"  {tool:<18}{state:<12}{to_attach:6.2f}{to_exit:6.2f}{to_answer:6.2f}", flush=True)
     finally:
         target.kill()

@@ -1,12 +1,9 @@
-"""The speed of `census`, and the time and memory of `why`."""
+"""Measures the speed of `census`, and the time and memory of `why`."""
 
-import json
-import os
-import subprocess
 import sys
-import time
 
-from harness import COMMAND, Started
+from benchmarks.usage import measured
+from harness import Started
 
 TARGET = """
 import sys, torch
@@ -22,22 +19,19 @@ input()
 """
 
 
-def timed(command, *target_arguments):
-    target = Started([sys.executable, "-c", TARGET, *target_arguments])
+def timed(command, large_tensors=0, objects=0):
+    target = Started([sys.executable, "-c", TARGET, large_tensors, objects])
     try:
         target.out.until("READY")
-        began = time.monotonic()
-        reader = subprocess.Popen([*COMMAND, command, "-p", str(target.pid), "--json"], stdout=subprocess.PIPE)
-        answer = json.load(reader.stdout)
-        return answer, time.monotonic() - began, os.wait4(reader.pid, 0)[2].ru_maxrss * 1024
+        return measured(command, "-p", target.pid)
     finally:
         target.kill()
 
 
 def run():
-    answer, seconds, _ = timed("census", 256, 0)
+    answer, seconds, _, _ = timed("census", large_tensors=256)
     scanned = answer["scanned_bytes"] / 1e9
     print(f"\ncensus: {scanned:.1f} GB scanned at {scanned / answer['scan_seconds']:.1f} GB/s, {seconds:.1f} s in all")
     for count in (1_000_000, 10_000_000):
-        answer, seconds, rss = timed("why", 0, count)
+        answer, seconds, _, rss = timed("why", objects=count)
         print(f"why: {answer['python_objects']:,} objects in {seconds:.1f} s and {rss / 1e6:.0f} MB", flush=True)

@@ -1,12 +1,9 @@
-"""The time and memory of `report`, `leaks` and `peak` on long traces. An event is an allocation or a free."""
+"""Measures the time and memory of `report`, `leaks` and `peak` on long traces. An event is an allocation or a free."""
 
-import json
-import os
-import subprocess
 import time
 
 import numpy as np
-from harness import COMMAND
+from benchmarks.usage import measured
 
 from tracer.capture.collector import BATCH_EVENTS
 from tracer.model.codes import Gauge, State
@@ -80,23 +77,15 @@ def write_trace(path, events):
     for first in range(0, events // 2, BATCH_EVENTS // 2):
         born = loop.blocks(first, min(BATCH_EVENTS, events - 2 * first) // 2, time_ns)
         chunk = Chunk(time_ns, int(born["alloc_ns"][-1]) + 1)
-        time_ns, due = chunk.end_ns, pending["end_ns"] <= chunk.end_ns
-        endings, pending = pending[due], join([pending[~due], reopen(born, time_ns)], ENDING)
+        time_ns = chunk.end_ns
+        due = pending["end_ns"] <= time_ns
+        endings = pending[due]
+        pending = join([pending[~due], reopen(born, time_ns)], ENDING)
         live = join([where(live, ~np.isin(live["id"], endings["id"])), where(born, born["end_ns"] == OPEN)], ALLOCATION)
         chunk.tables = {"allocations": born, "endings": endings, "gauges": _gauges(time_ns, live)}
         writer.write(chunk)
     writer.close()
     output.close()
-
-
-def _measured(command, path):
-    """The answer, the seconds that passed, those of CPU, and the peak RSS in bytes."""
-    began = time.monotonic()
-    # A child's peak RSS starts from its parent's, which is small here.
-    with subprocess.Popen([*COMMAND, command, "-i", path, "--json"], stdout=subprocess.PIPE) as reader:
-        answer = json.load(reader.stdout)
-        usage = os.wait4(reader.pid, 0)[2]
-    return answer, time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
 def run(folder, sizes=SIZES):
@@ -106,7 +95,7 @@ def run(folder, sizes=SIZES):
         print(f"\n{events:,} events in {path.stat().st_size / 1e6:,.0f} MB")
         answers = {}
         for command in ("report", "leaks", "peak"):
-            answers[command], seconds, cpu, rss = _measured(command, path)
+            answers[command], seconds, cpu, rss = measured(command, "-i", path)
             print(f"{command:>8}: {seconds:5.1f} s, {cpu:5.1f} s of CPU, {rss / 1e6:,.0f} MB", flush=True)
         # A quick answer counts only if it is right.
         assert sum(row["count"] for row in answers["report"]["rows"]) == events // 2

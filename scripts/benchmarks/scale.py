@@ -1,4 +1,4 @@
-"""The recorder's memory and punctuality on jobs that are large in one way, at a tenth of the size and at all of it."""
+"""Measures the recorder's memory and delays on jobs that are large in one way, at a tenth of the size and in full."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.usage import fdinfos
 from harness import TARGETS, Recording, Started, children_of, marked_line, output_of
 
 SIZES = {
@@ -17,7 +18,7 @@ SIZES = {
 }
 JOB = TARGETS / "large.py"
 SECONDS = 10
-RING = "map_type:\t27\n"
+RING = "map_type:\t27\n"  # BPF_MAP_TYPE_RINGBUF, as fdinfo shows it.
 
 
 def _own_bytes(pid):
@@ -34,21 +35,22 @@ def _map_bytes(pid):
     """Sums the maps other than the rings."""
     sizes = {}
     with contextlib.suppress(OSError):
-        for path in Path(f"/proc/{pid}/fdinfo").iterdir():
-            with contextlib.suppress(OSError):
-                text = path.read_text()
-                if (found := re.search(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", text)) and RING not in text:
-                    sizes[found[2]] = int(found[1])
+        for text in fdinfos(pid):
+            if (found := re.search(r"memlock:\s+(\d+)\nmap_id:\s+(\d+)", text)) and RING not in text:
+                sizes[found[2]] = int(found[1])
     return sum(sizes.values())
 
 
 def watch(recording):
     """Returns the most that the recorder and its maps took, the longest time between flushes, and how late it ended."""
-    began, size, flushes, most, maps = time.monotonic(), 0, [], 0, 0
+    began, flushes = time.monotonic(), []
+    last_size = most = maps = 0
     for turn in itertools.count():
         if recording.popen.poll() is not None:
             break
-        if size != (size := recording.trace.path.stat().st_size):
+        size = recording.trace.path.stat().st_size
+        if size != last_size:
+            last_size = size
             flushes.append(time.monotonic())
         if turn % 50 == 0:
             maps = max(maps, _map_bytes(recording.pid))

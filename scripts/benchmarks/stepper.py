@@ -69,6 +69,7 @@ def queued_seconds():
 
 
 def run(milliseconds):
+    """Returns the mean seconds of a step, without the time spent waiting for the core that the twins share."""
     global steps_profiled
     # A GPU's backward pass has a thread of its own, whose wait for the core this thread's clock would count.
     clock = time.process_time if torch.cuda.is_initialized() else own_clock

@@ -1,4 +1,4 @@
-"""The time to name addresses in libtorch_cpu."""
+"""Measures the time to name addresses in libtorch_cpu."""
 
 import importlib.util
 import os

@@ -19,7 +19,8 @@ from harness import Started
 
 from tracer.analysis.leaks.series import student
 
-# Whether glibc gives freed tensors back, to fault them in again, is a matter of chance that moves a step by a tenth.
+# By chance, glibc may return freed tensors to the kernel and fault them in again, which moves a step's time by a
+# tenth. These settings make it keep them.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0"}
 # Stacks are learned and named in the first moments of a recording, and a profiler fills its own caches.
 WARM_UP_SECONDS = 1.0
@@ -53,7 +54,7 @@ class Ratio(NamedTuple):
 
 
 def ratio(rounds: Sequence[Sequence[Times]]) -> Ratio:
-    """Each twin is traced once in a round, so that whatever makes one of them the faster cancels out."""
+    """Returns the geometric mean. Each twin is traced once in a round, so a difference between them cancels out."""
     logs = [statistics.mean(math.log(each.traced / each.plain) for each in halves) for halves in rounds]
     mean, margin = statistics.mean(logs), student(len(logs) - 1, 0.025) * statistics.stdev(logs) / math.sqrt(len(logs))
     return Ratio(math.exp(mean - margin), math.exp(mean), math.exp(mean + margin))

@@ -1,21 +1,16 @@
-"""How long `stacks` takes, and what `record --wall` costs a job and a process that it does not trace."""
+"""Measures how long `stacks` takes, and what `record --wall` costs a job and a process that it does not trace."""
 
-import os
-import re
 import statistics
 import sys
 import time
 
-from benchmarks.agent import descriptor_facts
 from benchmarks.overhead import WORKLOADS
 from benchmarks.twins import start
+from benchmarks.usage import bpf_statistics, program_totals
 from harness import TARGETS, Recording, Started, output_of
 
-from tracer.capture.bpf.syscall import bpf
-
-ENABLE_STATS = 32
-# Two processes on one core hand a byte back and forth. Each line of input asks for the switches in a second, at the
-# pace of the fastest twentieth of many short bursts, as other work on the host slows the rest.
+# Two processes on one core hand a byte back and forth. For each line of input, this prints their context switches a
+# second. It takes the 5th percentile of the times of many short bursts, as other work on the host slows the rest.
 SWITCHER = """
 import os, sys, time
 os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
@@ -55,7 +50,8 @@ def time_bystander(folder, pairs):
     """The traced job is idle, so that the two do not compete for the cores."""
     job, switcher = Started([sys.executable, TARGETS / "timed.py"]), Started([sys.executable, "-c", SWITCHER])
     try:
-        job.out.until("READY"), switcher.out.until("READY")
+        job.out.until("READY")
+        switcher.out.until("READY")
         plain, beside = [], []
         for _ in range(pairs):
             # The kernel turns its hooks for perf events off a second after the last is closed.
@@ -64,31 +60,27 @@ def time_bystander(folder, pairs):
             beside += [switcher.ask() for _ in range(4)]
             recording.stop()
     finally:
-        job.kill(), switcher.kill()
+        job.kill()
+        switcher.kill()
     extra_ns = 1e9 / max(beside) - 1e9 / max(plain)
     print(f"a process that switches {max(plain):,.0f} times a second: {max(plain) / max(beside):.3f}x beside --wall")
     print(f"  which is {extra_ns:.0f} ns a switch, or {extra_ns / 1e4:.2%} at 100,000 a second")
 
 
-def program_time(pid):
-    """Returns the nanoseconds for which a recorder's programs have run, by the kernel's statistics."""
-    return sum(int(found[1]) for each in descriptor_facts(pid) if (found := re.search(r"run_time_ns:\s*(\d+)", each)))
-
-
+@bpf_statistics()
 def time_programs(folder):
-    statistics_switch = bpf(ENABLE_STATS, "I", 0)
     for workload in WORKLOADS:
         target = start(workload)
         try:
             recording = Recording(folder / "trace", ["-p", target.pid, "--wall"]).attached()
             target.ask("measure 3000")
-            before, result = program_time(recording.pid), target.ask("measure 10000")
-            share = (program_time(recording.pid) - before) / 1e9 / result["seconds"]
+            before = program_totals(recording.pid)
+            seconds = target.ask("measure 10000")["seconds"]
+            share = (program_totals(recording.pid).nanoseconds - before.nanoseconds) / 1e9 / seconds
             recording.stop()
         finally:
             target.kill()
         print(f"the programs of --wall take {share:.2%} of the time of {workload}")
-    os.close(statistics_switch)
 
 
 def run(folder, pairs):
