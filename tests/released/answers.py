@@ -25,12 +25,12 @@ SETS = {"ops+workers": ["ops.data", "workers.data"], "budget+gpu": ["budget.data
 
 
 def inputs():
-    """By name, the arguments of -i."""
+    """Returns the arguments of -i for each trace or set of traces, by its name."""
     return {path.stem: [path.name] for path in sorted(TRACES.iterdir()) if path.suffix != ".xz"} | SETS
 
 
 def _ask(*words):
-    """The JSON documents that a command prints, or None if it refuses the trace."""
+    """Returns the JSON documents that a command prints, or None if it refuses the trace."""
     result = CliRunner().invoke(main.tensorsnoop, [*words, "--json"])
     if isinstance(result.exception, Failure) or result.exit_code == click.UsageError.exit_code:
         return None

@@ -11,6 +11,8 @@ from harness import output_of
 from prometheus_client.parser import text_string_to_metric_families
 
 import tensorsnoop
+from released import agent_state
+from tracer.agent.metrics import families
 from tracer.cli import agent_file, main
 from tracer.model.codes import Domain, Evidence, Gauge, Outcome, Provider, State, WindowState
 from tracer.model.definitions import Origin
@@ -90,6 +92,18 @@ def metrics(text):
             yield from (f"{sample.name}{{{key}={sample.labels[key]}}}" for key in {"kind", "ending"} & {*sample.labels})
 
 
+def metric_families():
+    return list(families(agent_state.with_every_metric(), top_sites=10))
+
+
+def metric_labels():
+    """Describes the labels of every metric, including those that the live test of `metrics` gets no series of."""
+    for family in metric_families():
+        for sample in family.samples:
+            yield sample.name
+            yield from (f"{sample.name}{{{label}}}" for label in sample.labels)
+
+
 def json_keys(path, value):
     if isinstance(value, dict):
         for key, item in value.items():
@@ -103,7 +117,7 @@ def json_keys(path, value):
 
 
 def live_json(target):
-    """The JSON of the commands that read a process. `target` runs tests/targets/steps.py."""
+    """Describes the JSON of the commands that read a process. `target` runs tests/targets/steps.py."""
     for command in ("census", "why", "tls", "doctor"):
         yield from json_keys(command, json.loads(output_of(command, "-p", target.pid, "--json")))
     yield from json_keys("stacks", json.loads(output_of("stacks", "-p", target.pid, "--json")))

@@ -5,9 +5,13 @@ import pytest
 from released import answers, surface
 
 
-@pytest.mark.parametrize("name", ["commands", "python", "sql", "trace_format"])
+@pytest.mark.parametrize("name", ["commands", "metric_labels", "python", "sql", "trace_format"])
 def test_an_interface_has_all_that_was_released(name):
     assert sorted(surface.released(name) - set(getattr(surface, name)())) == []
+
+
+def test_the_made_up_agent_has_a_series_of_every_metric_so_that_its_labels_can_be_pinned():
+    assert [family.name for family in surface.metric_families() if not family.samples] == []
 
 
 def test_the_commands_that_read_a_process_have_the_released_json_keys(live):
@@ -16,16 +20,18 @@ def test_the_commands_that_read_a_process_have_the_released_json_keys(live):
 
 
 def differences(then, now, path=""):
-    """Where a value is not what it was. A key that is new is no difference."""
+    """Yields a line for each value that has changed or gone. A new key is no difference."""
     if isinstance(then, dict) and isinstance(now, dict):
         for key, value in then.items():
             yield from differences(value, now.get(key, "[missing]"), f"{path}/{key}")
     elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         for at, pair in enumerate(zip(then, now, strict=True)):
             yield from differences(*pair, f"{path}/{at}")
-    # The last bits of a sum of fractions depend on the processor's vector instructions.
-    elif type(then) is not type(now) or now != (pytest.approx(then, rel=1e-9) if type(then) is float else then):
-        yield f"{path}: was {then!r:.200}, is {now!r:.200}"
+    else:
+        # The last bits of a sum of fractions depend on the processor's vector instructions.
+        expected = pytest.approx(then, rel=1e-9) if type(then) is float else then
+        if type(now) is not type(then) or now != expected:
+            yield f"{path}: was {then!r:.200}, is {now!r:.200}"
 
 
 def test_a_lost_key_a_new_type_and_a_new_value_are_differences_and_a_new_key_is_not():
