@@ -61,7 +61,9 @@ def why_not_live():
     if importlib.util.find_spec("torch") is None:
         return "torch is not installed"
     doctor = run("doctor")
-    return doctor.returncode and f"this host cannot record:\n{doctor.stdout}{doctor.stderr}"
+    if doctor.returncode != 0:
+        return f"this host cannot record:\n{doctor.stdout}{doctor.stderr}"
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,7 +77,7 @@ def private_cache(tmp_path_factory):
 
 
 class Live:
-    """Starts processes, and ends those and no others."""
+    """Starts a test's targets and recorders, and kills them when the test ends."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -168,7 +170,9 @@ def open_folder():
 
 @pytest.fixture(scope="session")
 def torch_folder():
-    spec = importlib.util.find_spec("torch") or unavailable("torch is not installed")
+    spec = importlib.util.find_spec("torch")
+    if spec is None:
+        unavailable("torch is not installed")
     return Path(spec.origin).parent
 
 

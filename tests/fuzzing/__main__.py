@@ -15,9 +15,10 @@ for seed in parser.seeds():
 
 
 def mutate(data, limit, seed):
-    return (parser.mutate(data, seed) if seed % 2 and hasattr(parser, "mutate") else atheris.Mutate(data, limit))[
-        :limit
-    ]
+    """Uses the module's own mutator, if it has one, for half of the inputs."""
+    if seed % 2 and hasattr(parser, "mutate"):
+        return parser.mutate(data, seed)[:limit]
+    return atheris.Mutate(data, limit)[:limit]
 
 
 atheris.Setup([sys.argv[0], *sys.argv[2:]], parser.check, custom_mutator=mutate)

@@ -41,5 +41,5 @@ def check(data):
     with contextlib.suppress(Unreadable):
         code = read_code(read, _LAYOUTS[sum(data[:1]) % len(_LAYOUTS)], 0)
         for offset in (-2, 0, 2, 30, 200, 1 << 30, 1 << 40):
-            # A trace has no room for a wider one.
+            # A trace cannot store a line number of more than 64 bits.
             assert abs(code.line(code.bytecode + offset) or 0) < 1 << 63

@@ -26,7 +26,7 @@ _EXTREMES = [0, 1, -1, -8, 4097, 1 << 18, (1 << 28) - 1, 1 << 31, 1 << 55, (1 <<
 
 
 class _Misread(LiveProcess):
-    """The changes are made to what is read, and never to the process."""
+    """Replaces words in the bytes that are read from a process. The process itself is never changed."""
 
     def __init__(self, pid):
         super().__init__(pid)
@@ -64,11 +64,11 @@ class Subject:
         self.addresses = target.ask("addresses")
         self.process = _Misread(target.pid)
         self.pages = Pages(self.process)
-        # Without the collector's lists, which would bring in the whole interpreter.
+        # The garbage collector's lists are left out, as they would bring in the whole interpreter.
         self.python = dataclasses.replace(find_interpreter(self.process, self.pages.mappings), gc_state=0)
 
     def walk(self, changes, memory=None):
-        """The path to every object."""
+        """Walks the objects with `changes`, a dict of words by address, and returns the path to each object."""
         self.process.changes = changes
         types = Types(MemoryCopy(self.pages) if memory is None else memory, self.python)
         list(running_frames(types))

@@ -27,12 +27,12 @@ _ELF = ElfFile(_file(b""), "made up")
 
 
 def function(operations):
-    """The FDE of 256 bytes at FUNCTION, for the CIEs above."""
+    """Returns an FDE that covers 256 bytes at FUNCTION, and fits either CIE above."""
     return struct.pack("<IIB", FUNCTION, 256, 0) + operations
 
 
 def table_of(architecture, cie, fde):
-    """Good until the next call: parsing a file's headers takes longer than all the rest."""
+    """Returns a table that is valid until the next call. All share one ElfFile, as parsing its headers is slow."""
     common = struct.pack("<II", len(cie) + 4, 0) + cie
     index = b"\x01\x1b\x03\x3b" + struct.pack("<iIii", 0, 1, FUNCTION - _TABLE, 20 + len(common))
     _ELF.file = _file(index + common + struct.pack("<II", len(fde) + 4, len(common) + 4) + fde)
@@ -50,6 +50,7 @@ def seeds():
 
 
 def check(data):
+    # The first byte chooses the architecture, and the second is the CIE's length. A missing byte sums to 0.
     architecture, split = (x86_64, arm64)[sum(data[:1]) % 2], 2 + sum(data[1:2])
     table = table_of(architecture, data[2:split], data[split:])
     with contextlib.suppress(BadElf):

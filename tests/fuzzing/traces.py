@@ -1,4 +1,4 @@
-"""Trace files, and the reports over them. An input has its blocks unpacked, so their checksums are always right."""
+"""Trace files, and the reports over them. An input has its packets unpacked, so their checksums are always right."""
 
 import contextlib
 import io
@@ -40,7 +40,7 @@ def unpacked(path):
     with open(path, "rb") as file:
         found = packets.scan(file.fileno(), packets.FILE_HEADER.size, os.path.getsize(path))
         return SEPARATOR.join(
-            _HEADER.pack(b.kind, b.start_ns, b.end_ns) + packets.unpack(file.fileno(), b) for b in found
+            _HEADER.pack(each.kind, each.start_ns, each.end_ns) + packets.unpack(file.fileno(), each) for each in found
         )
 
 
@@ -58,9 +58,9 @@ def seeds():
 
 
 def mutate(data, seed):
-    """Changes that keep the JSON whole, which random bytes seldom do."""
+    """Replaces one JSON literal with an extreme value. Random bytes would seldom leave the JSON valid."""
     chance = random.Random(seed)
-    # A kind of field first, so that the thousands of frames do not crowd out the rest.
+    # The kind of field is chosen first, so that the thousands of frames do not crowd out the rest.
     by_key = {}
     for literal in _LITERAL.finditer(data):
         by_key.setdefault(re.sub(rb"\d", b"", data[max(0, literal.start() - 6) : literal.start()]), []).append(literal)
@@ -71,11 +71,14 @@ def mutate(data, seed):
 
 
 def check(data):
+    # The first byte chooses the command and whether it prints JSON. A missing byte sums to 0.
     command, as_json = divmod(sum(data[:1]) % (2 * len(COMMANDS)), 2)
     printed = io.TextIOWrapper(io.BytesIO(), errors="backslashreplace")
     with tempfile.NamedTemporaryFile() as file, contextlib.suppress(Failure):
         file.write(packed(data[1:]))
         file.flush()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(io.StringIO()):
-            arguments = [*COMMANDS[command].split(), "-i", file.name, *["--json"] * as_json]
+            arguments = [*COMMANDS[command].split(), "-i", file.name]
+            if as_json:
+                arguments.append("--json")
             tensorsnoop.main(arguments, standalone_mode=False)

@@ -29,13 +29,13 @@ def _output(*command, **options):
 
 
 def pprof(path, *options):
-    """What `go tool pprof` prints for a profile in a file."""
+    """Returns what `go tool pprof` prints for a profile in a file."""
     need_program("go")
     return _output("go", "tool", "pprof", *options, path)
 
 
 def pprof_top(path, sample_type, *options):
-    """The total, and (flat, cumulative) by function, in the profile's own unit. `-lines` adds the line to each name."""
+    """Returns the total, and (flat, cumulative) by function, in the profile's own unit."""
     unit = "bytes" if sample_type.endswith("_space") else "ns" if sample_type in ("cpu", "self_time") else "count"
     top = pprof(path, "-top", "-nodefraction=0", f"-sample_index={sample_type}", f"-unit={unit}", *options)
     rows = re.findall(r"^ *(\d+)\w* +\S+% +\S+% +(\d+)\w* +\S+% +(.*)$", top, re.MULTILINE)
@@ -44,7 +44,7 @@ def pprof_top(path, sample_type, *options):
 
 
 def _boxes(svg):
-    """The largest amount that a flame graph shows for each name."""
+    """Returns the largest amount that a flame graph shows for each name."""
     titles = (title.text for title in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}title"))
     found = [re.fullmatch(r"(.*) \(([\d,]+) \w+, [\d.]+%\)", title).groups() for title in titles]
     return dict(sorted((name, int(amount.replace(",", ""))) for name, amount in found))
@@ -57,9 +57,11 @@ def flame_graph_of_folded(path):
 
 
 def flame_graph_of_perf_script(path):
-    """cargo-flamegraph reads what the program in PERF prints, with inferno's parser."""
+    """Draws the file with cargo-flamegraph, which runs $PERF and parses its output. Here $PERF prints the file."""
     program, perf, svg = Path(sys.executable).with_name("flamegraph"), path.with_name("perf"), path.with_name("out.svg")
-    program = program if program.exists() else shutil.which("flamegraph") or unavailable("flamegraph is not installed")
+    if not program.exists():
+        need_program("flamegraph")
+        program = "flamegraph"
     perf.write_text(f"#!/bin/sh\nexec cat '{path}'\n")
     perf.chmod(0o700)
     _output(program, "--perfdata", path, "--min-width", 0, "-o", svg, env=os.environ | {"PERF": str(perf)})
@@ -68,8 +70,10 @@ def flame_graph_of_perf_script(path):
 
 @functools.cache
 def memory_viz():
-    """torch.cuda._memory_viz, which imports nothing of torch and so can be spared its seconds of start-up."""
-    torch = importlib.util.find_spec("torch") or unavailable("torch is not installed")
+    """Loads torch.cuda._memory_viz by its path. It does not need torch, which takes seconds to import."""
+    torch = importlib.util.find_spec("torch")
+    if torch is None:
+        unavailable("torch is not installed")
     spec = importlib.util.spec_from_file_location("memory_viz", Path(torch.origin).parent / "cuda/_memory_viz.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -77,7 +81,7 @@ def memory_viz():
 
 
 def holistic_trace_analysis(path):
-    """The rank that it finds, and its table of the file's events, with their names."""
+    """Loads a Chrome trace in HolisticTraceAnalysis, and returns the rank and the table of events that it finds."""
     if not importlib.util.find_spec("hta"):
         unavailable("holistictraceanalysis is not installed")
     from hta.common.trace import Trace

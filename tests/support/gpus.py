@@ -21,7 +21,7 @@ EXPANDABLE, ASYNC = "expandable_segments:True", "backend:cudaMallocAsync"
 
 
 class Gpu:
-    """The jobs that one of these starts share their GPUs, and its recorders see them through NVML."""
+    """Starts jobs that share the same GPUs, and recorders that see those GPUs through NVML."""
 
     def __init__(self, live):
         self.live, self.ledger = live, live.folder / "ledger"
@@ -53,12 +53,13 @@ class Gpu:
 
 
 def exported_snapshot(trace):
-    trace.text("export", "--device", "cuda", "-f", "snapshot", "-o", path := trace.path.with_suffix(".pickle"))
+    path = trace.path.with_suffix(".pickle")
+    trace.text("export", "--device", "cuda", "-f", "snapshot", "-o", path)
     return pickle.loads(path.read_bytes())
 
 
 def layout(segments):
-    """Reduces a snapshot's segments to what both sides have. Streams are numbered by their first segment."""
+    """Reduces segments to the fields that PyTorch's snapshots and ours both have. Streams are numbered in order."""
     streams = {0: 0}
     return [
         (

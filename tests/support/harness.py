@@ -22,8 +22,8 @@ CASES = TESTS / "cases"
 COMMAND = [os.environ.get("TENSORSNOOP_TEST_COMMAND", str(Path(sys.executable).with_name("tensorsnoop")))]
 BECOME_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 _PRIVATE = [folder for folder in TESTS.parents if not folder.stat().st_mode & 0o001]
-_EXPOSE = _PRIVATE and ["unshare", "--mount", TESTS / "support/expose-checkout", _PRIVATE[-1], TESTS.parent]
-# This also lets that user reach the checkout, which may be in someone's home.
+_EXPOSE = ["unshare", "--mount", TESTS / "support/expose-checkout", _PRIVATE[-1], TESTS.parent] if _PRIVATE else []
+# This prefix also lets the user `nobody` reach the checkout, which may be in a private home folder.
 AS_NOBODY = [*_EXPOSE, *BECOME_NOBODY]
 # The scripts that run tests under an emulator say how much slower it is.
 SLOWDOWN = int(os.environ.get("TENSORSNOOP_TEST_SLOWDOWN", 1))
@@ -31,7 +31,7 @@ TIMEOUT = 120 * SLOWDOWN
 
 
 class Lines:
-    """A pipe's lines, with a time limit on every wait."""
+    """Reads a pipe's lines, with a time limit on every wait."""
 
     def __init__(self, pipe):
         self.seen = []
@@ -90,7 +90,7 @@ class Started:
         return self.popen.wait(TIMEOUT)
 
     def kill(self):
-        """With its children: it leads a process group of its own."""
+        """Kills the process and its children, which are in the process group that it leads."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self.popen.wait()
@@ -143,17 +143,21 @@ def assert_refused(result, *words, status=1):
         assert word in errors[0]
 
 
+def output_in_process(*arguments, **options):
+    """Runs a command in this process, as starting Python takes longer than most commands do, and returns its output."""
+    result = CliRunner().invoke(tensorsnoop, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
 class Reports:
-    """Runs the commands that read a trace in this process, as starting Python takes longer than most of them do."""
+    """Runs the commands that read one trace, in this process."""
 
     def __init__(self, path):
         self.path = Path(path)
 
     def text(self, command, *arguments):
-        words = list(map(str, [command, "-i", self.path, *arguments]))
-        result = CliRunner().invoke(tensorsnoop, words, catch_exceptions=False)
-        assert result.exit_code == 0, result.stderr
-        return result.stdout
+        return output_in_process(command, "-i", self.path, *arguments)
 
     def json(self, command, *arguments):
         return json.loads(self.text(command, "--json", *arguments))
@@ -176,7 +180,7 @@ def free_port():
 
 
 def eventually(attempt):
-    """What `attempt` gives, once that is anything."""
+    """Calls `attempt` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + TIMEOUT
     while not (result := attempt()):
         assert time.monotonic() < deadline
@@ -198,7 +202,7 @@ def marked_line(path, mark="# CULPRIT"):
 
 
 def python_frames(allocation):
-    """As (file, line, name), innermost first."""
+    """Returns the Python frames of an allocation's stack as (file, line, name), innermost first."""
     return [(f["file"], f["line"], f["name"]) for f in allocation["stack"] if f["language"] == "python"]
 
 
@@ -207,6 +211,7 @@ def names(event):
 
 
 def assert_in_order(found, *expected):
+    """Asserts that `expected` is a subsequence of `found`. Each `in` consumes the iterator up to its match."""
     remaining = iter(found)
     assert all(name in remaining for name in expected), " < ".join(map(str, found))
 
@@ -220,7 +225,7 @@ def code_of(pid, name):
 
 
 def with_only(capabilities):
-    """As a user who is neither root nor the target's."""
+    """Returns a prefix that runs a command as the user `nobody`, with these capabilities and no others."""
     granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
     sets = [f"--{name}={granted}" for name in ("inh-caps", "ambient-caps", "bounding-set")]
     return [*BECOME_NOBODY, *sets]

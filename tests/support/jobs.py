@@ -23,7 +23,7 @@ WALL_TIME = 1.8e9
 
 
 class Block(NamedTuple):
-    """Times are milliseconds after the start. Without `born`, the census found it."""
+    """Times are milliseconds after the start. A block whose `born` is None was found by the census."""
 
     born: float | None
     died: float | None
@@ -54,11 +54,11 @@ class Job:
     chunk: int = 10
     start_ns: int = 10**12
     host: str = "a"
-    late: float = 0  # Milliseconds, by the wall clock.
+    late: float = 0  # The milliseconds after WALL_TIME at which the recording starts.
     pid: int = 100
     census_chunk: int = 0
     options: dict = field(default_factory=dict)
-    tables: dict = field(default_factory=dict)  # Others than allocations and endings.
+    tables: dict = field(default_factory=dict)  # Rows of any table but allocations and endings, by its name.
 
     def __post_init__(self):
         recording = Recording(self.start_ns, WALL_TIME + self.late / 1000, self.host, root_pid=self.pid)
@@ -77,7 +77,7 @@ class Job:
         return self.start_ns + round(milliseconds * MS)
 
     def with_window(self, length):
-        """As under a budget that let the probes see only the first milliseconds."""
+        """Gives the job a budget under which the probes were attached only for the first `length` milliseconds."""
         self.definitions.recording.budget = 0.01
         times = {"start_ns": [self.at(0), self.at(length)], "end_ns": [self.at(length), self.at(self.length)]}
         work = {"work_ns": [length * MS, (self.length - length) * MS], "seen_ns": [length * MS, 0]}
@@ -102,7 +102,7 @@ class Job:
         return table
 
     def write(self, path, first=0, last=None):
-        """The chunks from `first` up to `last`, as in a rotated file."""
+        """Writes the job and returns the path. A rotated file has only the chunks from `first` up to `last`."""
         table, edges = self._allocations(), self.edges[first : None if last is None else last + 1]
         found_ns, now = self.edges[min(self.census_chunk + 1, len(self.edges) - 1)], edges[0]
         known_ns = np.where(table["census"], found_ns, table["alloc_ns"])
@@ -119,10 +119,8 @@ class Job:
         output = Output(str(path))
         writer = Writer(output, self.definitions, live, start_ns=now)
         for before, now in itertools.pairwise(edges):
-            is_new, ends = (
-                (known_ns > before) & (known_ns <= now),
-                (table["end_ns"] > before) & (table["end_ns"] <= now),
-            )
+            is_new = (known_ns > before) & (known_ns <= now)
+            ends = (table["end_ns"] > before) & (table["end_ns"] <= now)
             chunk = Chunk(before, now, {"allocations": as_seen(is_new & (table["census"] == 0))})
             chunk.tables["endings"] = project(table[ends & (known_ns <= before)], ENDING)
             chunk.census = as_seen(table["census"] != 0) if now == found_ns else None
@@ -137,7 +135,7 @@ class Job:
 
 
 def call(*arguments):
-    """The command, without the cost of a process."""
+    """Runs a command in this process and returns click's result. Any exception but a `Failure` is raised again."""
     result = CliRunner().invoke(tensorsnoop, list(map(str, arguments)))
     if not isinstance(result.exception, SystemExit | Failure | None):
         raise result.exception

@@ -6,9 +6,8 @@ import itertools
 import json
 
 import numpy as np
-from click.testing import CliRunner
+from harness import output_in_process as command
 
-from tracer.cli.main import tensorsnoop
 from tracer.model.codes import Evidence, Gauge, Provider, State
 from tracer.model.definitions import Definitions, Frame, Holding, Input, Origin, Process, Recording, Signature, Stack
 from tracer.model.schema import ALLOCATION, ENDING, LAYOUTS, OPEN, TIME_COLUMNS
@@ -20,15 +19,8 @@ START, MS = 10**12, 10**6
 CUDA_1 = 1 | 1 << 8
 STEPS = 40
 HOSTILE = "=1+1;\"a\" 'b'\n</script><img src=x onerror=alert(1)>\x1b[31m é漢\udcff 12"
-# As it is where a line must stay a line.
+# HOSTILE as reports and line-based exports print it.
 ESCAPED = r"""=1+1;"a" 'b'\n</script><img src=x onerror=alert(1)>\x1b[31m é漢\udcff 12"""
-
-
-def command(*arguments, **options):
-    """Runs a command in this process, which saves a start of Python, and gives its output."""
-    result = CliRunner().invoke(tensorsnoop, list(map(str, arguments)), catch_exceptions=False, **options)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 def report(name, trace, *arguments):
@@ -53,7 +45,7 @@ def rows_of(name, dicts):
 
 
 def write(path, definitions, end_ns, chunks=7, **given):
-    """Each table is whole, with every row's final state. It is cut into chunks as a recorder would."""
+    """Cuts whole tables, whose rows have their final states, into chunks as a recorder would, and writes them."""
     lifetimes = {
         name: (given.pop(name), endings)
         for name, endings in (("allocations", "endings"), ("tensors", "tensor_endings"))
@@ -125,7 +117,7 @@ def _blocks(weight):
 
 
 def job(path, name="step", file="job.py", host="node-a", weight=1, **recorded):
-    """4 s of a loop whose line 2 leaks 64 KiB a step, with a worker that shares memory and exits, and a GPU block."""
+    """Writes 4 s of a loop whose line 2 leaks 64 KiB a step, a worker that shares memory and exits, and a GPU block."""
     thread, starts = {"process": 1, "tid": 100}, range(START, START + 100 * STEPS * MS, 100 * MS)
     ops = [
         {"start_ns": ns + first * MS, "end_ns": ns + last * MS, "self_ns": own * MS, **thread, **more}
@@ -139,7 +131,7 @@ def job(path, name="step", file="job.py", host="node-a", weight=1, **recorded):
     ]
     return write(
         path,
-        _definitions(name, file, host, sample_bytes=4096 * (weight != 1), **recorded),
+        _definitions(name, file, host, sample_bytes=0 if weight == 1 else 4096, **recorded),
         START + 100 * STEPS * MS,
         allocations=rows_of("allocations", _blocks(weight)),
         tensors=rows_of("tensors", [each | thread | {"weight": 1} for each in objects]),
@@ -161,7 +153,7 @@ def empty(path):
 
 
 def sprawling(path, stacks, blocks, depth=30):
-    """The worst case for a page: deep stacks that share nothing, and levels that change all the time."""
+    """Writes the worst case for a page: deep stacks that share nothing, and levels that change all the time."""
     random, definitions = np.random.default_rng(0), _definitions("step", "job.py", "node-a", tensors=False)
     first_frame, first_stack = len(definitions.frames), len(definitions.stacks)
     definitions.frames += [Frame(f"f{n}_{'x' * 80}", f"{'y' * 80}{n}.py", n, Origin.USER) for n in range(stacks)]

@@ -6,7 +6,7 @@ from made_up import export
 
 @pytest.fixture(scope="module")
 def browser():
-    # It needs conftest, which loads this file.
+    # `consumers` imports conftest, which loads this file, so an import at the top would be circular.
     import consumers
 
     with consumers.chromium() as opened:
@@ -15,12 +15,17 @@ def browser():
 
 @pytest.fixture
 def open_page(browser):
-    """Opens a page. It may ask for nothing else, and log nothing."""
+    """Opens a page. The test fails if the page requests another URL, logs, throws or opens a dialog."""
     tabs, problems = [], []
 
     def open_page(path, width=1200, **settings):
-        tabs.append(tab := browser.new_page(viewport={"width": width, "height": 900}, offline=True, **settings))
-        tab.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        def check_request(request):
+            if request.url != path.as_uri():
+                problems.append(request.url)
+
+        tab = browser.new_page(viewport={"width": width, "height": 900}, offline=True, **settings)
+        tabs.append(tab)
+        tab.on("request", check_request)
         for event in ("pageerror", "console", "dialog"):
             tab.on(event, lambda what: problems.append(str(what)))
         tab.goto(path.as_uri())
@@ -47,7 +52,8 @@ def press(page, name, within="body"):
 
 
 def timeline_point(page, fraction):
-    (chart := page.locator("#timeline .u-over")).scroll_into_view_if_needed()
+    chart = page.locator("#timeline .u-over")
+    chart.scroll_into_view_if_needed()
     box = chart.bounding_box()
     return box["x"] + fraction * box["width"], box["y"] + 50
 

@@ -54,9 +54,8 @@ class Replayed:
         return record.tobytes()
 
     def count(self, loss, total):
-        self.programs.maps["counters"][struct.pack("I", self.programs.assembly.losses.index(loss))] = struct.pack(
-            "Q", total
-        )
+        key = struct.pack("I", self.programs.assembly.losses.index(loss))
+        self.programs.maps["counters"][key] = struct.pack("Q", total)
 
     def feed(self, events=b"", details=b"", last=False):
         self.programs.events, self.programs.details = EventRing.of_bytes(events), DetailRing.of_bytes(details)

@@ -14,6 +14,7 @@ SECONDS = 15
 
 
 def times(chance, mean_gap, start=0.0, regular=False):
+    """Returns moments from `start` to the end of the recording: evenly spaced, or else a Poisson process."""
     gaps = itertools.repeat(mean_gap) if regular else iter(lambda: chance.expovariate(1 / mean_gap), None)
     moments = itertools.accumulate(gaps, initial=start + chance.random() * mean_gap)
     return list(itertools.takewhile(lambda time: time < SECONDS, moments))
@@ -27,7 +28,7 @@ def loop(chance, step=None, line=4):
 
 
 def rounds(chance, lengths, every, size, line=1, kept_share=0.0):
-    """Blocks pile up during each round and go at its end, but for a share that stays."""
+    """Blocks pile up during each round and are freed at its end, except for `kept_share` of them."""
     ends = list(itertools.takewhile(lambda time: time < 3 * SECONDS, itertools.accumulate(lengths, initial=-SECONDS)))
     ends = np.add(ends, chance.random() * 5)
     made = times(chance, every, -10, regular=True)
@@ -35,7 +36,7 @@ def rounds(chance, lengths, every, size, line=1, kept_share=0.0):
 
 
 def cache(chance, entries, gap, size, evict="oldest", line=1, per_step=1):
-    """A cache that was full at the start. `size` draws the size of an entry."""
+    """Simulates a cache that was full at the start. `size` draws the size of an entry."""
     held = [[-1.0, None, size(), line] for _ in range(entries)]
     blocks = list(held)
     for start in times(chance, gap, regular=True):
@@ -60,7 +61,7 @@ def kept(moments, size, line=2):
 
 
 def write(path, lifetimes, knows_sizes=True, collected=(), **options):
-    """There is no census, as if it were too slow. The cyclic collector frees the blocks of the `collected` lines."""
+    """Writes a trace that has no census. The cyclic collector frees the blocks of the `collected` lines."""
     lifetimes = [each for each in lifetimes if each[0] < SECONDS and (each[1] is None or each[1] > 0)]
     blocks = [Block(1000 * born, died and 1000 * died, size, line - 1) for born, died, size, line in lifetimes]
     job = Job([each for each in blocks if each.born > 0], length=1000 * SECONDS, chunk=1000, **options)
@@ -68,7 +69,8 @@ def write(path, lifetimes, knows_sizes=True, collected=(), **options):
     older, garbage = [each for each in ended if each.born <= 0], [each for each in ended if each.site + 1 in collected]
     for name, own in (("older_frees", older), ("collected_frees", garbage)):
         job.tables[name] = rows(name, time_ns=[job.start_ns + round(each.died * MS) for each in own], process=1)
-    job.tables["older_frees"]["bytes"] = [each.size * knows_sizes for each in older]
+    if knows_sizes:
+        job.tables["older_frees"]["bytes"] = [each.size for each in older]
     return job.write(path)
 
 

@@ -17,7 +17,7 @@ PID = 100
 
 
 def as_events(rows):
-    """From (nanoseconds after START, kind, address, bytes, line), and optionally a process, a device and a domain."""
+    """Makes events of rows of (nanoseconds after START, kind, address, bytes, line[, process[, device[, domain]]])."""
     events = np.zeros(len(rows), BLOCK_EVENT.layout)
     for name, column in zip(("time", "kind", "address", "size", "stack"), zip(*rows, strict=True), strict=False):
         events[name] = column
@@ -30,7 +30,7 @@ def as_events(rows):
 
 
 def from_lifetimes(lifetimes):
-    """From (seconds at allocation, seconds at free or None, bytes, line)."""
+    """Makes rows for `as_events` of (seconds at allocation, seconds at free or None, bytes, line)."""
     rows = []
     for address, (born, died, size, line) in enumerate(lifetimes, 1):
         rows.append((int(born * 1e9), BlockEvent.ALLOCATE, address, size, line))
@@ -40,7 +40,7 @@ def from_lifetimes(lifetimes):
 
 
 def write_trace(path, rows, per_chunk=1000, end_ns=None, name="f", file="job.py", **options):
-    """Line N has stack N."""
+    """Writes the rows of `as_events` as a trace in which stack N is line N of `file`, and returns its path."""
     events = as_events(rows)
     domains = [Domain(code).name.lower() for code in np.unique(events["pool"] >> POOL_BITS).tolist() if code]
     definitions = Definitions(Recording(START, root_pid=PID, domains=domains, stopped_by="duration"))
