@@ -37,7 +37,7 @@ def chrome_events(path, phase):
 
 
 def snapshot_sums(path):
-    """Allocations, their bytes, and the live bytes that PyTorch's own viewer finds."""
+    """Returns the count of allocations, their bytes, and the live bytes that PyTorch's own viewer finds."""
     snapshot = pickle.loads(path.read_bytes())
     sizes = [entry["size"] for entries in snapshot["device_traces"] for entry in entries if entry["action"] == "alloc"]
     folded = consumers.memory_viz().memory(snapshot, format_flamegraph=str)
@@ -121,6 +121,7 @@ def test_every_lifetime_in_a_chrome_trace_ends_and_its_counter_reaches_the_peak(
     options = ("--since", "1.5", "--until", "3.05", "--pid", "100")
     export(job, "chrome", out, *options)
     begun, ended = ({event["id2"]["local"]: event["ts"] for event in chrome_events(out, phase)} for phase in "be")
+    assert begun
     assert begun.keys() == ended.keys() and all(begun[block] <= ended[block] for block in begun)
     levels = [event["args"]["bytes"] for event in chrome_events(out, "C") if event["name"] == "live on cpu"]
     assert max(levels) == report("peak", job, *options)["bytes"]

@@ -1,5 +1,7 @@
 """The page by keyboard, by touch, on a phone and in the dark."""
 
+import re
+
 import made_up
 import pytest
 from harness import TESTS
@@ -74,7 +76,7 @@ def test_the_keyboard_chooses_a_moment_and_a_range(show, job):
 def test_a_finger_chooses_a_moment_and_a_range(show, job):
     page = show(job, width=390, has_touch=True)
     page.touchscreen.tap(*timeline_point(page, 0.5))
-    assert page.inner_text("#selection")[-8:-3] in ("t 1.9", "t 2.0")
+    assert re.search(r"at (1\.9|2\.0)\d s$", page.inner_text("#selection"))
     screen = page.context.new_cdp_session(page)
     for kind, fraction in (("touchStart", 0.25), ("touchMove", 0.5), ("touchMove", 0.75), ("touchEnd", None)):
         points = [dict(zip("xy", timeline_point(page, fraction), strict=True))] if fraction else []

@@ -26,7 +26,8 @@ def test_the_page_opens_with_the_findings_of_explain_and_has_the_leaks_of_leaks(
     assert growth[1].startswith("Host memory grew by") and set(growth) <= set(command("leaks", "-i", job).splitlines())
     figures = size(leak["live_bytes"]), f"{size(leak['bytes_per_second'])}/s"
     assert all(words in page.inner_text("#leaks") for words in (*figures, "step(2)", "step[*]"))
-    assert page.inner_text("#ops tbody tr").split("\t")[:4:3] == ["step_op", str(STEPS)]
+    name, _, _, calls, *_ = page.inner_text("#ops tbody tr").split("\t")
+    assert (name, calls) == ("step_op", str(STEPS))
     assert duration(STEPS * 8 * MS) in page.inner_text("#ops tbody tr")
     assert all(words in page.inner_text("#legend") for words in ("job.py:2 in step", "RSS", "steps"))
     assert page.is_hidden("#estimate")
@@ -105,7 +106,7 @@ def test_an_empty_trace_gives_a_page_that_says_so(show, tmp_path):
 
 
 def test_a_sprawling_trace_gives_a_small_page_with_the_same_totals(show, tmp_path, monkeypatch):
-    """With the limits lowered, so that a quick trace exceeds them."""
+    """The page's limits are lowered, so that a trace that is quick to write exceeds them."""
     monkeypatch.setattr("tracer.analysis.memory.history._MOST_GROUPS", 400)
     monkeypatch.setattr("tracer.reports.exports.page.data._BUDGET", 200_000)
     trace = made_up.sprawling(tmp_path / "large.data", stacks=500, blocks=20_000, depth=5)
@@ -179,5 +180,7 @@ def test_the_heap_can_be_stacked_by_its_kinds(show):
 def test_the_labels_of_each_axis_differ(show, tmp_path, memory, until):
     since = "0.01" if until == "0.0101" and memory else "0"
     page = show(made_up.job(tmp_path / "job.data", memory=memory), "--since", since, "--until", until)
-    for labels in page.evaluate("explorer.timeline.plot.axes.filter((axis) => axis.show).map((axis) => axis._values)"):
+    axes = page.evaluate("explorer.timeline.plot.axes.filter((axis) => axis.show).map((axis) => axis._values)")
+    assert axes
+    for labels in axes:
         assert len(set(labels)) == len(labels) > 1

@@ -61,7 +61,9 @@ def test_the_manual_names_every_column_and_its_queries_run(trace):
     manual = (TESTS.parent / "docs/tables.md").read_text()
     for table in tensorsnoop.TABLES:
         assert not [name for name in (table, *trace.table(table).columns) if f"`{name}`" not in manual]
-    for sql in re.findall(r'tensorsnoop query "([^"]+)"', manual):
+    queries = re.findall(r'tensorsnoop query "([^"]+)"', manual)
+    assert queries
+    for sql in queries:
         trace.sql(sql).fetchall()
 
 
