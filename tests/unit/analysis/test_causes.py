@@ -36,6 +36,6 @@ def listed_bytes(cause):
     return [each.grown_bytes for each in Findings(by_site([leak(1), leak(2)]), [], 1_000_000).leaks]
 
 
-def test_the_lines_of_a_spread_cause_reach_the_least_growth_together():
+def test_lines_below_the_minimum_growth_are_summed_only_if_their_cause_spreads_over_lines():
     assert listed_bytes(cause_of(["torch._dynamo.guards"])) == [1_200_000]
     assert listed_bytes(cause_of(["matplotlib._pylab_helpers"])) == listed_bytes(None) == []

@@ -13,11 +13,12 @@ TRACES = Path(__file__).parents[2] / "corpus/traces"
 
 @functools.cache
 def results(condition):
-    return [Result.of(trace) for trace in sorted((TRACES / condition).glob("*.data"))]
+    traces = sorted((TRACES / condition).glob("*.data"))
+    assert len(traces) >= 15
+    return [Result.of(trace) for trace in traces]
 
 
 def shares(condition):
-    assert len(results(condition)) >= 15
     return {name: count / max(1, among) for name, (count, among) in scores(results(condition)).items()}
 
 
@@ -50,14 +51,16 @@ def test_the_headline_agrees_with_the_list_and_a_healthy_job_gets_no_advice(cond
     for each in results(condition):
         report = each.report
         leaks = [site for site in report["sites"] if site["kind"] not in ("levelled_off", "freed_late")]
-        assert not leaks or report["answer"] == "leak", each.name
+        if leaks:
+            assert report["answer"] == "leak", each.name
         listed = sum(
             site["growth_bytes"] for site in leaks if site["bytes_per_second"] > site["object_bytes_per_second"]
         )
-        assert report["growth"]["tensors"] >= listed / 2 or not listed, each.name
+        if listed:
+            assert report["growth"]["tensors"] >= listed / 2, each.name
         if each.truth["label"] == "healthy":
             words = printed("leaks", "-i", TRACES / condition / f"{each.name}.data")
-            assert not {"jemalloc", "--heap`", "DataLoader"} & set(words.split()), each.name
+            assert not any(advice in words for advice in ("jemalloc", "--heap", "DataLoader")), each.name
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -66,6 +69,8 @@ def test_any_range_of_a_recording_has_an_answer_whose_parts_add_up(seed):
     trace = chance.choice(sorted((TRACES / chance.choice(["contended", "budget"])).glob("*.data")))
     since, length = chance.uniform(0, 15), chance.choice([0, 0.001, 0.1, 3])
     report = answer("leaks", [trace], "--since", f"{since:.3f}", "--until", f"{since + length:.3f}")
-    growth = report["growth"] or {"total": 0}
-    assert growth.pop("total") == sum(growth.values())
-    assert report["answer"] == "undecided" or length
+    if growth := report["growth"]:
+        total = growth.pop("total")
+        assert total == sum(growth.values())
+    if length == 0:
+        assert report["answer"] == "undecided"

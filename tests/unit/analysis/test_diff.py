@@ -79,7 +79,7 @@ def test_a_threshold_sets_the_status(write, threshold, status):
         assert call("diff", *paths[::-1], "--threshold", threshold).exit_code == 0
 
 
-def test_two_ranges_of_one_recording(write):
+def test_two_ranges_of_one_recording_can_be_compared(write):
     job = training(steps=40, leak=64)
     job.blocks = [block for block in job.blocks if block.site < 3 or block.born > 200]
     (path,) = write(job)
@@ -180,5 +180,5 @@ def native(library):
         pytest.param([None, native("/a/libx.so")], [native("/b/libx.so"), None], {0: 1, 1: 0}, id="native"),
     ],
 )
-def test_sites_are_followed(old, new, pairs):
+def test_sites_are_matched_across_edits_and_renames(old, new, pairs):
     assert match_sites(old, new) == pairs

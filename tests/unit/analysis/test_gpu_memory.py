@@ -3,10 +3,8 @@
 import jobs
 import numpy as np
 import pytest
-from harness import Reports
 from hypothesis import given
 from hypothesis import strategies as st
-from synthetic import from_lifetimes, write_trace
 
 from tracer.analysis.memory.refusals import Cause, Diagnosis
 from tracer.analysis.memory.segments import lay_out
@@ -28,7 +26,8 @@ def rows(spans, domain):
 def test_blocks_and_gaps_fill_their_segments_and_other_blocks_are_set_apart(stretches):
     segments, blocks, outside, free, address = [], [], [], set(), 1 << 47
     for is_segment, pieces in stretches:
-        segments += [(address, sum(size for size, _ in pieces))] * is_segment
+        if is_segment:
+            segments.append((address, sum(size for size, _ in pieces)))
         for size, is_live in pieces:
             if is_live:
                 (blocks if is_segment else outside).append((address, size))
@@ -81,9 +80,9 @@ def test_a_waste_is_blamed_only_if_it_is_the_largest_and_the_request_would_fit_w
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.lists(st.integers(0, 3), unique=True)), max_size=5), st.booleans())
-def test_two_devices_have_one_number_exactly_if_they_are_one_gpu(jobs, has_uuids):
+def test_two_devices_have_one_number_exactly_if_they_are_one_gpu(placements, has_uuids):
     processes, identities = {}, {}
-    for key, (host, visible) in enumerate(jobs):
+    for key, (host, visible) in enumerate(placements):
         gpus = [Gpu(cuda(at), f"{host}{n}" if has_uuids else None, None, None, str(n)) for at, n in enumerate(visible)]
         processes[key] = Process(key, 1, "job", "3.11", 0, host=host, gpus=tuple(gpus))
         identities |= {(key, cuda(at)): (host, n) for at, n in enumerate(visible)}
@@ -91,14 +90,6 @@ def test_two_devices_have_one_number_exactly_if_they_are_one_gpu(jobs, has_uuids
     pairs = {(identity, numbers[place]) for place, identity in identities.items()}
     assert len(pairs) == len(set(identities.values())) == len(set(numbers.values()))
     assert all(number == own for (key, own), number in numbers.items() if key == 0)
-
-
-@pytest.mark.parametrize(("seconds", "has_rate"), [(0.003, False), (3, True)])
-def test_a_burst_has_a_size_and_a_time_in_place_of_a_rate(tmp_path, seconds, has_rate):
-    rows = from_lifetimes([(seconds * step / 30, None, 2 * MIB, 1) for step in range(1, 31)])
-    shown = Reports(write_trace(tmp_path / "trace", rows)).text("leaks")
-    assert "Leak: 1 line keeps" in shown
-    assert ("iB/s" in shown, "from one burst of" in shown) == (has_rate, not has_rate)
 
 
 def test_a_gpu_that_ran_out_has_the_level_that_was_read_for_the_refusal(tmp_path):

@@ -1,53 +1,12 @@
-"""The rules about hangs on made-up jobs, and the reading of saved stacks as other tools deliver them."""
+"""The rules that find the cause of a hang, on made-up jobs."""
 
-import json
 import random
 
 import pytest
-from harness import assert_refused, run
+from hung_jobs import SECOND, findings, group, rank, thread, with_late_rank
 
-from tracer.cli.saved_stacks import read_saved
-from tracer.model.definitions import Frame, Origin
-from tracer.model.threads import Collective, Group, JobState, ProcessState, ThreadState, Wait
+from tracer.model.threads import JobState, ProcessState, Wait
 from tracer.reports.commands.stacks import StacksReport
-
-SECOND = 10**9
-
-
-def thread(tid, wait, line, **facts):
-    stack = [Frame("train", "/job/train.py", line, Origin.USER, "x = f()")]
-    return ThreadState(tid, "python", wait, stack, **{"unchanged_ns": SECOND} | facts)
-
-
-def group(ranks, issued, pending=None, age=10, gap=0.1, name="0"):
-    last = [
-        Collective(n, "all_reduce", (4,), round((age + gap * (issued - n)) * SECOND), True)
-        for n in range(issued - 4, issued + 1)
-    ]
-    if pending:
-        last[-1] = Collective(issued, pending, (4,), last[-1].age_ns, False)
-    return Group(name, list(ranks), last)
-
-
-def rank(number, lead, *groups, **facts):
-    facts |= {"groups": list(groups), "has_flight_recorder": True, "watched_ns": SECOND}
-    return ProcessState(100 + number, 1, "node", "python", "rank", number, [lead], **facts)
-
-
-def with_late_rank(count, late, lead, call="all_reduce", **timing):
-    ranks = range(count)
-    return JobState(
-        [
-            rank(n, lead, group(ranks, 120, **timing))
-            if n == late
-            else rank(n, thread(100 + n, Wait.COLLECTIVE, 12), group(ranks, 121, call, **timing))
-            for n in ranks
-        ]
-    )
-
-
-def findings(job):
-    return StacksReport(job).json()["findings"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -77,7 +36,7 @@ def test_the_diagnosis_reads_as_a_sentence():
     ],
     ids=["in a long op", "moving", "as slow as in every step", "just now", "an idle server"],
 )
-def test_a_wait_that_may_be_in_order_is_no_hang(lead, details):
+def test_a_wait_that_may_be_normal_is_no_hang(lead, details):
     assert findings(with_late_rank(2, 1, lead, **details)) == []
 
 
@@ -110,46 +69,3 @@ def test_a_lock_is_a_hang_only_if_no_thread_can_release_it():
     for other, causes in ((thread(2, Wait.SLEEP, 9), []), (thread(2, Wait.LOCK, 9, can_wake=False), ["hang"])):
         job = JobState([ProcessState(1, 0, "node", "python", "main", None, [waiter, other])])
         assert [each["cause"] for each in findings(job)] == causes
-
-
-@pytest.fixture
-def hosts():
-    """Returns the lines that each of two hosts printed."""
-    processes = with_late_rank(4, 3, thread(103, Wait.IO, 40)).processes
-    return [
-        json.dumps(StacksReport(JobState(each)).json(), indent=1).split("\n") for each in (processes[:2], processes[2:])
-    ]
-
-
-def interleaved(hosts, label):
-    lines = [(at, label.format(number) + line) for number, own in enumerate(hosts) for at, line in enumerate(own)]
-    return "\n".join(line for _, line in sorted(lines))
-
-
-DELIVERIES = {
-    "one after another": lambda hosts: "\n".join(hosts[0] + hosts[1]),
-    "srun --label": lambda hosts: interleaved(hosts, " {}: "),
-    "pdsh": lambda hosts: "pdsh@login: node9: ssh exited with exit code 255\n" + interleaved(hosts, "gpu-{}.lab: "),
-    "kubectl exec -t": lambda hosts: "\r\n".join(['Defaulted container "a" out of: a, b', *hosts[0], *hosts[1], ""]),
-    "jq -c": lambda hosts: "\ufeff" + "\n".join(json.dumps(json.loads("".join(each))) for each in hosts),
-    "twice": lambda hosts: "\n".join(hosts[0] + hosts[1] + hosts[0]),
-}
-
-
-@pytest.mark.parametrize("how", DELIVERIES)
-def test_saved_stacks_give_the_same_diagnosis_however_they_were_collected(hosts, tmp_path, how):
-    (path := tmp_path / "stacks").write_text(DELIVERIES[how](hosts), newline="")
-    assert findings(read_saved([str(path)])) == findings(with_late_rank(4, 3, thread(103, Wait.IO, 40)))
-
-
-def test_what_cannot_be_merged_is_refused_with_the_cause(hosts, tmp_path):
-    assert_refused(run("stacks", "-i", "-", input=interleaved(hosts, "")), "mixed up", "--label")
-    assert_refused(run("stacks", "-i", "-", input="\n".join(hosts[0][:30])), "cut short")
-    assert_refused(run("stacks", "-i", "-", input="# 1 process and 2 threads\n"), "no output of `stacks --json`")
-    assert_refused(run("stacks", "-i", tmp_path / "missing"), "No such file")
-    assert_refused(run("stacks", "-p", 1, "-i", "-"), "give either", status=2)
-
-
-def test_names_in_saved_stacks_reach_the_terminal_as_text(hosts):
-    printed = run("stacks", "-i", "-", input="\n".join(hosts[0] + hosts[1]).replace("train", "\\u001b[2J\\n")).stdout
-    assert "\x1b" not in printed and "\\x1b[2J\\n" in printed

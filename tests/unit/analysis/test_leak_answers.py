@@ -5,8 +5,10 @@ import random
 
 import numpy as np
 import pytest
+from harness import Reports
 from jobs import Block, Job, answer, call, frame, printed, rows
 from simulated import KIB, MIB, SECONDS, cache, judged, kept, loop, queue, rate_of, rounds, times, write
+from synthetic import from_lifetimes, write_trace
 
 from tracer.model.codes import Gauge
 from tracer.model.definitions import Stack
@@ -63,7 +65,8 @@ def test_a_rare_and_irregular_leak_never_gets_an_all_clear(tmp_path, seed):
     report = judged(tmp_path / "t", leaked + loop(chance))
     (site,) = report["sites"] or report["suspects"]
     assert (site["line"], report["answer"]) == (2, "leak" if report["sites"] else "undecided")
-    assert (report["record_seconds"] or 0) > SECONDS or report["sites"]
+    if not report["sites"]:
+        assert report["record_seconds"] > SECONDS
 
 
 def test_an_idle_server_has_not_levelled_off_and_a_busy_one_has(tmp_path):
@@ -77,7 +80,7 @@ def test_an_idle_server_has_not_levelled_off_and_a_busy_one_has(tmp_path):
     assert "levelled off" in report["evidence"]
 
 
-def test_what_a_line_keeps_only_when_it_first_runs_is_a_warm_up_and_at_another_time_is_in_doubt(tmp_path):
+def test_one_kept_block_is_a_warm_up_on_its_lines_first_run_and_undecided_later(tmp_path):
     def answer_if_kept_at(milliseconds):
         blocks = [Block(at, at + 1, MIB, 0) for at in range(400, 1000, 100)] + [Block(milliseconds, None, 10 * MIB, 1)]
         job = Job(blocks + [Block(at, at + 1, 8, 3) for at in range(1, 1000, 5)], length=1000, chunk=100)
@@ -137,6 +140,14 @@ def test_a_trickle_is_undecided_with_the_time_that_it_needs(tmp_path):
     assert MIB / 10_000 < report["record_seconds"] < 2 * MIB / 10_000
 
 
+@pytest.mark.parametrize(("seconds", "has_rate"), [(0.003, False), (3, True)])
+def test_a_burst_has_a_size_and_a_time_in_place_of_a_rate(tmp_path, seconds, has_rate):
+    events = from_lifetimes([(seconds * step / 30, None, 2 * MIB, 1) for step in range(1, 31)])
+    shown = Reports(write_trace(tmp_path / "trace", events)).text("leaks")
+    assert "Leak: 1 line keeps" in shown
+    assert ("iB/s" in shown, "from one burst of" in shown) == (has_rate, not has_rate)
+
+
 @pytest.fixture
 def two_callers(tmp_path):
     """Line 1 leaks 200 MiB under `train` and 100 MiB under `export`, and has a steady 1000 MiB under `load`."""
@@ -170,7 +181,7 @@ def test_a_filter_that_hides_the_leak_or_matches_nothing_says_so(two_callers):
         words = printed("leaks", "-i", two_callers, *options)
         assert "Outside the filters, /job/train.py:1 in step leaks" in words
         assert "warm-up" not in words
-    assert "Undecided: nothing matches the filters." in words
+    assert "Undecided: nothing matches the filters." in printed("leaks", "-i", two_callers, "--tid", "7")
     assert "--pid 7 matches no process" in printed("report", "-i", two_callers, "--pid", "7")
     assert "Nothing matches the filters." in printed("peak", "-i", two_callers, "--device", "cuda")
 
@@ -185,7 +196,7 @@ def test_the_peak_gate_fails_over_its_size_and_passes_only_what_it_could_see(tmp
 
 
 def with_readings(path, blocks, **parts):
-    """Each part gives the MiB that it has at a share of the recording."""
+    """Returns the output of `leaks`. `in_use` and `free` map a share of the recording to MiB of the heap."""
     job = Job([*blocks, *(Block(at, at + 1, MIB, 3) for at in range(5, 3000, 10))], length=3000, chunk=100)
     shares = np.linspace(0, 1, len(job.edges) - 1)
     in_use, free = (MIB * np.vectorize(parts.get(name, lambda _: 0))(shares) for name in ("in_use", "free"))
@@ -196,12 +207,12 @@ def with_readings(path, blocks, **parts):
 
 
 def test_advice_on_the_heap_needs_evidence(tmp_path):
-    assert "Leak: the heap in use grew" in (words := with_readings(tmp_path / "t", [], in_use=lambda at: 100 * at))
-    assert "record --heap" in words
-    assert "No leak" in (words := with_readings(tmp_path / "t", [], in_use=lambda at: 100 * min(at, 0.2)))
-    assert "record --heap" not in words
-    assert "No leak" in (words := with_readings(tmp_path / "t", [], free=lambda at: 100 * at))
-    assert "jemalloc" not in words
+    growing = with_readings(tmp_path / "t", [], in_use=lambda at: 100 * at)
+    assert "Leak: the heap in use grew" in growing and "record --heap" in growing
+    levelled_off = with_readings(tmp_path / "t", [], in_use=lambda at: 100 * min(at, 0.2))
+    assert "No leak" in levelled_off and "record --heap" not in levelled_off
+    only_free = with_readings(tmp_path / "t", [], free=lambda at: 100 * at)
+    assert "No leak" in only_free and "jemalloc" not in only_free
     small = [Block(at, None, 512) for at in range(7, 3000, 20)]
     assert "jemalloc" in with_readings(tmp_path / "t", small, free=lambda at: 100 * at)
 
@@ -209,7 +220,8 @@ def test_advice_on_the_heap_needs_evidence(tmp_path):
 def test_kept_shared_memory_is_not_blamed_on_workers_where_there_are_none(tmp_path):
     job = Job([Block(at, None, MIB, share=at) for at in range(5, 3000, 10)], length=3000, chunk=100)
     job.tables["gauges"] = rows("gauges", read_ns=job.edges[1:], value=MIB, process=1, gauge=Gauge.ANONYMOUS)
-    assert "shared memory" in (words := printed("leaks", "-i", job.write(tmp_path / "t")))
+    words = printed("leaks", "-i", job.write(tmp_path / "t"))
+    assert "shared memory" in words
     assert "DataLoader" not in words
     job.definitions.processes[1].role = "worker"
     assert "DataLoader" in printed("leaks", "-i", job.write(tmp_path / "u"))

@@ -3,7 +3,6 @@
 from collections import Counter
 from unittest import mock
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +15,6 @@ from tracer.analysis.memory.usage import UsageByKey
 from tracer.analysis.replay.events import events
 from tracer.analysis.replay.scan import scan
 from tracer.analysis.replay.view import Selection, View
-from tracer.capture.collector import strictly_rising
 from tracer.model.codes import State
 from tracer.model.schema import OPEN
 from tracer.store import writer
@@ -79,7 +77,8 @@ def test_any_range_agrees_with_the_model(record, rows, per_chunk, one, other, pi
         totals = find_totals(view)
         assert totals.overall("allocated_bytes") == sum(block["bytes"] for block in made)
         assert totals.overall("live_bytes") == sum(block["bytes"] for block in live_at(blocks, until))
-        assert pids or totals.rows["older_frees"] == sum(since <= time <= until for time in older)
+        if not pids:
+            assert totals.rows["older_frees"] == sum(since <= time <= until for time in older)
 
         by_line = Counter()
         for block in made:
@@ -107,11 +106,3 @@ def test_a_rotated_file_has_every_block_that_was_live_since_its_start(record, ro
         assert trace.start_ns > START
         assert trace.size <= 6000
         assert listed(View(trace), blocks[0] if blocks else ()) == [b for b in blocks if b["end_ns"] > trace.start_ns]
-
-
-@given(st.lists(st.integers(0, 1000)), st.integers(0, 1000))
-def test_times_are_nudged_no_more_than_order_needs(times, after):
-    expected = []
-    for time in times:
-        expected.append(max(time, (expected[-1] if expected else after) + 1))
-    assert strictly_rising(np.array(times, np.int64), after).tolist() == expected

@@ -22,6 +22,10 @@ def test_leaks_reads_a_trace_at_most_twice(monkeypatch, name, options):
     monkeypatch.setattr(Trace, "_read", counted)
     named = [word for path in inputs()[name] for word in ("-i", str(TRACES / path))]
     result = CliRunner().invoke(main.tensorsnoop, ["leaks", *named, *options])
+    if name == "cpu":
+        # This trace has no allocations, so it is refused before any packet is decoded.
+        assert (result.exit_code, reads) == (1, {})
+        return
+    assert result.exit_code == 0, result.exception
     # A heap that was followed only from some moment on has a replay of its own.
-    assert 1 <= max(reads.values(), default=1) <= (3 if name == "explain-heap" else 2), reads
-    assert bool(reads) == (result.exit_code == 0)
+    assert max(reads.values()) <= (3 if name == "explain-heap" else 2), reads

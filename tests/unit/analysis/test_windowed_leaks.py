@@ -21,7 +21,7 @@ STEP_NS, STEPS, SIZE = 10**6, 20_000, 4096
 
 
 def program(chance, life_in_steps, reuses_addresses=False, keeps=lambda step: True):
-    """Each step makes a temporary on line 1, and may make on line 2 a block that lives for so many more of those."""
+    """Each step makes a temporary on line 1, and may queue a block on line 2. The queue holds `life_in_steps`."""
     free, rows, queue = [], [], []
     for step in range(STEPS):
         time = step * STEP_NS
@@ -87,7 +87,7 @@ def test_blocks_that_are_freed_unseen_are_no_leak_even_while_other_memory_grows(
     assert findings_of(snapshot).growing == []
 
 
-def test_nothing_is_kept_in_a_process_that_does_not_grow():
+def test_no_line_leaks_in_a_process_whose_memory_does_not_grow():
     chance = random.Random(0)
     assert findings_of(through_windows(program(chance, STEPS), chance, 0)).growing == []
 

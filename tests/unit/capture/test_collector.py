@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 import struct
 
 import numpy as np
@@ -58,6 +59,14 @@ def test_the_order_of_the_ring_overrules_the_clock(job):
     assert job.lifetimes() == [(4096, 64, 20, 90, State.FREED), (4096, 128, 91, OPEN, State.LIVE)]
 
 
+@given(st.lists(st.integers(0, 1000)), st.integers(0, 1000))
+def test_times_are_nudged_no_more_than_order_needs(times, after):
+    expected = []
+    for time in times:
+        expected.append(max(time, (expected[-1] if expected else after) + 1))
+    assert collector.strictly_rising(np.array(times, np.int64), after).tolist() == expected
+
+
 def test_a_free_ends_only_a_block_of_its_own_process_and_domain(job):
     malloc = Domain.MALLOC << POOL_BITS
     blocks = [
@@ -66,7 +75,8 @@ def test_a_free_ends_only_a_block_of_its_own_process_and_domain(job):
         allocate(job, 22, 4096, 3, process=2),
     ]
     job.feed(ring_bytes([*blocks, free(job, 30, 4096)]))
-    assert job.rows("allocations", "domain", "end_ns") == [(Domain.MALLOC, OPEN), (Domain.TENSOR, 30), (0, OPEN)]
+    expected = [(Domain.MALLOC, OPEN), (Domain.TENSOR, 30), (Domain.TENSOR, OPEN)]
+    assert job.rows("allocations", "domain", "end_ns") == expected
 
 
 def test_events_of_a_process_that_is_not_traced_are_dropped(job):
@@ -132,7 +142,7 @@ def test_lifetimes_do_not_depend_on_how_the_ring_is_cut_into_chunks(actions, max
                 expected.append(live.setdefault(address, [address, time, 2 * time, OPEN, State.LIVE]))
         job.feed(ring_bytes(records))
         assert job.lifetimes() == list(map(tuple, expected))
-        assert len(job.chunks) == (-(-len(records) // 256) if max_size else 1)
+        assert len(job.chunks) == (math.ceil(len(records) / 256) if max_size else 1)
 
 
 @given(st.lists(st.binary(min_size=1, max_size=40)))

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probes.assembly import PLACEHOLDER
-from symbolizer import cache
 from tracer.capture.bpf import bytecode, compiled
 from tracer.capture.bpf.programs import preallocated
 from tracer.capture.sources.registry import SOURCES, assembly_of
@@ -60,18 +59,3 @@ def test_preallocated_maps_are_small():
     assert not any(shape.flags for shape in shapes.values())
     assert sum(shape.entries * (shape.key_size + shape.value_size) for shape in shapes.values()) < 100 << 20
     assert shapes["threads"].entries >= 2000
-
-
-@given(st.binary(max_size=50), st.data())
-def test_a_damaged_file_in_the_cache_is_not_used(tmp_path_factory, content, data):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENSORSNOOP_CACHE_DIR", str(folder := tmp_path_factory.getbasetemp() / "checksums"))
-        cache.save("facts", content)
-        assert cache.load("facts") == content
-        saved = (folder / "facts").read_bytes()
-        (folder / "facts").rename(folder / "others")
-        assert cache.load("others") is None
-        at = data.draw(st.integers(0, len(saved) - 1))
-        for damaged in (saved[:at], saved[:at] + bytes([saved[at] ^ 1]) + saved[at + 1 :]):
-            (folder / "facts").write_bytes(damaged)
-            assert cache.load("facts") is None

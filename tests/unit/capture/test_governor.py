@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from saved_rings import DictMap
 
 from probes.layouts import METER
 from tracer.capture.processes.governor import Governor
@@ -16,9 +17,7 @@ SECOND_NS = 1_000_000_000
 MINUTE_NS = 60 * SECOND_NS
 
 
-class Meters(dict):
-    set = dict.__setitem__
-
+class Meters(DictMap):
     def meter(self):
         return np.frombuffer(*self.values(), METER)[0]
 
@@ -89,7 +88,9 @@ def test_a_trap_is_not_taken_to_cost_more_than_the_process_ran(monkeypatch, ran_
 @pytest.mark.parametrize(
     ("wants_heap", "cost", "stays_linked"), [(False, 0.006, True), (True, 0.002, True), (True, 0.006, False)]
 )
-def test_probes_that_fit_the_old_share_give_way_to_a_heap(monkeypatch, wants_heap, cost, stays_linked):
+def test_the_probes_have_a_smaller_share_of_the_budget_once_the_heap_is_followed(
+    monkeypatch, wants_heap, cost, stays_linked
+):
     now_ns = MINUTE_NS
     monkeypatch.setattr(time, "monotonic_ns", lambda: now_ns)
     meters, process = Meters(), Process()

@@ -16,6 +16,7 @@ def test_long_work_is_announced_once_shows_what_is_left_and_can_be_cut_short(mon
     assert Overtime(said.append, shown.append, lambda: len(shown) == 2).run(WORK, release.wait) is None
     release.set()
     assert said == ["sorting; Ctrl-C cuts it short"]
+    assert len(shown) == 2
     assert all(each.startswith("sorting: ") and each.endswith(" s, 2 processes to go") for each in shown)
 
 

@@ -56,7 +56,8 @@ def test_the_census_and_the_changes_give_what_was_there_before_and_what_is_there
             older = ranges.adopt(found, alloc_ns=0)
         if change:
             end = toggle(mapped, *change)
-            (ranges.take if change[0] in mapped else ranges.give)(piece(change[0], end, at + 1), changes)
+            apply = ranges.take if change[0] in mapped else ranges.give
+            apply(piece(change[0], end, at + 1), changes)
     assert pages_of(older) == sorted(before)
     assert pages_of(ranges.live) == sorted(mapped)
     assert {each.state for each in changes.ended} <= {State.FREED}
@@ -69,7 +70,8 @@ def test_the_rows_give_back_the_pages_that_each_call_mapped_or_unmapped(toggles)
     ranges, changes, mapped, calls = new_ranges(False), Changes(), set(), []
     for time_ns, (start, length) in enumerate(toggles, 1):
         end = toggle(mapped, start, length)
-        (ranges.take if start in mapped else ranges.give)(piece(start, end, time_ns), changes)
+        apply = ranges.take if start in mapped else ranges.give
+        apply(piece(start, end, time_ns), changes)
         calls += ((time_ns, "map" if start in mapped else "unmap", page) for page in range(start, end))
     found = segment_changes(table_of(changes.born), table_of(changes.ended))
     assert sorted((e.time_ns, e.change, e.address + at) for e in found for at in range(e.bytes)) == calls

@@ -64,8 +64,8 @@ def assigned_ids(model, lost, batch):
     views = np.zeros(len(times), VIEW)
     views["address"], views["kind"], views["generation"] = tensors, kinds, np.cumsum(is_lost)
     views["block"] = BlockIndex(blocks).ids(data.astype(np.uint64), times)
-    views, viewing = views[~is_lost], ViewTracker()
-    links = join([viewing.follow(views[at : at + batch]).links for at in range(0, len(views), batch)], LINK)
+    views, tracker = views[~is_lost], ViewTracker()
+    links = join([tracker.follow(views[at : at + batch]).links for at in range(0, len(views), batch)], LINK)
     return dict(zip(blocks["id"].tolist(), TensorIds(links).of(blocks["id"]).tolist(), strict=True))
 
 
@@ -104,13 +104,14 @@ def test_a_tensor_has_the_device_of_the_last_block_that_it_was_seen_on(actions, 
     _, kinds, tensors, data = np.array(model.events).T
     views, objects, expected = np.zeros(len(kinds), VIEW), {}, {}
     views["address"], views["kind"], views["device"] = tensors, kinds, data // 64 % 3
-    views["object"] = np.cumsum(kinds == TensorEvent.CREATE) * (kinds == TensorEvent.CREATE)
-    # Some are made with no storage, as `detach` makes them.
-    views["block"] = data * ((kinds != TensorEvent.CREATE) | (tensors != 1))
+    is_new = kinds == TensorEvent.CREATE
+    views["object"] = np.where(is_new, np.cumsum(is_new), 0)
+    # Some tensors are made with no storage, as `detach` makes them.
+    views["block"] = np.where(is_new & (tensors == 1), 0, data)
     for view in views:
         objects[view["address"]] = view["object"] or objects[view["address"]]
         if view["block"]:
             expected[objects[view["address"]]] = view["device"]
-    viewing = ViewTracker()
-    rows = join([viewing.follow(views[at : at + batch]).devices for at in range(0, len(views), batch)], TENSOR_DEVICE)
+    tracker = ViewTracker()
+    rows = join([tracker.follow(views[at : at + batch]).devices for at in range(0, len(views), batch)], TENSOR_DEVICE)
     assert dict(last_of_each(rows, "id").tolist()) == expected

@@ -14,7 +14,7 @@ WORK, WAIT = 7, 8  # Stacks.
 
 
 def simulate(chance, tick_ns):
-    """Returns the events, the time in each state, and the end. Processor time is as stale at a sample as a tick."""
+    """Returns the events, the time in each state, and the end. A sample's processor time lags by up to one tick."""
     now, cpu, queued, turns, truth = START, 0, 0, [], Counter()
     for _ in range(400):
         left = chance.choice([MS // 20, 3 * MS, 25 * MS])
@@ -24,8 +24,12 @@ def simulate(chance, tick_ns):
             now, cpu, left = now + to_sample, cpu + to_sample, left - to_sample
             turns.append((now, Turn.CLOCK, max(began, cpu - chance.randint(0, tick_ns)), queued, WORK, RUNNING))
         now, cpu, blocks = now + left + 1, cpu + left + 1, chance.random() < 0.7
-        turns.append((now, Turn.BLOCKED if blocks else Turn.PREEMPTED, cpu, queued, WAIT * blocks, BLOCKED))
-        asleep, waiting = chance.choice([MS // 10, 40 * MS]) * blocks, chance.choice([1000, 4 * MS])
+        asleep, waiting = chance.choice([MS // 10, 40 * MS]), chance.choice([1000, 4 * MS])
+        if blocks:
+            turns.append((now, Turn.BLOCKED, cpu, queued, WAIT, BLOCKED))
+        else:
+            turns.append((now, Turn.PREEMPTED, cpu, queued, 0, BLOCKED))
+            asleep = 0
         now, queued = now + asleep + waiting, queued + waiting
         truth.update({RUNNING: 1, BLOCKED: asleep, RUNNABLE: waiting})
     turns.append((now, Turn.EXITED, cpu, queued, 0, 0))
@@ -39,7 +43,8 @@ def replay(turns, edges):
 
 
 def times(spans):
-    return {kind: int((spans["end_ns"] - spans["start_ns"])[spans["kind"] == kind].sum()) for kind in (1, 2, 3)}
+    lengths = spans["end_ns"] - spans["start_ns"]
+    return {kind: int(lengths[spans["kind"] == kind].sum()) for kind in (RUNNING, RUNNABLE, BLOCKED)}
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -15,7 +15,7 @@ def test_every_wrapped_byte_counts_once_until_its_last_wrap_ends(wraps, chance):
         kind = BlockEvent.FREE if open_wraps.pop(start, None) else BlockEvent.ALLOCATE
         if kind == BlockEvent.ALLOCATE:
             open_wraps[start] = size
-        events = as_events([(time, kind, start, size * (kind == BlockEvent.ALLOCATE), 1)])
+        events = as_events([(time, kind, start, open_wraps.get(start, 0), 1)])
         for kind, address, length in wrapping.as_blocks(events, lambda _: False)[["kind", "address", "size"]].tolist():
             if kind == BlockEvent.ALLOCATE:
                 live[address] = length

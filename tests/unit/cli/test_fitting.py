@@ -26,7 +26,7 @@ def test_a_report_fits_its_columns(name, columns, tmp_path):
     traces = made_up.job(tmp_path / "a.data", file=LONG), made_up.hostile(tmp_path / "b.data"), RELEASED / "gpu.data"
     for trace in traces:
         output = command(*name.split(), "-i", trace, env={"COLUMNS": str(columns)})
-        assert widest(output) <= (columns or 120)
+        assert widest(output) <= columns
 
 
 def test_a_pipe_has_120_columns(tmp_path, monkeypatch):
@@ -64,7 +64,12 @@ def test_any_table_fits_and_keeps_its_numbers(rows, columns):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COLUMNS", str(columns))
         _, *lines = text.table(["Count", "Site", "Source"], [["1,234,567", *row] for row in rows], 1)
+    assert len(lines) == len(rows)
     assert all(cell_len(line) <= columns and line.startswith("  1,234,567") for line in lines)
+
+
+def test_wide_letters_keep_a_table_in_line():
+    assert text.table(["Op", "Site"], [["张量", "a"], ["abcd", "b"]], 0)[1:] == ["  张量  a", "  abcd  b"]
 
 
 @pytest.mark.parametrize(
@@ -101,20 +106,3 @@ def test_a_line_that_allocates_little_and_keeps_it_is_not_folded():
 def test_the_result_comes_first_and_the_first_line_points_to_the_warnings(name, result):
     title, _, first, *rest = command(name, "-i", RELEASED / "tensors.data").splitlines()
     assert title.endswith("1 warning (see below)") and first.startswith(result) and rest[-1].startswith("# warning")
-
-
-@pytest.mark.parametrize("name", ["trainer_with_a_hook", "plain_training", "tiny_steps_at_full_speed"])
-@pytest.mark.parametrize("until", ["5", "-1"])
-def test_a_peak_is_in_the_step_that_steps_gives_that_number(name, until):
-    trace = CORPUS / f"contended/{name}.data"
-    peak, (loop,) = report("peak", trace, "--until", until), report("steps", trace, "--until", until)["loops"]
-    around = [n for n, step in enumerate(loop["steps"], 1) if step["start_ns"] <= peak["time_ns"] < step["end_ns"]]
-    assert [peak["step"]] == (around or [None])
-
-
-def test_a_peak_has_its_phase_and_the_advice_for_its_largest_part():
-    trace = RELEASED / "tensors.data"
-    peak, output = report("peak", trace), command("peak", "-i", trace)
-    assert peak["phase"] == "backward" and "in the backward pass of" in output
-    assert "from before the recording" in peak["advice"] and "why -p 22523" in output
-    assert report("peak", RELEASED / "budget.data")["advice"] is None

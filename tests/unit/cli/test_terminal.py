@@ -1,23 +1,18 @@
-"""Help, completion, pipes, and what only a terminal gets: a pager, colour and a progress bar."""
+"""A terminal gets a pager, colour and a progress bar. A pipe or a file gets none of them."""
 
 import contextlib
 import os
 import pty
 import re
 import select
-import shlex
 import subprocess
 import sys
 import termios
-from pathlib import Path
 
 import click
 import pytest
-from click.shell_completion import get_completion_class
 from harness import COMMAND, TIMEOUT
 from jobs import Block, Job, printed
-
-from tracer.cli.main import COMMANDS, tensorsnoop
 
 ESCAPE = "\x1b"
 MARKING_PAGER = "sed s/^/paged:/"
@@ -31,18 +26,18 @@ def trace(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def as_wide_as_the_terminal(monkeypatch):
-    """What is printed for comparison gets this. On the terminal, the command has to find the width for itself."""
+    """Sets the width of the expected output. The command on the terminal has no COLUMNS, and must find it itself."""
     monkeypatch.setenv("COLUMNS", "100")
 
 
 def after_delay(seconds):
-    """The command, with the wait before a progress bar set so that no test depends on speed."""
+    """Returns the command, with the wait before a progress bar set so that no test depends on speed."""
     setting = f"from tracer.cli import main, progress; progress.DELAY_SECONDS = {seconds}"
     return [sys.executable, "-c", f"{setting}; main.main()"]
 
 
 def on_terminal(*arguments, delay=1e9, stdout=None, **variables):
-    """All that reaches a terminal of 24 rows."""
+    """Runs a command on a terminal of 24 rows and 100 columns, and returns all that reaches the terminal."""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     environment = {"PATH": os.environ["PATH"], "TERM": "xterm", "PAGER": MARKING_PAGER, **variables}
@@ -106,6 +101,7 @@ def test_pipes_get_no_bar_and_do_not_pay_for_rich(trace):
     words = [*after_delay(0), "peak", "-i", trace]
     result = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.stdout == printed("peak", "-i", trace)
+    assert "import time:" in result.stderr
     assert all(line.startswith("import time:") and " rich" not in line for line in result.stderr.splitlines())
 
 
@@ -117,37 +113,3 @@ def test_a_closed_pipe_is_quiet_and_keeps_the_status(trace, command, status):
     result = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, timeout=TIMEOUT)
     os.close(writer)
     assert (result.returncode, result.stderr) == (status, b"")
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_has_examples_whose_options_exist(name):
-    examples = re.findall(rf"^ +(?:sudo )?tensorsnoop {name}\b(.*)", printed(name, "--help"), re.MULTILINE)
-    assert examples
-    context = click.Context(tensorsnoop)
-    command = tensorsnoop.get_command(context, name)
-    for example in examples:
-        words = shlex.split(example.partition(" | ")[0].removesuffix("\\"))
-        command.make_parser(click.Context(command, context, **command.context_settings)).parse_args(words)
-
-
-@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
-def test_completion_offers_commands_options_and_files(shell):
-    completion = get_completion_class(shell)(tensorsnoop, {}, "tensorsnoop", "_TENSORSNOOP_COMPLETE")
-
-    def offered(line):
-        *words, typed = line.split(" ")
-        return [item.value if item.type == "plain" else item.type for item in completion.get_completions(words, typed)]
-
-    assert offered("di") == ["diff"]
-    assert offered("report --no-p") == ["--no-pager"]
-    assert offered("peak --device cu") == ["cuda"]
-    assert offered("leaks -i ") == offered("diff a.data ") == ["file"]
-
-
-def test_bash_completes_as_the_help_says():
-    script = """eval "$(_TENSORSNOOP_COMPLETE=bash_source tensorsnoop)"
-        COMP_WORDS=(tensorsnoop diff --thr) COMP_CWORD=2
-        $(complete -p tensorsnoop | sed 's/.*-F //') && echo "${COMPREPLY[@]}"
-    """
-    environment = {"PATH": f"{Path(COMMAND[0]).parent}:{os.environ['PATH']}"}
-    assert subprocess.check_output(["bash", "-c", script], env=environment, timeout=TIMEOUT) == b"--threshold\n"

@@ -33,7 +33,7 @@ REPORTS = {
 
 
 def trace_with(name, path):
-    """It has the name in every place that takes text."""
+    """Writes a trace that has the name in every field that takes text."""
     blocks = [Block(3 * at + 1 + site, None if site else 3 * at + 3, 64, site) for at in range(40) for site in (0, 1)]
     sites = [(frame(line, name, name, name), name) for line in (1, 2)]
     job = Job(blocks, sites, length=120, chunk=60, host=name, options={"ops": True, "holders": True, "cpu_hertz": 99})
@@ -65,6 +65,10 @@ def report(command, path, empty, *arguments):
     return printed(command, *inputs, *REPORTS[command], *arguments).replace(path, "trace")
 
 
+def documents(command, output):
+    return list(map(json.loads, output.splitlines())) if command == "script" else [json.loads(output)]
+
+
 @pytest.mark.parametrize("name", NAMES.values(), ids=NAMES)
 @pytest.mark.parametrize("command", REPORTS)
 def test_a_name_stays_text(traces, command, name):
@@ -76,19 +80,4 @@ def test_a_name_stays_text(traces, command, name):
     plain, shown = (report(command, traces[each], traces[None], "--json") for each in ("harmless", name))
     assert shown.isascii()
     expected = plain.replace("harmless", json.dumps(name)[1:-1])
-    for ours, theirs in zip(*(s.splitlines() if command == "script" else [s] for s in (shown, expected)), strict=True):
-        assert json.loads(ours) == json.loads(theirs)
-
-
-def test_wide_letters_keep_a_table_in_line():
-    assert text.table(["Op", "Site"], [["张量", "a"], ["abcd", "b"]], 0)[1:] == ["  张量  a", "  abcd  b"]
-
-
-@pytest.mark.parametrize("command", REPORTS)
-def test_several_empty_traces_give_an_empty_report(tmp_path, command):
-    nobody = Job(host="b")
-    nobody.definitions.processes.clear()
-    paths = [Job().write(tmp_path / "a.data"), nobody.write(tmp_path / "b.data")]
-    for path in (*paths, str(tmp_path)):
-        assert "0 lost events" in report(command, path, path)
-        assert "train.py" not in report(command, path, path, "--json")
+    assert documents(command, shown) == documents(command, expected)

@@ -15,6 +15,7 @@ from tracer.store.format.packets import Damaged, Kind
 from tracer.store.reader import Trace
 
 ROWS = from_lifetimes([(1, 2, 100, 1), (3, None, 200, 2), (4, None, 400, 3)])
+SOUND_NOTES = {"names": [[1, "a"]]}
 
 
 def rewritten(path, change):
@@ -70,12 +71,18 @@ def test_unknown_keys_of_notes_are_passed_over():
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"recording": {"host": 1}}, {"recording": {"losses": {"frees": "1"}}}, {"frames": [{}]}, {"threads": [[1]]}, []],
+    [
+        SOUND_NOTES | {"recording": {"host": 1}},
+        SOUND_NOTES | {"recording": {"losses": {"frees": "1"}}},
+        SOUND_NOTES | {"frames": [{}]},
+        SOUND_NOTES | {"threads": [[1]]},
+        [],
+    ],
 )
 def test_notes_of_the_wrong_type_are_damage_and_change_nothing(wrong):
     definitions = Definitions()
     with pytest.raises(Damaged, match="malformed"):
-        notes.apply(json.dumps(wrong and {"names": [[1, "a"]], **wrong}).encode(), definitions, 0)
+        notes.apply(json.dumps(wrong).encode(), definitions, 0)
     assert definitions == Definitions()
 
 

@@ -84,8 +84,8 @@ def test_recordings_add_up(folder, jobs):
     paths = [job.write(folder / f"{number}.data") for number, job in enumerate(jobs)]
     together, alone = answer("stat", paths), [answer("stat", [path]) for path in paths]
     assert {name: together[name] for name in SUMS} == {name: sum(each[name] for each in alone) for name in SUMS}
-    reports = [bytes_by_line(answer("report", some, "-s", "site,pid")) for some in (paths, *zip(paths))]
-    assert reports[0] == sum(reports[1:], Counter())
+    lines_alone = [bytes_by_line(answer("report", [path], "-s", "site,pid")) for path in paths]
+    assert bytes_by_line(answer("report", paths, "-s", "site,pid")) == sum(lines_alone, Counter())
     events = answer("script", paths)
     assert fates(events) == fates(event for path in paths for event in answer("script", [path]))
     assert len({event["id"] for event in events}) == len(events)
@@ -119,15 +119,16 @@ def test_the_peak_of_ranks_is_that_of_one_recording_of_both(folder, ours, theirs
     assert {s["line"]: s["bytes"] for s in found["sites"]} == {s["line"]: s["bytes"] for s in expected["sites"]}
 
 
-spans = st.lists(st.tuples(st.integers(0, 9), st.integers(1, 4)), max_size=4)
+# Each pair is the first chunk of a rotated file, and its count of chunks.
+FILES = st.lists(st.tuples(st.integers(0, 9), st.integers(1, 4)), max_size=4)
 
 
-def rotated(job, folder, spans):
-    return [job.write(folder / f"{n}.data", first, min(10, first + count)) for n, (first, count) in enumerate(spans)]
+def rotated(job, folder, files):
+    return [job.write(folder / f"{n}.data", first, min(10, first + count)) for n, (first, count) in enumerate(files)]
 
 
 @settings(max_examples=8)
-@given(lifetimes(), st.integers(0, 5), spans, st.integers(0, 99))
+@given(lifetimes(), st.integers(0, 5), FILES, st.integers(0, 99))
 def test_rotated_files_that_overlap_are_the_whole_recording(folder, blocks, census_chunk, extra, since):
     job = Job(blocks, census_chunk=census_chunk)
     whole, paths = job.write(folder / "whole.data"), rotated(job, folder, [*extra, (7, 3), (0, 3), (3, 5)])
@@ -136,7 +137,7 @@ def test_rotated_files_that_overlap_are_the_whole_recording(folder, blocks, cens
 
 
 @settings(max_examples=16)
-@given(lifetimes(), st.integers(0, 5), spans)
+@given(lifetimes(), st.integers(0, 5), FILES)
 def test_a_block_keeps_its_identity_across_missing_files(folder, blocks, census_chunk, extra):
     job = Job(blocks, census_chunk=census_chunk)
     whole, paths = job.write(folder / "whole.data"), rotated(job, folder, [(0, 1), (9, 1), *extra])
@@ -148,10 +149,14 @@ def test_a_block_keeps_its_identity_across_missing_files(folder, blocks, census_
     for event in events:
         real = truth[event["id"]]
         is_unseen = real["free_ns"] and (real["free_ns"] - job.start_ns - 1) // (10 * MS) not in covered
-        assert event in (real, real | {"state": "unknown", "free_ns": None}) if is_unseen else event == real
+        if is_unseen:
+            assert event in (real, real | {"state": "unknown", "free_ns": None})
+        else:
+            assert event == real
     totals, expected = answer("stat", paths), answer("stat", [whole])
     assert (totals["live"], totals["live_bytes"]) == (expected["live"], expected["live_bytes"])
-    assert totals["devices"][:1] == [] or totals["devices"][0]["peak_bytes"] <= expected["devices"][0]["peak_bytes"]
+    if totals["devices"]:
+        assert totals["devices"][0]["peak_bytes"] <= expected["devices"][0]["peak_bytes"]
     assert any("in no file" in warning for warning in totals["warnings"]) == (not covered >= set(range(10)))
 
 
@@ -160,7 +165,7 @@ def test_another_file_makes_up_for_damage(tmp_path):
     whole, (early, late) = job.write(tmp_path / "whole"), rotated(job, tmp_path, [(0, 8), (2, 8)])
     with open(early, "r+b") as file:
         found = packets.scan(file.fileno(), packets.FILE_HEADER.size, OPEN)
-        file.seek([block for block in found if block.kind == packets.Kind.CHUNK][4].offset)
+        file.seek([packet for packet in found if packet.kind == packets.Kind.CHUNK][4].offset)
         file.write(b"??")
     totals = answer("stat", [early, late])
     assert totals["allocations"] == answer("stat", [whole])["allocations"]
@@ -168,7 +173,7 @@ def test_another_file_makes_up_for_damage(tmp_path):
     assert early in totals["warnings"][0]
 
 
-def test_a_folder_a_pattern_and_a_file_named_twice(tmp_path):
+def test_a_folder_a_pattern_and_a_file_named_twice_give_the_same_answer(tmp_path):
     job = Job(LEAKING, length=1000, chunk=100)
     paths = rotated(job, tmp_path, [(0, 5), (5, 5)])
     copy = shutil.copy(paths[0], tmp_path / "[copy]")
@@ -337,3 +342,26 @@ def test_a_limit_to_one_device_is_that_of_the_whole_only_if_all_have_it(tmp_path
     warnings = answer("stat", [job.write(tmp_path / job.host) for job in jobs])["warnings"]
     assert ("only the memory of cuda was recorded (--device)" in warnings) == is_shared
     assert any("differ in --device" in each for each in warnings) != is_shared
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "leaks --min-growth 1",
+        "peak",
+        "report -g -s site,op,node,thread",
+        "stat",
+        "script -g",
+        "steps",
+        "diff",
+        "explain",
+    ],
+)
+def test_several_empty_traces_give_an_empty_report(tmp_path, command):
+    without_processes = Job(host="b")
+    without_processes.definitions.processes.clear()
+    paths = [Job().write(tmp_path / "a.data"), without_processes.write(tmp_path / "b.data")]
+    for path in (*paths, tmp_path):
+        inputs = [path, path] if command == "diff" else ["-i", path]
+        assert "0 lost events" in printed(*command.split(), *inputs)
+        assert "train.py" not in printed(*command.split(), *inputs, "--json")

@@ -1,4 +1,4 @@
-"""addr2line and readelf are the oracles."""
+"""Native names, lines and unwind rules, with addr2line and readelf as the oracles."""
 
 import lzma
 import os
@@ -39,7 +39,7 @@ def resolve(library, addresses, lines=True):
 
 
 def calls_in(path):
-    """What a stack would hold: the last byte of every call."""
+    """Returns the address of the last byte of every call, which is what a stack holds."""
     lines = re.findall(r"^ +([0-9a-f]+):\t((?:\w\w )+) *\tcall", tool("objdump", "-dw", "-j.text", path), re.MULTILINE)
     return [int(address, 16) + len(code.split()) - 1 for address, code in lines]
 
@@ -89,11 +89,14 @@ def test_rules_equal_readelfs_for_every_row_of_libc10(plugin, torch_folder):
 
 @pytest.mark.parametrize("place", ["beside", "by build ID", "by checksum"])
 def test_a_separate_debug_file_gives_the_same_answers(tmp_path, place):
-    path = build_plugin(tmp_path / "lib.so", *["-Wl,--build-id=none"] * (place == "by checksum"))
+    flags = ["-Wl,--build-id=none"] if place == "by checksum" else []
+    path = build_plugin(tmp_path / "lib.so", *flags)
     addresses, library = calls_in(path), describe(path, debug_folders=[str(tmp_path / "debug")])
     expected = resolve(library, addresses).places
-    hashed = f"debug/.build-id/{(library.build_id or '')[:2]}/{(library.build_id or '')[2:]}.debug"
-    split_debug(path, tmp_path / (hashed if place == "by build ID" else ".debug/lib.debug"))
+    if place == "by build ID":
+        split_debug(path, tmp_path / f"debug/.build-id/{library.build_id[:2]}/{library.build_id[2:]}.debug")
+    else:
+        split_debug(path, tmp_path / ".debug/lib.debug")
     assert resolve(library, addresses).places == expected
 
 
@@ -189,5 +192,5 @@ def test_a_name_that_expands_without_end_stops_only_the_worker(monkeypatch):
         ("a::name[abi:cxx11]() &&", "a::name"),
     ],
 )
-def test_short_names(long, short):
+def test_a_short_name_has_no_return_type_template_arguments_or_parameters(long, short):
     assert shorten(long) == short

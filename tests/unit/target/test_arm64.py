@@ -77,13 +77,15 @@ def code(*words):
 
 
 def test_both_architectures_have_the_same_names():
-    def names(module):
-        macros = set(re.findall(r"#define (\w+)", module.BPF_PRELUDE)) - {"LINK_REGISTER"}
-        ours = {name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__}
-        return macros, {name for name in vars(module) if name[0] != "_" and (name.isupper() or name in ours)}
+    def macros(module):
+        return set(re.findall(r"#define (\w+)", module.BPF_PRELUDE)) - {"LINK_REGISTER"}
 
-    assert names(arm64)[0] == names(x86_64)[0]
-    assert names(arm64)[1] == names(x86_64)[1] - {"BELOW_FRAME_POINTER"}
+    def public_names(module):
+        ours = {name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__}
+        return {name for name in vars(module) if name[0] != "_" and (name.isupper() or name in ours)}
+
+    assert macros(arm64) == macros(x86_64)
+    assert public_names(arm64) == public_names(x86_64) - {"BELOW_FRAME_POINTER"}
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,8 @@ def by_the_probes_macro(name, packed):
     """The macros are arithmetic that Python reads as C does."""
     macros = re.findall(r"#define (RULE_\w+)\(rule\)(.*)", arm64.BPF_PRELUDE.replace("\\\n", ""))
     scope = {}
-    scope |= {macro: eval(f"lambda rule: {body}", scope) for macro, body in macros}
+    for macro, body in macros:
+        scope[macro] = eval(f"lambda rule: {body}", scope)
     return scope[name](packed)
 
 

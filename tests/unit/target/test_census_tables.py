@@ -1,10 +1,6 @@
 """The census's work on whole tables, against the same done for one object at a time."""
 
-import contextlib
-import ctypes
 import math
-import mmap
-import os
 import types
 from collections import Counter
 
@@ -12,10 +8,7 @@ import numpy as np
 import pytest
 
 from tracer.model.storages import STORAGE, Storages, have_equals
-from tracer.model.tables import project, stable_order
-from tracer.target.process.gather import gather
-from tracer.target.process.live import LiveProcess
-from tracer.target.process.residency import PAGE, PageMap
+from tracer.model.tables import project
 from tracer.target.pytorch.blocks import merged, places_of
 from tracer.target.pytorch.layout import STORAGE_OBJECT, STORAGE_WORDS, TENSOR_WORDS, StorageObject, TensorLayout
 
@@ -25,11 +18,10 @@ seeds = pytest.mark.parametrize("seed", range(10))
 
 def crowded_blocks(chance, count):
     rows = np.zeros(count, STORAGE)
-    # Intel's GPUs have addresses with the top bit set.
     rows["device"] = chance.choice([0, 1, 12], count)
-    rows["address"] = chance.integers(1, 400, count).astype(np.uint64) * 8 + (rows["device"] == 12) * np.uint64(
-        255 << 56
-    )
+    rows["address"] = chance.integers(1, 400, count) * 8
+    # Intel's GPUs have addresses with the top bit set.
+    rows["address"][rows["device"] == 12] += np.uint64(255 << 56)
     rows["bytes"], rows["source"] = 8 * chance.integers(1, 9, count), chance.integers(3, size=count)
     rows["is_own"] = chance.random(count) < 0.8
     return rows
@@ -55,7 +47,7 @@ def test_blocks_that_overlap_become_one_and_each_storage_is_found_in_it(seed):
 
 
 @seeds
-def test_groups_of_like_storages_add_up_to_the_own_ones_and_named_ones_stand_alone(seed):
+def test_grouping_the_own_storages_keeps_their_counts_sizes_and_names(seed):
     storages = Storages(merged(crowded_blocks(np.random.default_rng(seed), seed * 20)))
     for at in range(0, len(storages), 7):
         storages[at].name = f"weight{at}"
@@ -102,34 +94,6 @@ def test_tensors_are_decoded_together_as_they_are_alone(seed):
     alone = list(filter(None, (layout.tensor(*each, read) for each in pairs)))
     assert len({each.shape for each in alone}) > 10
     assert [layout.tensor_of_row(*row) for row in layout.tensors(addresses, words, read).tolist()] == alone
-
-
-def test_gathering_reads_past_a_hole_and_touches_no_page_that_is_not_resident():
-    libc, area = ctypes.CDLL(None), mmap.mmap(-1, 8 * PAGE, flags=mmap.MAP_PRIVATE)
-    start, words = ctypes.addressof(ctypes.c_char.from_buffer(area)), np.frombuffer(area, np.uint64).reshape(8, -1)
-    for page in (0, 1, 2, 3, 6):
-        words[page] = page + 1
-    # A file that is mapped beyond its end cannot be read, and nothing else can be mapped there meanwhile.
-    empty = os.memfd_create("empty")
-    libc.mmap(ctypes.c_void_p(start + 2 * PAGE), ctypes.c_size_t(PAGE), mmap.PROT_READ, 0x11, empty, ctypes.c_long(0))
-    os.close(empty)
-    with contextlib.closing(LiveProcess(os.getpid())) as process, contextlib.closing(PageMap(process)) as pages:
-        addresses = np.array([start + 3 * PAGE, start + PAGE - 8, start + 2 * PAGE, start + 2 * PAGE - 8], np.uint64)
-        assert gather(process, addresses, 2).tolist() == [[4, 4], [1, 2], [0, 0], [2, 0]]
-        addresses = start + PAGE * np.arange(3, 8, dtype=np.uint64)
-        assert gather(process, addresses, 1, pages.spans).ravel().tolist() == [4, 0, 0, 7, 0]
-        assert sum(end - first for first, end in pages.spans(start + 3 * PAGE, start + 8 * PAGE)) == 2 * PAGE
-
-
-@seeds
-@pytest.mark.parametrize(
-    ("kind", "lowest", "span"),
-    [("u8", 0x7F << 40, 1 << 30), ("u8", 1 << 63, 99), ("u8", 0, (1 << 64) - 1), ("i8", -(1 << 53), 1 << 54)],
-)
-def test_the_quick_order_is_that_of_a_stable_sort(seed, kind, lowest, span):
-    chance = np.random.default_rng(seed)
-    values = chance.choice(chance.integers(lowest, lowest + span, 50, kind), 100 * seed)
-    assert stable_order(values).tolist() == sorted(range(len(values)), key=values.item)
 
 
 @pytest.mark.parametrize(("references", "is_known"), [(0, True), (1, False)])

@@ -10,6 +10,7 @@ from symbolizer.memory import Unreadable
 from tracer.target.pytorch.flight_recorder import read_recorder
 
 BASE, RING, ENTRY = 1 << 20, 256, 496
+NEXT_INDEX = 80  # The offset of the field that says which entry of the ring is written next.
 
 
 def memory(total, most, done):
@@ -47,10 +48,10 @@ def test_the_last_entries_and_the_first_unfinished_one_are_read(total, done):
 
 
 def test_a_ring_that_is_not_full_may_have_no_next_index_yet():
-    struct.pack_into("Q", data := memory(7, 40, 6), 80, 0)
-    assert [each.number for _, collectives in read_recorder(reader(data), BASE) for each in collectives] == [
-        *range(1, 8)
-    ]
+    data = memory(7, 40, 6)
+    struct.pack_into("Q", data, NEXT_INDEX, 0)
+    ((_, collectives),) = read_recorder(reader(data), BASE)
+    assert [each.number for each in collectives] == list(range(1, 8))
 
 
 def test_damage_is_refused_or_gives_entries_within_bounds():

@@ -9,7 +9,7 @@ KEYS = st.lists(st.builds(lambda high, low: (high << 16) + low, st.integers(-2, 
 
 
 @given(st.lists(st.tuples(KEYS, KEYS), max_size=8))
-def test_it_gives_what_the_function_gives_now(rounds):
+def test_a_memo_agrees_with_its_function_once_changed_keys_are_forgotten(rounds):
     memo, values = Memo(0), {}
 
     def function(key):

@@ -1,6 +1,4 @@
-"""Words that once crashed the object walker or held it up, and the fuzzer's own starting points."""
-
-import importlib
+"""The object walker neither crashes nor loops when it reads a wrong pointer from a running process."""
 
 import pytest
 from conftest import TARGET_PYTHON
@@ -12,6 +10,8 @@ from tracer.target.objects.types import Types
 from tracer.target.process.memory_copy import MemoryCopy
 
 HIGHEST_WORD = (1 << 63) - 8
+# These are offsets in CPython's dequeobject and in its blocks, which hold 64 items between two links.
+OB_SIZE, LEFTBLOCK, RIGHTLINK = 16, 24, 8 + 8 * 64
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_a_frame_whose_data_is_at_no_address_has_no_variables(subject):
     assert "things['frame']" in subject.walk({pointer: HIGHEST_WORD})
 
 
-def test_frames_that_a_broken_listing_missed_are_found_by_others(subject):
+def test_a_listing_of_frames_that_failed_does_not_spoil_the_next_one(subject):
     subject.process.changes = {}
     whole = frames_in_copy(Types(MemoryCopy(subject.pages), subject.python))
     types = Types(MemoryCopy(subject.pages), subject.python)
@@ -37,18 +37,11 @@ def test_frames_that_a_broken_listing_missed_are_found_by_others(subject):
 
 
 def test_a_deque_whose_block_is_at_no_address_has_no_items(subject):
-    assert "things['deque']" in subject.walk({subject.addresses["deque"] + 24: HIGHEST_WORD})
+    assert "things['deque']" in subject.walk({subject.addresses["deque"] + LEFTBLOCK: HIGHEST_WORD})
 
 
 def test_a_deque_whose_blocks_form_a_ring_is_followed_once(subject):
     deque = subject.addresses["deque"]
     subject.process.changes = {}
-    block = int.from_bytes(subject.process.read(deque + 24, 8), "little")
-    assert "things['deque'][*]" in subject.walk({deque + 16: 1 << 40, block + 8 + 8 * 64: block})
-
-
-@pytest.mark.parametrize("name", ["traces", "rules", "lines"])
-def test_the_fuzzers_seeds_pass(name):
-    parser = importlib.import_module(f"fuzzing.{name}")
-    for seed in parser.seeds()[:12]:
-        parser.check(seed)
+    block = int.from_bytes(subject.process.read(deque + LEFTBLOCK, 8), "little")
+    assert "things['deque'][*]" in subject.walk({deque + OB_SIZE: 1 << 40, block + RIGHTLINK: block})

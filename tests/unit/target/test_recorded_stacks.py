@@ -41,7 +41,7 @@ def test_a_resumed_function_has_the_users_name():
     assert function_name("look_at_2") == "look_at_2"
 
 
-# The tests of real compiled code have only one Python.
+# The tests of real compiled code run under one Python only, so this imitates Inductor's cache for the others.
 LIKE_INDUCTOR = """
 import json, sys, types
 stack = f'  File "{json.__file__}", line 5, in loads\\n    text\\n'

@@ -45,4 +45,7 @@ def test_only_a_page_that_stays_away_makes_a_reading_partial(monkeypatch, readin
         monkeypatch.setattr(residency, "_MOVE_SECONDS", 0)
     with contextlib.closing(LiveProcess(os.getpid())) as process, contextlib.closing(PageMap(process)) as pages:
         assert [(start // PAGE, end // PAGE) for start, end in pages.spans(0, 3 * PAGE)] == expected
-        assert words in pages.problem if words else pages.problem is None
+        if words:
+            assert words in pages.problem
+        else:
+            assert pages.problem is None
