@@ -32,7 +32,7 @@ def cuda(index: int) -> int:
 
 
 def one_name(device: int) -> int:
-    """Gives a device its one spelling, as allocator.c does: the CPU has no index, and `hip` becomes `cuda`.
+    """Gives a device its one spelling, as core/common.c does: the CPU has no index, and `hip` becomes `cuda`.
 
     ROCm's allocator calls a GPU `hip`, and its tensors call it `cuda`.
     """

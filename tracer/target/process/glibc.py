@@ -21,6 +21,9 @@ _CHECKED_NEIGHBOURS = 4
 _MAX_ARENAS = 4096
 _MAX_CHUNKS = 100_000
 _MAX_SETBACKS = 64
+_MAX_LAPS = 64
+# A busy process frees about this many chunks during a lap of a short bin, so they are no sign that some were missed.
+_USUAL_CHURN = 64
 _NEAR = 1 << 20
 _LARGEST_CHUNK = 1 << 44
 
@@ -55,6 +58,11 @@ def find_arenas(pages: Pages) -> list[int]:
     return []
 
 
+def _leads_to(pages: Pages, previous: int, chunk: int) -> bool:
+    """Tells whether one free chunk links to another. `previous` may be any data, so only resident memory is read."""
+    return bool(pages.mapping_at(previous)) and int.from_bytes(pages.read(previous + 16, 8), "little") == chunk
+
+
 def _bin_chunks(pages: Pages, bins: int, head: int, chunk: int) -> Iterator[tuple[int, int]]:
     """Follows one bin from its first chunk, and may yield a chunk twice.
 
@@ -67,8 +75,10 @@ def _bin_chunks(pages: Pages, bins: int, head: int, chunk: int) -> Iterator[tupl
         except Unreadable as error:
             log.debug("could not follow one of malloc's bins: %s", error)
             size = following = back = 0
+        # Others may have been put in front of the first chunk since its address was read.
+        is_linked = back == path[-1] or (len(path) == 1 and _leads_to(pages, back, chunk))
         is_another_head = bins - 16 <= chunk < bins + 16 * _BINS
-        if back == path[-1] and not is_another_head:
+        if is_linked and not is_another_head:
             yield chunk, size & ~7
             path.append(chunk)
             chunk = following
@@ -81,12 +91,32 @@ def _bin_chunks(pages: Pages, bins: int, head: int, chunk: int) -> Iterator[tupl
             chunk = _word(pages, path[-1] + 16)
 
 
+def _unsorted_chunks(pages: Pages, bins: int) -> Iterator[tuple[int, int]]:
+    """Follows the unsorted bin until it holds still, or until a whole round of it has shown little that is new.
+
+    malloc takes chunks from its back, and free puts them at its front, so one lap misses those that went round.
+    """
+    seen: set[int] = set()
+    repeats, steps_left = 0, 2 * _MAX_CHUNKS
+    for _ in range(_MAX_LAPS):
+        ends = pages.process.read(bins, 16)
+        first = int.from_bytes(ends[:8], "little")
+        lap = dict(itertools.islice(_bin_chunks(pages, bins, bins - 16, first), min(_MAX_CHUNKS, steps_left)))
+        new = lap.keys() - seen
+        yield from ((chunk, lap[chunk]) for chunk in new)
+        seen |= new
+        repeats = 0 if len(new) > _USUAL_CHURN else repeats + len(lap) - len(new)
+        steps_left -= len(lap)
+        if repeats >= len(seen) or not steps_left or pages.process.read(bins, 16) == ends:
+            return
+
+
 def _free_chunks(pages: Pages, bins: int) -> Iterator[tuple[int, int]]:
     """Yields an arena's free chunks, the sorted ones from the largest down."""
     top = _word(pages, bins + _TOP)
     yield top, _word(pages, top + 8) & ~7
     # Chunks move from the unsorted bin to the others, so fewer are missed if that is read before they are.
-    yield from _bin_chunks(pages, bins, bins - 16, _word(pages, bins))
+    yield from _unsorted_chunks(pages, bins)
     firsts = struct.unpack(f"{2 * _BINS}Q", pages.process.read(bins, 16 * _BINS))[::2]
     for index in range(_BINS - 1, 0, -1):
         yield from _bin_chunks(pages, bins, bins + 16 * index - 16, firsts[index])
@@ -99,6 +129,9 @@ def _resident_bytes(pages: Pages, sizes: dict[int, int]) -> int:
     if not large:
         return small
     chunks, resident = np.array(large, float), 0.0
+    # A chunk that was split or merged during the walk is there in both shapes, and its bytes must count once.
+    chunks[:, 1] = np.maximum.accumulate(chunks[:, 1])
+    chunks[1:, 0] = np.maximum(chunks[1:, 0], chunks[:-1, 1])
     for run in np.split(chunks, np.flatnonzero(chunks[1:, 0] - chunks[:-1, 1] > _NEAR) + 1):
         if spans := list(pages.residency.spans(int(run[0, 0]), int(run[:, 1].max()))):
             edges = np.array(spans, float)
@@ -110,10 +143,7 @@ def _resident_bytes(pages: Pages, sizes: dict[int, int]) -> int:
 
 
 def free_resident_bytes(pages: Pages) -> list[int]:
-    """Returns a figure for each arena, the main one first, or none if the process does not use glibc's malloc.
-
-    The figure is short if thousands of chunks change their bins during the reading, as just after a mass free.
-    """
+    """Returns a figure for each arena, the main one first, or none if the process does not use glibc's malloc."""
     arenas = (itertools.islice(_free_chunks(pages, bins), _MAX_CHUNKS) for bins in find_arenas(pages))
     return [_resident_bytes(pages, dict(chunks)) for chunks in arenas]
 
