@@ -69,11 +69,10 @@ def test_prometheus_scrapes_the_growth_of_the_leaking_line(agent, module_live):
     folder, address = module_live.folder, f"127.0.0.1:{free_port()}"
     scrape = {"job_name": "agent", "static_configs": [{"targets": [agent.url.removeprefix("http://")]}]}
     settings = {
-        "global": {"scrape_interval": "1s"},
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(DEPLOY / "alerts.yaml")],
         "scrape_configs": [scrape],
     }
-    settings["global"]["evaluation_interval"] = "1s"
     (folder / "prometheus.yml").write_text(json.dumps(settings))
     flags = [
         f"--config.file={folder}/prometheus.yml",
@@ -127,11 +126,11 @@ def test_processes_come_and_go_and_their_labels_stay_few(agent):
         agent.first.ask(f"tell {later} {request}")
         agent.first.ask(f"read {later}")
 
-    def sites():
-        own = [sample for sample in samples(agent, "site_live_bytes") if sample.labels["pid"] == str(later)]
-        return sum(sample.value for sample in own) > 1 << 20 and [sample.value for sample in own]
+    def sizes_once_all_are_in():
+        sizes = [each.value for each in samples(agent, "site_live_bytes") if each.labels["pid"] == str(later)]
+        return sizes if sum(sizes) > 1 << 20 else None
 
-    assert eventually(sites) == [1 << 20, 4096, 3000]
+    assert eventually(sizes_once_all_are_in) == [1 << 20, 4096, 3000]
     agent.first.ask(f"end {later} 9")
     eventually(lambda: str(later) not in {sample.labels["pid"] for sample in samples(agent, "live_bytes")})
     assert {each.labels["ending"]: each.value for each in samples(agent, "process_ends_total")}["signal"] == 1
@@ -148,14 +147,12 @@ def test_a_thousand_slow_clients_keep_neither_a_scraper_nor_a_new_process_out(ag
         later = agent.start("wanted")
         eventually(lambda: str(later) in {each.labels["pid"] for each in samples(agent, "coverage_ratio")})
     agent.first.ask(f"end {later} 9")
-    assert [each.value for name in ("restarts_total", "trace_failures_total") for each in samples(agent, name)] == [
-        0,
-        0,
-    ]
+    for name in ("restarts_total", "trace_failures_total"):
+        assert [each.value for each in samples(agent, name)] == [0], name
 
 
 def test_a_process_that_cannot_be_probed_costs_only_itself(agent, tmp_path):
-    """Its libc10.so is another library, which has none of the allocator's functions."""
+    """The process's libc10.so is a copy of libm, which has none of the allocator's functions."""
     shutil.copy(next(Path("/usr/lib").glob("*/libm.so.6")), tmp_path / "libc10.so")
     (tmp_path / "bare.py").write_text(f"import ctypes; ctypes.CDLL('{tmp_path}/libc10.so'); input()")
     odd = agent.first.ask(f"start {sys.executable} {tmp_path / 'bare.py'} is wanted")
@@ -175,6 +172,7 @@ def test_check_lists_the_processes_that_match(agent, tmp_path):
 
 
 def test_rotated_traces_stand_alone_and_stay_under_the_cap(agent):
+    """This test stops the module's agent, so it must come last."""
     (agent.traces / "notes.txt").write_bytes(b"x" * MAX_SIZE)
     oldest = min(agent.traces.glob("*.data"))
     busy = agent.start("wanted")

@@ -1,6 +1,5 @@
 """The agent with its default rules, in a PID namespace that has only the processes which the test starts."""
 
-import functools
 import json
 import sys
 from types import SimpleNamespace
@@ -16,14 +15,14 @@ WEIGHTS = 200 << 20
 def start_agent(live, tmp_path):
     namespace = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
     first = live.ready(live.keep(Started([*namespace, sys.executable, TARGETS / "in_namespace.py"])))
-    settings = (TESTS.parent / "deploy/agent.toml").read_text()
-    for default, own in (("/var/lib/tensorsnoop", f"{tmp_path}/traces"), (":9877", ":0"), ('"10m"', '"3s"')):
-        settings = settings.replace(default, own)
+    common_changes = [("/var/lib/tensorsnoop", f"{tmp_path}/traces"), (":9877", ":0"), ('"10m"', '"3s"')]
 
     def start(job, command=COMMAND[0], changes=()):
-        (tmp_path / "agent.toml").write_text(
-            functools.reduce(lambda text, pair: text.replace(*pair), changes, settings)
-        )
+        settings = (TESTS.parent / "deploy/agent.toml").read_text()
+        for old, new in [*common_changes, *changes]:
+            assert old in settings
+            settings = settings.replace(old, new)
+        (tmp_path / "agent.toml").write_text(settings)
         pid = first.ask(f"start {job}")
         assert first.ask(f"read {pid}") == "READY\n"
         first.ask(f"start {command} agent -c {tmp_path / 'agent.toml'}")
@@ -44,13 +43,13 @@ def test_a_retitled_worker_has_no_live_bytes_until_they_are_whole_and_its_sites_
         "while not time.sleep(0.05):\n"
         "    kept.append(library.encode())  # CULPRIT\n"
     )
-    # Its command line has no word that the rules know.
+    # The job's command line has no word that the default rules match.
     (launcher := tmp_path / "launch").write_text(
         f"PYTHONPATH={':'.join(sys.path)} exec -a 'gunicorn: worker' {sys.executable} {job}"
     )
     agent = start_agent(f"bash {launcher}")
     eventually(lambda: samples(agent, "coverage_ratio"))
-    # At 1%, its census takes several seconds.
+    # Under the default budget of 1%, the census takes several seconds.
     assert samples(agent, "live_bytes") == samples(agent, "site_live_bytes") == []
     assert eventually(lambda: samples(agent, "live_bytes"))[0].value >= WEIGHTS
     (site,) = {each.labels["site"] for each in samples(agent, "site_live_bytes")} - {"[before the recording]"}

@@ -14,7 +14,7 @@ from harness import COMMAND, TESTS, assert_refused, run
 from tracer.capture.bpf import bcc_loader
 
 UV = Path(sys.executable).with_name("uv")
-# In a mount namespace, an empty folder lies over bcc's package and an empty file over each of its libraries.
+# This mounts an empty folder over bcc's package, and /dev/null over each of its libraries.
 HIDE_BCC = (
     'mount -t tmpfs none "$0" && for each in /usr/lib/*/libbcc*; do mount --bind /dev/null "$each"; done; exec "$@"'
 )
@@ -22,7 +22,7 @@ HIDE_BCC = (
 
 @pytest.fixture
 def source(tmp_path):
-    """Gives a repository with the files that git would have of this one."""
+    """Gives a fresh repository with a copy of every file of this checkout that git does not ignore."""
     listed = ["git", "-C", TESTS.parent, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listed, text=True).split("\0"):
         if (TESTS.parent / name).is_file():
@@ -80,7 +80,7 @@ def test_the_hosts_bcc_compiles_when_asked_and_again_when_its_result_is_damaged(
 
 
 def test_gpu_check_needs_only_python_pytorch_and_the_carried_wheels(live, source, torch_folder, tmp_path):
-    """It rehearses on the CPU, under a Python that has neither pip nor any package but PyTorch's own."""
+    """The script runs on the CPU, under a Python that has neither pip nor any package but PyTorch's own."""
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     fetch = ["--fetch", version, "--machine", platform.machine()]
     subprocess.run([sys.executable, source / "scripts/gpu-check", *fetch], check=True)

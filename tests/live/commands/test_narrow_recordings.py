@@ -45,16 +45,16 @@ while input():
 """
 
 
-@pytest.mark.parametrize(("options", "rounds"), [([], 7), (["--wall"], 6)])
-def test_a_recording_ends_by_itself_with_the_whole_steps_that_were_asked_for(live, options, rounds):
+@pytest.mark.parametrize(("options", "rounds", "key", "steps"), [([], 7, "loops", 6), (["--wall"], 6, "wall", 5)])
+def test_a_recording_ends_by_itself_with_the_whole_steps_that_were_asked_for(live, options, rounds, key, steps):
     target = live.ready(live.keep(Started([sys.executable, "-c", LOOP])))
     target.ask()
     recording = live.record(target, "--steps", 5, *options)
     for _ in range(rounds):
         time.sleep(0.1)
         target.ask()
-    (process,) = recording.finish().json("steps")["wall" if options else "loops"]
-    assert len(process["steps"]) == (5 if options else 6)
+    (process,) = recording.finish().json("steps")[key]
+    assert len(process["steps"]) == steps
     assert all(step["end_ns"] - step["start_ns"] > 50e6 for step in process["steps"]), "each has the pause"
 
 

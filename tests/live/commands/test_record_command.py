@@ -21,7 +21,7 @@ def rename(folder):
 
 
 def tensorsnoop_after(setup):
-    """The command, in a process that has first run some Python."""
+    """Returns a command line that runs the Python code in `setup`, and then tensorsnoop in the same process."""
     return [sys.executable, "-c", f"import tracer.cli.commands.record, tracer.cli.main as cli\n{setup}\ncli.main()"]
 
 
@@ -51,7 +51,8 @@ def test_the_recorder_is_the_oom_killers_first_choice_and_its_command_is_not(liv
     command = [sys.executable, TARGETS / "bare.py", c10_shim]
     recording = live.launch("--", *command, prefix=["choom", "-n", "900", "--"]).attached()
     job, *helpers = scores(children_of(recording.pid))
-    assert (job, {*helpers, *scores([recording.pid])}) == (900, {1000})
+    assert job == 900
+    assert {*helpers, *scores([recording.pid])} == {1000}
 
 
 def test_a_command_outlives_the_duration(live, c10_shim):
@@ -98,7 +99,9 @@ def test_a_trace_that_is_deleted_meanwhile_is_written_again(live, bare):
 
 
 @pytest.mark.parametrize(("change", "status", "words"), [(shutil.rmtree, 1, "was deleted"), (rename, 0, "was renamed")])
-def test_a_trace_that_is_not_in_its_place_is_not_said_to_be(live, bare, tmp_path, change, status, words):
+def test_a_trace_whose_folder_was_deleted_or_renamed_is_not_reported_as_written(
+    live, bare, tmp_path, change, status, words
+):
     live.folder = tmp_path / "traces"
     live.folder.mkdir()
     recording = live.record(bare())
@@ -197,7 +200,7 @@ def test_what_cannot_be_recorded_gets_one_message_and_the_older_trace_stays(live
     assert sorted(os.listdir(tmp_path)) == ["link", "tensorsnoop.data"]
 
 
-def test_doctor_describes_a_target_and_fails_on_what_is_none(live):
+def test_doctor_describes_a_target_and_fails_on_a_process_without_pytorch(live):
     result = run("doctor", "-p", live.start("steps.py", "errors").pid)
     assert result.returncode == 0
     assert {line.split()[0] for line in result.stdout.splitlines() if line} == {"ok", "available"}

@@ -1,4 +1,4 @@
-"""readelf is the oracle."""
+"""`tls` on a process and on files. The oracles are readelf and the dynamic loader."""
 
 import json
 import re
@@ -40,9 +40,8 @@ def test_the_library_that_the_loader_refuses_is_the_one_that_needs_static_tls(tm
     for path in (static, dynamic):
         loading = subprocess.run([sys.executable, "-c", f"import ctypes; ctypes.CDLL('{path}')"], capture_output=True)
         (library,) = json.loads(output_of("tls", path, "--json"))["libraries"]
-        assert (
-            library["static"] == (b"cannot allocate memory in static TLS block" in loading.stderr) == (path == static)
-        )
+        is_refused = b"cannot allocate memory in static TLS block" in loading.stderr
+        assert library["static"] == is_refused == (path == static)
         assert [(each["name"], each["bytes"]) for each in library["variables"]] == [("scratch", 3000), ("counter", 8)]
     assert "LD_PRELOAD" in output_of("tls", static)
     assert_refused(run("tls", __file__), "not a 64-bit")

@@ -13,7 +13,7 @@ from tracer.target.process.live import LiveProcess
 LINE = marked_line(TARGETS / "bare.py", "# LEAK")
 
 
-def test_piped_it_prints_plain_snapshots_with_the_leaks_growth(live, bare):
+def test_top_in_a_pipe_prints_plain_snapshots_with_the_leaks_growth(live, bare):
     target = bare()
     target.tell("leak 100")
     *_, last = map(json.loads, output_of("top", "-p", target.pid, "--json", "-c", 9, "--interval", "0.3").splitlines())
@@ -70,9 +70,8 @@ def test_the_keys_sort_filter_pause_and_open_a_stack_at_80_by_24(live, bare):
             assert "by rate" in (await screen("s", "s"))[0]
             assert "[no op]" in (await screen("o"))[5]
             lines = await screen("o", "slash", *"four_s", "enter")
-            assert (
-                sum("four_sites" in line for line in lines) == len([line for line in lines[5:-1] if line.strip()]) == 4
-            )
+            rows = [line for line in lines[5:-1] if line.strip()]
+            assert sum("four_sites" in line for line in lines) == len(rows) == 4
             assert any("churn(1_000_000, 2)" in line for line in await screen("enter"))
             await screen("escape", "escape", "p")
             queue.append(second)

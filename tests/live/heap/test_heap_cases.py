@@ -20,15 +20,17 @@ LEAKS = {
 @pytest.mark.parametrize("name", LEAKS)
 def test_leaks_names_the_line_and_its_holder(live, name):
     (domain, holder, words), path = LEAKS[name], CASES / f"{name}.py"
-    trace = record_heap(live, live.start(path, 600), domain, *["--holders"] * bool(holder))
+    options = ["--holders"] if holder else []
+    trace = record_heap(live, live.start(path, 600), domain, *options)
     report = trace.json("leaks")
     site = report["sites"][0]
     assert (report["answer"], site["file"], site["line"]) == ("leak", str(path), marked_line(path))
     assert (site["domain"], site["site_is_guess"]) == (domain, False)
-    assert not holder or site["holders"][0]["path"] == report["containers"][0]["path"] == holder
+    if holder:
+        assert site["holders"][0]["path"] == report["containers"][0]["path"] == holder
     assert 0 < report["explained_bytes"] <= report["growth"]["total"]
     failed = run("leaks", "-i", trace.path, "--fail-over", "1M")
-    assert failed.returncode not in (0, 1, 2)
+    assert failed.returncode == 3
     assert re.search(words, failed.stdout)
 
 
@@ -41,6 +43,7 @@ def test_a_mapped_file_that_grows_resident_is_named_and_is_no_leak(live):
 
 
 def first_with(top, answer, words=""):
+    """Returns the first of `top`'s snapshots that has this answer, with these words in its evidence."""
     snapshots = (json.loads("{" + top.out.until("{")) for _ in range(100))
     found = next((each for each in snapshots if each["answer"] == answer and words in each["evidence"]), None)
     assert found, top.err.rest()

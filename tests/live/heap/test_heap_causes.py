@@ -28,18 +28,18 @@ def test_freed_memory_in_the_arenas_of_threads_gets_its_cure(live):
 
 
 @pytest.mark.parametrize(
-    ("way", "domain", "kind"),
+    ("way", "domain", "first_type"),
     [
-        ("threads", "mmap", "thread stack"),
-        ("system_call", "mmap", None),
-        ("growing_buffer", "python", "bytes"),
-        ("in_a_worker", "python", "bytes"),
+        ("threads", "mmap", ["thread stack"]),
+        ("system_call", "mmap", []),
+        ("growing_buffer", "python", ["bytes"]),
+        ("in_a_worker", "python", ["bytes"]),
     ],
 )
-def test_the_line_is_named(live, way, domain, kind):
+def test_each_way_of_growing_has_its_line_domain_and_type(live, way, domain, first_type):
     site = leaks_of(live, way, domain)["sites"][0]
     assert (site["line"], site["domain"]) == (marked_line(PROGRAM, f"# {way.upper()}"), domain)
-    assert [each["type"] for each in site["types"][:1]] == [kind] * bool(kind)
+    assert [each["type"] for each in site["types"][:1]] == first_type
 
 
 def test_objects_in_no_container_have_their_type_and_a_line_that_is_called_a_guess(live):

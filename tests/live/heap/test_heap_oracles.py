@@ -5,7 +5,6 @@ import pickle
 from collections import Counter
 
 import pytest
-from conftest import TARGET_PYTHON
 from harness import TARGETS, output_of, python_frames
 from heaps import record_heap
 
@@ -30,7 +29,8 @@ def test_a_tensor_in_an_array_counts_once_and_plain_record_has_no_array(live):
 
 @pytest.fixture(scope="module")
 def leaking(module_live):
-    target = module_live.start(ARRAYS, python=TARGET_PYTHON)
+    """Gives the trace of a leak through malloc, the line that memray blames, and its bytes a second."""
+    target = module_live.start(ARRAYS)
     line, size = target.ask("by_memray 100")
     target.tell("leak_until_told")
     trace = record_heap(module_live, target, "malloc")
@@ -54,10 +54,8 @@ def test_no_report_has_more_from_malloc_than_the_process_gained(leaking):
 def test_sql_and_the_exports_have_the_same_bytes_as_report(leaking, tmp_path):
     trace, line, _ = leaking
     rows = trace.json("report", "-s", "domain")["rows"]
-    size, total = (
-        next(row["live_bytes"] for row in rows if row["domain"] == "malloc"),
-        sum(r["live_bytes"] for r in rows),
-    )
+    size = next(row["live_bytes"] for row in rows if row["domain"] == "malloc")
+    total = sum(row["live_bytes"] for row in rows)
     query = "SELECT sum(bytes * weight) AS size FROM allocations WHERE domain = 'malloc' AND kept AND state = 'live'"
     assert json.loads(trace.text("query", "--json", query))["size"] == pytest.approx(size, rel=0.001)
     trace.text("export", "-f", "snapshot", "-o", tmp_path / "snapshot")

@@ -61,6 +61,14 @@ def test_containers_with_one_path_are_summed(live, c10_shim):
     assert "__main__.by_user[*]: 7 list objects, 21,000 items" in output_of("why", "--heap", "-p", target.pid)
 
 
+def test_what_passes_from_a_variable_to_an_object_that_had_it_all_along_is_no_growth(live, c10_shim):
+    target = live.start("growing.py", c10_shim)
+    target.ask("enter")
+    (history,) = grown_by(target, "leave")
+    assert history.path == "__main__.train().model['history']"
+    assert history.grown_bytes == pytest.approx(500 * 1050, rel=0.05)
+
+
 def test_objects_that_native_code_holds_are_summed_by_type(live, c10_shim):
     (rows,) = grown_by(live.start("growing.py", c10_shim), "branch")
     assert (rows.path, rows.count) == ("<xml.etree.ElementTree.Element held by native code>", 50_000)
@@ -84,7 +92,7 @@ def test_a_list_that_moves_to_a_new_mapping_during_a_reading_keeps_its_items(liv
     assert corpus.bytes == pytest.approx(30_000 * 1050 + 8 * 1_030_000, rel=0.1)
 
 
-def test_it_needs_no_root(live, c10_shim, open_folder):
+def test_why_heap_needs_no_root(live, c10_shim, open_folder):
     command = [*AS_NOBODY, other_python("3.12"), TARGETS / "growing.py", shutil.copy(c10_shim, open_folder)]
     target = live.ready(live.keep(Started(command)))
     result = run("why", "--heap", "-p", target.pid, command=[*AS_NOBODY, *COMMAND])
@@ -96,13 +104,13 @@ def test_scans_of_the_pools_measure_what_a_container_gains(live, c10_shim, versi
     target = live.start("growing.py", c10_shim, python=other_python(version))
     target.ask("grow")
     with contextlib.closing(LiveProcess(target.pid)) as process:
-        python, growth, rounds = find_interpreter(process, process.mappings()), [], []
+        python, rounds = find_interpreter(process, process.mappings()), []
+        with contextlib.closing(Pages(process)) as pages:
+            growth = Growth(find_arena_table(Types(MemoryCopy(pages), python)))
 
         def has_scanned_enough():
             with contextlib.closing(Pages(process)) as pages:
-                types = Types(MemoryCopy(pages), python)
-                growth[:] = growth or [Growth(find_arena_table(types))]
-                rounds.append(growth[0].next_round(types))
+                rounds.append(growth.next_round(Types(MemoryCopy(pages), python)))
             return sum(bool(each.gains) for each in rounds) >= 8
 
         eventually(has_scanned_enough)
@@ -113,17 +121,18 @@ def test_scans_of_the_pools_measure_what_a_container_gains(live, c10_shim, versi
 
 
 class Interrupted(Pages):
-    """Has the target do something just after one address has next been read."""
+    """Calls a function once, just after the next read that covers a given address."""
 
-    actions = ()
+    _action = None
 
     def after_reading(self, address, action):
-        self._address, self.actions = address, [action]
+        self._address, self._action = address, action
 
     def read(self, address, size):
         data = super().read(address, size)
-        if self.actions and address <= self._address < address + size:
-            self.actions.pop()()
+        if self._action and address <= self._address < address + size:
+            action, self._action = self._action, None
+            action()
         return data
 
 
@@ -133,9 +142,11 @@ def test_the_table_of_arenas_may_move_while_it_is_sought_or_read(live, c10_shim,
     target.ask("multiply")  # A small table would stay as it was, in malloc's cache.
     with contextlib.closing(LiveProcess(target.pid)) as process, contextlib.closing(Interrupted(process)) as pages:
         types = Types(MemoryCopy(pages), find_interpreter(process, pages.mappings))
-        table = process.read(variable := find_arena_table(types), 8)
+        variable = find_arena_table(types)
+        table = process.read(variable, 8)
         pages.after_reading(variable, lambda: target.ask("multiply"))
-        assert is_known or find_arena_table(types) == variable
+        if not is_known:
+            assert find_arena_table(types) == variable
         scan = PoolScanner(variable).scan(types)
         assert process.read(variable, 8) != table
     assert scan.bytes_by_type["bytes"] >= 2 * 300_000 * 450

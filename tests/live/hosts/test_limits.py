@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 from harness import COMMAND, Started, assert_refused, names, run
@@ -26,7 +25,7 @@ def test_under_a_limit_a_command_works_or_names_the_limit(live, bare, tmp_path, 
             assert answer in result.stdout + result.stderr
 
 
-def test_processes_that_there_are_no_descriptors_for_are_left_out_and_said_to_be(live, bare):
+def test_processes_beyond_the_limit_on_open_files_are_left_out_with_a_warning(live, bare):
     target = bare()
     for _ in range(20):
         target.ask("spawn")
@@ -53,4 +52,4 @@ def test_ctrl_c_during_an_import_is_quiet(live, bare, tmp_path, module):
     command = live.ready(live.keep(Started([sys.executable, "-c", code, "record", "-p", bare().pid], cwd=tmp_path)))
     command.popen.send_signal(signal.SIGINT)
     assert (command.wait(), command.err.rest()) == (-signal.SIGINT, "")
-    assert not list(Path(tmp_path).iterdir())
+    assert not list(tmp_path.iterdir())

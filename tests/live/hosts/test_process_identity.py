@@ -2,7 +2,7 @@ import sys
 
 from harness import run
 
-# It runs first in a PID namespace of its own, where it can choose the next PID.
+# This program is the first process of a new PID namespace, where it can choose the next PID.
 REUSE = """
 import subprocess
 from tracer.target.process.live import LiveProcess
@@ -14,7 +14,8 @@ def start_as_500(word):
 
 first = start_as_500("100")
 handle = LiveProcess(first.pid)
-first.kill(), first.wait()
+first.kill()
+first.wait()
 second = start_as_500("200")
 assert (first.pid, second.pid, handle.alive, LiveProcess(500).alive) == (500, 500, False, True)
 try:

@@ -46,14 +46,18 @@ def test_another_users_process_is_refused_with_the_line_to_run(live, bare):
     assert_refused(refused, "belongs to root", f"sudo {COMMAND[0]} census -p {pid}")
 
 
-def with_libraries_in(folder, torch_folder, c10_shim):
+def copy_libraries(folder, torch_folder, c10_shim):
     for library in (torch_folder / "lib/libc10.so", c10_shim):
         shutil.copy(library, folder)
-    return lambda at: ["env", f"LD_PRELOAD={at}/libc10.so", sys.executable, TARGETS / "bare.py", f"{at}/libshim.so"]
+
+
+def bare_with_libraries_in(folder):
+    return ["env", f"LD_PRELOAD={folder}/libc10.so", sys.executable, TARGETS / "bare.py", f"{folder}/libshim.so"]
 
 
 def test_a_library_that_was_replaced_is_not_taken_for_the_one_in_use(live, open_folder, torch_folder, c10_shim):
-    command = with_libraries_in(open_folder, torch_folder, c10_shim)(open_folder)
+    copy_libraries(open_folder, torch_folder, c10_shim)
+    command = bare_with_libraries_in(open_folder)
     target = live.ready(live.keep(Started([*AS_NOBODY, *command])))
     (open_folder / "libc10.so").unlink()
     shutil.copy(c10_shim, open_folder / "libc10.so")
@@ -64,7 +68,8 @@ def test_a_users_fuse_mount_is_named_when_it_refuses_root(live, open_folder, tor
     need_program("bindfs")
     (mount := open_folder / "mount").mkdir()
     (files := open_folder / "files").mkdir()
-    command = with_libraries_in(files, torch_folder, c10_shim)(mount)
+    copy_libraries(files, torch_folder, c10_shim)
+    command = bare_with_libraries_in(mount)
     mounting = [*BECOME_NOBODY, "--inh-caps=+sys_admin,+dac_override", "--ambient-caps=+sys_admin,+dac_override"]
     mounting += ["bindfs", "--no-allow-other", files, mount]
     script = f"{shlex.join(map(str, mounting))} && exec {shlex.join(map(str, [*AS_NOBODY, *command]))}"

@@ -11,7 +11,7 @@ from tracer.target.probing.ops import NODE, OpSearch
 
 
 def dispatched(names):
-    """The profiler also lists autograd nodes and Python bindings, which have no namespace or several."""
+    """Counts the ops among the profiler's events. Autograd nodes and Python bindings have no namespace or several."""
     return Counter(name for name in names if name.count("::") == 1)
 
 
@@ -96,6 +96,7 @@ def test_every_op_has_a_real_name_and_emulated_sites(live, torch_folder):
     assert entries == exits
     assert len(entries) > 1500
     assert entries - {None, NODE} <= set(known)
+    # The kernel emulates these x86-64 instructions, and single-steps any other. They are push, jcc, call and jmp.
     pushes, jumps = range(0x50, 0x58), [*range(0x70, 0x80), 0xE8, 0xE9, 0xEB]
     for first, second in opcodes:
         two_bytes = (first == 0x41 and second in pushes) or (first == 0x0F and second >> 4 == 8)

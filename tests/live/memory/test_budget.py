@@ -36,7 +36,7 @@ def test_blocks_freed_between_windows_are_no_leak_and_the_probes_really_leave(li
         time.sleep(0.1)
     target.answer()
     trace = recording.stop()
-    # Only those of the two kinds of failure stay.
+    # Between windows, only the two probes that see a refused allocation stay attached.
     assert min(breakpoints) == 2
     queued = trace.of_size(20_000)
     assert len({row["address"] for row in queued}) > 10

@@ -18,7 +18,10 @@ def record_case(live, name, seconds=3, *arguments):
 
 
 def start_fragmenting(live):
-    """Whether glibc finds room for the small blocks elsewhere depends on what the heap held before."""
+    """Starts the case with ever larger environments, until its resident memory grows.
+
+    Whether glibc finds room for the small blocks elsewhere depends on what the heap held before.
+    """
     for attempt in range(12):
         padding = {f"PADDING_{number}": "x" * (100 + 97 * number) for number in range(5 * attempt)}
         target = live.start(CASES / "heap_fragmentation.py", 60, env=os.environ | padding)
@@ -66,7 +69,7 @@ LEAKS = {
 def test_leaks_names_the_line_its_kind_and_its_holder(live, name):
     (kind, part, holder, most_per_second), path = LEAKS[name], CASES / f"{name}.py"
     if name == "gc_only_cycle":
-        # A collection that came between the recording and the search would leave nothing to be held.
+        # A collection between the recording and the search for holders would free the cycles, so make those rare.
         rarely = f"import gc, runpy; gc.set_threshold(10**6); runpy.run_path({str(path)!r}, run_name='__main__')"
         target = live.ready(live.keep(Started([TARGET_PYTHON, "-c", rarely, 60])))
         trace = live.record(target, "-d", 3, "--holders").finish()
@@ -82,7 +85,8 @@ def test_leaks_names_the_line_its_kind_and_its_holder(live, name):
     assert re.fullmatch(holder, site["holders"][0]["path"])
     growth = report["growth"]
     assert growth.pop("total") == sum(growth.values())
-    assert part is None or growth[part] > 0.4 * site["bytes_per_second"] * 3
+    if part is not None:
+        assert growth[part] > 0.4 * site["bytes_per_second"] * 3
     assert f"held by {site['holders'][0]['path']}" in trace.text("leaks")
 
 
@@ -149,6 +153,7 @@ def test_a_healthy_loop_has_no_leak_wherever_the_range_falls(live, workload):
     target.tell("run 100000000")
     trace = live.record(target, "-d", max(2, 8 * step)).finish()
     target.kill()
+    # Each end of the range is moved inwards by a different sixth of a step.
     for sixth in range(6):
         since, until = sixth / 6 * step, (sixth * 5 % 6) / 6 * step
         assert trace.json("leaks", "--since", f"{since:.6f}", "--until", f"-{until:.6f}")["sites"] == []

@@ -1,4 +1,4 @@
-"""The process's own list of storages is the oracle."""
+"""The census, alone and at the start of a recording. The oracle is the process's own list of storages."""
 
 import json
 import mmap
@@ -53,7 +53,7 @@ def test_a_busy_census_has_what_stays_and_nothing_impossible(target):
 
 
 def mapped_pages(pid):
-    """The numbers of the pages that are present or being moved. Their count can fall, as the kernel reclaims files."""
+    """Returns the pages that are present or being moved. Pages of files may leave, as the kernel reclaims them."""
     pages = set()
     with open(f"/proc/{pid}/pagemap", "rb") as pagemap:
         for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
@@ -93,7 +93,8 @@ def test_a_target_that_exits_meanwhile_gives_a_partial_answer_or_one_message(liv
         target.kill()
         if reader.wait() == 0:
             answer = json.loads(reader.out.rest())
-            assert answer["partial"] or answer["bytes"] > 100_000 // 2
+            # The 500 tensors of the target's largest container alone have more than this.
+            assert answer["partial"] or answer["bytes"] > 50_000
         else:
             assert reader.err.rest().startswith("tensorsnoop: error: ")
 

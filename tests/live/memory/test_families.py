@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def job(module_live):
-    """The spawned child is as like its parent as can be, with weights of the same size at the same address."""
+    """The spawned child looks like a fork of its parent: it has weights of the same size at the same address."""
     command = ["setarch", "-R", "sh", "-c", '"$@"; exit', "-", TARGET_PYTHON, TARGETS / "family.py", 40, "shared"]
     launcher = module_live.ready(module_live.keep(Started(command)))
     spawned, forked = launcher.ask("spawn 40"), launcher.ask("fork 3")

@@ -24,7 +24,7 @@ def recorded(live, target, request, *options):
     return recording.stop()
 
 
-# One peaks in its optimizer's step, and the other early in its backward pass.
+# mlp peaks in its optimizer's step, and convnet early in its backward pass.
 @pytest.mark.parametrize("workload", ["mlp", "convnet"])
 def test_roles_and_modules_are_those_that_following_tensors_gives(live, workload):
     target = live.start("steps.py", workload)
@@ -41,11 +41,9 @@ def test_roles_and_modules_are_those_that_following_tensors_gives(live, workload
 def test_a_peak_in_the_last_node_has_every_gradient_and_not_what_that_node_took(live):
     recording = live.launch("--", TARGET_PYTHON, TARGETS / "embedding.py")
     recording.out.until("READY")
-    recording.tell("train 2")
-    recording.answer()
+    recording.ask("train 2")
     recording.await_names()
-    recording.tell("sizes")
-    sizes = recording.answer()
+    sizes = recording.ask("sizes")
     recording.popen.stdin.close()
     trace = recording.finish()
     assert at_peak(trace, "name", "parameter") == sizes

@@ -30,7 +30,7 @@ def test_the_census_counts_every_tensor(crowded):
 @pytest.mark.parametrize("options", [[], ["--sample-bytes", "4k"]])
 def test_a_recording_has_every_older_block(live, crowded, options):
     report = live.record(crowded, "-d", 0.5, *options).finish().json("stat")
-    # The others are those that it has leaked.
+    # Every other block is one of 64 KiB that the job has leaked.
     assert report["census_bytes"] == 64 * TENSORS + 65536 * (report["census_blocks"] - TENSORS)
     assert report["lost_events"] == 0
     assert any("100,000 largest" in each for each in report["warnings"]) == bool(options)
@@ -51,9 +51,11 @@ def record_and_cut_short(target, path, options):
     said, interruptions = [], itertools.count(1)
     console = SimpleNamespace(say=said.append, status=said.append, show=lambda _: None)
     recorder = Recorder(Output(str(path)), options, console)
-    recorder.record(
-        LiveProcess(target.pid), False, lambda: recorder.progress.rows["allocations"] and next(interruptions)
-    )
+
+    def interruptions_so_far():
+        return next(interruptions) if recorder.progress.rows["allocations"] else 0
+
+    recorder.record(LiveProcess(target.pid), False, interruptions_so_far)
     return Reports(path).json("stat")
 
 

@@ -24,7 +24,7 @@ def start_program(live, name):
     return live.ready(live.keep(Started(command, cwd=TESTS)))
 
 
-def test_an_older_block_has_its_size_or_none_with_no_census(live, bare):
+def test_with_no_census_a_freed_older_block_has_its_size_from_mallocs_header(live, bare):
     target, sizes = bare(), [100, 4096, 70_001, 1 << 20, 50_000_123]
     target.ask("own " + " ".join(map(str, sizes)))
     recording = live.record(target, "--no-census")
@@ -41,7 +41,7 @@ def test_an_older_block_has_its_size_or_none_with_no_census(live, bare):
 @pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14"])
 def test_only_the_frees_of_the_cyclic_collector_are_marked(live, bare, version):
     trace, _ = live.trace(bare(python=other_python(version)), "drop_with_and_without_cycles")
-    assert len(trace.of_size(5001)) == 3
+    assert len(trace.of_size(5001)) == len(trace.of_size(5002)) == 3
     assert column(trace, "collected_frees", "time_ns") == sorted(row["free_ns"] for row in trace.of_size(5002))
 
 
@@ -91,10 +91,10 @@ def record_steps(live, statement, **options):
     return live.trace(live.start(job, **options), "go")[0]
 
 
-def test_what_an_allocator_of_tensors_alone_keeps_is_not_called_a_leak_of_other_memory(live, tmp_path):
+def test_memory_that_a_separate_tensor_allocator_keeps_is_not_called_a_heap_leak(live, tmp_path):
     tool("gcc", "-O2", "-shared", "-fPIC", TARGETS / "tensor_heap.c", "-o", tmp_path / "heap.so")
     trace = record_steps(live, "pass", env=os.environ | {"LD_PRELOAD": str(tmp_path / "heap.so")})
-    # Where PyTorch has mimalloc, the library is passed by and nothing grows.
+    # A PyTorch that is built with mimalloc never calls the preloaded library, so nothing grows.
     grew = trace.json("leaks")["growth"]["heap_in_use"] > 100 << 20
     assert grew or platform.machine() == "aarch64"
     assert trace.json("leaks")["answer"] == ("undecided" if grew else "no_leak")

@@ -1,6 +1,5 @@
 import itertools
 import signal
-from collections import Counter
 
 CUDA, XPU = 1, 12
 
@@ -49,10 +48,9 @@ def test_each_device_has_its_own_addresses_peak_and_failures(live, bare):
     assert [(failure["device"], failure["bytes"]) for failure in totals["out_of_memory"]] == [("cuda:1", 5 << 30)]
 
 
-def stalled(recording, target, *requests):
+def ask_with_the_recorder_stopped(recording, target, request):
     recording.popen.send_signal(signal.SIGSTOP)
-    for request in requests:
-        target.ask(request)
+    target.ask(request)
     recording.popen.send_signal(signal.SIGCONT)
 
 
@@ -60,11 +58,11 @@ def test_lost_frees_are_counted_and_end_only_their_own_blocks(live, bare):
     target = bare()
     recording = live.record(target, "--buffer-size", "16k")
     target.ask("hold 3 111")
-    stalled(recording, target, "hold_then_release 5000 50000")
+    ask_with_the_recorder_stopped(recording, target, "hold_then_release 5000 50000")
     trace = recording.stop()
 
     seen = trace.of_size(50000)
-    assert Counter(row["state"] for row in seen).keys() == {"unknown"}
+    assert {row["state"] for row in seen} == {"unknown"}
     assert [row["state"] for row in trace.of_size(111)] == ["live"] * 3
     assert trace.json("stat")["lost_events"] == 10_000 - len(seen)
     assert trace.json("leaks", "--min-growth", "1")["sites"] == []
@@ -76,7 +74,7 @@ def test_when_even_the_lost_frees_overflow_no_block_stays_live(live, bare):
     target = bare()
     recording = live.record(target, "--buffer-size", "16k")
     target.ask("hold 3 111")
-    stalled(recording, target, "hold_then_release 300000 64")
+    ask_with_the_recorder_stopped(recording, target, "hold_then_release 300000 64")
     trace = recording.stop()
     assert trace.json("stat")["losses"]["unplaced_frees"] > 0
     assert {row["state"] for row in trace.allocations()} == {"unknown"}

@@ -152,6 +152,7 @@ def test_a_function_never_gets_the_lines_of_another_with_the_same_graph(live, co
     compiled.ask("call other_twin")
     first, second = ([frame[1:] for frame in python_frames(row)] for row in recording.stop().allocations())
     assert first[0] == (marked_line(COMPILED, "# TWIN"), "twin")
+    # The second function may have its own line or, failing that, its caller's.
     assert second[0] == (marked_line(COMPILED, "# OTHER"), "other_twin") or second[0][1] == "call"
 
 

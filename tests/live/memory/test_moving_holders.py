@@ -34,7 +34,7 @@ def why(pid):
 
 
 def lasting(holders):
-    """A step's temporaries may be seen too, in the frame that has them."""
+    """Leaves out a step's temporaries, which may be seen in the frame that has them."""
     return [each for each in holders if not each["path"].startswith("__main__.following().")]
 
 
@@ -93,5 +93,8 @@ def test_a_tensor_that_takes_a_freed_gradients_address_is_not_that_gradient(live
     )
     target = live.start(job)
     for _ in range(3):
-        gradients = [each for each in why(target.pid) if each["path"].endswith(".grad")]
+        holders = why(target.pid)
+        assert "__main__.kept[*]" in [each["path"] for each in holders]
+        # A look that comes just after zero_grad may rightly find no gradient.
+        gradients = [each for each in holders if each["path"].endswith(".grad")]
         assert [each["bytes"] for each in gradients] == [each["count"] * 32 * 32 * 4 for each in gradients]

@@ -38,6 +38,7 @@ def test_a_refusal_gives_what_was_live_on_that_device_at_that_moment(live, bare)
 def test_rocms_two_names_are_one_device(live, bare):
     target = bare()
     recording = live.record(target)
+    # The third number is c10's device type: 6 is HIP, and 1 is CUDA.
     for request in ("report 4096 2048 6 1", "report 8192 512 1 1", "report 4096 -2048 1 1"):
         target.ask(request)
     assert [(each["device"], each["live_bytes"]) for each in recording.stop().json("stat")["devices"]] == [
@@ -47,11 +48,12 @@ def test_rocms_two_names_are_one_device(live, bare):
 
 @pytest.fixture
 def small_cgroup():
-    """Below our own, in either version of the hierarchy."""
+    """Gives a cgroup with 150 MiB of memory, below this process's own, under cgroup v1 or v2."""
     own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    place, limit = (
-        (f"memory{own['memory']}", "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
-    )
+    if "memory" in own:
+        place, limit = f"memory{own['memory']}", "memory.limit_in_bytes"
+    else:
+        place, limit = own[""][1:], "memory.max"
     folder = Path("/sys/fs/cgroup", place, f"tensorsnoop-test-{os.getpid()}")
     try:
         folder.mkdir()
@@ -59,7 +61,7 @@ def small_cgroup():
     except OSError as error:
         if folder.exists():
             folder.rmdir()
-        # Not `unavailable`: a host may rightly keep its memory controller to itself.
+        # This skips even in CI, since a host need not delegate its memory controller.
         pytest.skip(f"this machine allows no memory cgroup: {error}")
     yield folder
     folder.rmdir()

@@ -12,6 +12,7 @@ WEIGHT = "encoder.layers.0.weight"
 
 
 def groups(ids):
+    """Returns the sets of positions that share an ID, so that two ways of numbering can be compared."""
     members = defaultdict(list)
     for at, each in enumerate(ids):
         members[each].append(at)
@@ -32,16 +33,17 @@ def test_ids_shapes_categories_and_steps_agree_with_the_profiler(live, workload)
     assert [[row["address"], row["bytes"]] for row in rows] == [block[:2] for block in blocks]
     assert not any(trace.json("stat")["losses"].values())
 
-    # The profiler has no ID for a tensor that was never an op's input, such as a result that is dropped.
-    known = [row["tensor_id"] if block[2] is not None else None for row, block in zip(rows, blocks, strict=True)]
-    # It also joins unrelated tensors that began with no storage, as the scratch tensor of each layer norm does.
-    theirs = [
-        -at if row["ops"][-1:] == ["aten::resize_"] and row["category"] == "temporary" else block[2]
-        for at, (row, block) in enumerate(zip(rows, blocks, strict=True), 1)
-    ]
-    assert groups(known) == groups(
-        [each if block[2] is not None else None for each, block in zip(theirs, blocks, strict=True)]
-    )
+    our_ids, their_ids = [], []
+    for row, (_, _, their_id, _) in zip(rows, blocks, strict=True):
+        # The profiler has no ID for a tensor that was never an op's input, such as a result that is dropped.
+        if their_id is None:
+            continue
+        # It gives one ID to unrelated tensors that began with no storage, as each layer norm's scratch tensor does.
+        is_scratch = row["ops"][-1:] == ["aten::resize_"] and row["category"] == "temporary"
+        our_ids.append(row["tensor_id"])
+        their_ids.append(object() if is_scratch else their_id)
+    assert our_ids
+    assert groups(our_ids) == groups(their_ids)
 
     ops = sorted(trace.events("op"), key=lambda op: op["start_ns"])
     assert [[op["name"], op["shapes"]] for op in ops] == 5 * profiled["ops"]
@@ -55,7 +57,7 @@ def test_ids_shapes_categories_and_steps_agree_with_the_profiler(live, workload)
 
     starts = [row["alloc_ns"] for row in every_row[len(rows) :: len(rows)]]
     (loop,) = trace.json("steps", "--since", f"@{starts[0]}")["loops"]
-    # The interpreter may reach the first by another way, before it has specialised the calls.
+    # The first step may be missed: its stack can differ until the interpreter has specialised the calls.
     expected = [(at, len(rows)) for at in starts[:3]]
     assert [(step["start_ns"], step["allocations"]) for step in loop["steps"]] in (expected, expected[1:])
     assert {step["growth_bytes"] for step in loop["steps"]} == {0}

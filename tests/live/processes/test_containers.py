@@ -68,7 +68,7 @@ def test_four_capabilities_are_enough_for_any_user(live, bare, open_folder):
 
 
 @pytest.mark.parametrize("missing", ["bpf", "sys_ptrace"])
-def test_without_an_essential_one_there_is_one_message(live, bare, open_folder, missing):
+def test_without_an_essential_capability_there_is_one_message(live, bare, open_folder, missing):
     command = [*with_only([name for name in LEAST if name != missing]), *COMMAND]
     assert_refused(run("record", "-p", bare().pid, "-d", 1, "-o", open_folder / "trace", command=command))
 
@@ -85,7 +85,7 @@ def test_perf_event_uprobes_need_one_capability_more(live, bare, open_folder):
 
 
 def test_links_in_a_container_do_not_lead_to_the_hosts_files(live, c10_shim, tmp_path):
-    """The container has another folder at the place that a link names."""
+    """The job's path has a symbolic link, whose target is one folder on the host and another in the container."""
     for name, comment in (("volume", "the host's"), ("containers", "the container's")):
         (tmp_path / name).mkdir()
         (tmp_path / name / "bare.py").write_text((TARGETS / "bare.py").read_text().replace("LEAK", comment))

@@ -51,6 +51,7 @@ def test_a_stopped_collector_never_holds_the_target_up(live, bare):
 
 
 def record_here(target, request, **options):
+    """Records one request in this process, and returns the target's answer, the allocations and the losses."""
     with Session(Options(census=False, **options), print) as session:
         session.follow(LiveProcess(target.pid), is_root=True)
         answer, chunks = target.ask(request), []

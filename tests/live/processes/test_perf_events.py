@@ -1,4 +1,4 @@
-"""The path for kernels without a sound uprobe_multi, forced on this one."""
+"""These tests force perf-event uprobes, the fallback for kernels without a sound uprobe_multi."""
 
 import contextlib
 import os
@@ -66,6 +66,7 @@ def test_no_stack_is_lost_while_a_tight_loop_is_learned(live):
     trace, _ = live.trace(live.start("steps.py", "mlp"), "run 150")
     stacks = [names(row) for row in trace.allocations("--native")]
     step = len(stacks) // 150
+    assert step > 0
     assert not any(trace.json("stat")["losses"].values())
     assert stacks == stacks[-step:] * 150
 

@@ -51,6 +51,7 @@ def test_time_by_op_agrees_with_the_probes_even_in_generated_kernels(live):
     for name in ("aten::convolution_backward", "aten::mkldnn_convolution", "aten::max_pool2d_with_indices"):
         assert sampled[name] / sum(sampled.values()) == pytest.approx(probed[name] / sum(probed.values()), abs=0.07)
     assert report["rows"]
-    for row in trace.events("sample"):
-        if row["stack_scanned"] and row["ops"]:
-            assert_in_order(names(row), "step", "<module>")
+    in_generated_code = [row for row in trace.events("sample") if row["stack_scanned"] and row["ops"]]
+    assert in_generated_code
+    for row in in_generated_code:
+        assert_in_order(names(row), "step", "<module>")

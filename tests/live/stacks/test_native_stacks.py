@@ -16,7 +16,7 @@ def plugin(tmp_path_factory):
 
 
 def native_places(row):
-    """An inlined call shares its address with the frame after it."""
+    """Returns each native frame's library and address. Inlined calls are left out, as they repeat an address."""
     frames = [frame for frame in row["stack"] if frame["language"] == "native" and not frame["inlined"]]
     return [[os.path.basename(frame["library"]), frame["address"]] for frame in frames]
 
@@ -24,14 +24,14 @@ def native_places(row):
 @pytest.mark.parametrize("workload", ["mlp", "convnet", "transformer"])
 def test_frames_equal_gdbs_and_ops_equal_those_probed(live, workload, torch_folder, tmp_path):
     need_program("gdb")
-    # A library of its own: the kernel would take gdb's breakpoint for the uprobe of a test that runs beside this.
-    own = (
-        {"LD_PRELOAD": shutil.copy(torch_folder / "lib/libc10.so", tmp_path)} if sys.executable == TARGET_PYTHON else {}
-    )
-    target = live.start("steps.py", workload, env=os.environ | own)
+    # The target gets a copy of libc10, or the kernel would take gdb's breakpoint for another test's uprobe.
+    environment = dict(os.environ)
+    if sys.executable == TARGET_PYTHON:
+        environment["LD_PRELOAD"] = shutil.copy(torch_folder / "lib/libc10.so", tmp_path)
+    target = live.start("steps.py", workload, env=environment)
     recording = live.record(target)
     target.ask("run_for_gdb 1")
-    # By now the kernel has the rules, so the second step is unwound there and the first here.
+    # The first step is unwound in user space. This pause lets its rules reach the kernel, which unwinds the second.
     output_of("stat", "-i", recording.trace.path)
     target.ask("run_for_gdb 1")
     rows = recording.stop().allocations("--native")
@@ -54,7 +54,8 @@ def test_no_stack_is_lost_while_a_tight_loop_is_learned(live):
     rows = trace.allocations("--native")
     step = len(rows) // 150
     assert not any(trace.json("stat")["losses"].values())
-    assert all(native_places(row) == native_places(rows[at % step - step]) for at, row in enumerate(rows))
+    last_step = [native_places(row) for row in rows[-step:]]
+    assert all(native_places(row) == last_step[at % step] for at, row in enumerate(rows))
     assert {"AddmmBackward0", "ReluBackward0"} < {row["node"] for row in trace.json("report", "-s", "node")["rows"]}
 
 
@@ -75,7 +76,9 @@ def test_realigned_and_inlined_frames_have_their_names_and_lines(live, bare, plu
     for _ in range(3):
         target.ask(f"plugin_work {plugin} 555")
         output_of("stat", "-i", recording.trace.path)
-    for row in recording.stop().of_size(555):
+    rows = recording.stop().of_size(555)
+    assert len(rows) == 3
+    for row in rows:
         frames = [frame for frame in row["stack"] if frame.get("library") == str(plugin)]
         expected = ["plugin::Box::fill", "plugin::inner", "plugin::realigned", "plugin::untouched_pages", "work"]
         assert [frame["name"] for frame in frames] == expected

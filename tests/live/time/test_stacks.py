@@ -42,7 +42,12 @@ def test_every_thread_has_the_interpreters_own_frames_and_its_wait(live, version
     assert report["findings"] == []
 
     holder, waiter = target.ask("contend")
-    threads = eventually(lambda: (now := threads_of(stacks(target.pid)))[waiter]["waits_for"] == "gil" and now)
+
+    def threads_once_contending():
+        now = threads_of(stacks(target.pid))
+        return now if now[waiter]["waits_for"] == "gil" else None
+
+    threads = eventually(threads_once_contending)
     assert [tid for tid, thread in threads.items() if thread["has_gil"]] == [holder]
     assert (threads[holder]["waits_for"], threads[holder]["stack"][0]["name"]) == (None, "spin")
 
@@ -78,7 +83,7 @@ def test_a_stopped_process_is_said_to_be_so(live):
 
 @pytest.fixture(scope="module")
 def late_rank(module_live):
-    # The recorder's ring is so small that it has wrapped.
+    # The ring of PyTorch's Flight Recorder is made so small that it wraps.
     environment = os.environ | {"TORCH_FR_BUFFER_SIZE": "50"}
     return module_live.start("collectives.py", module_live.folder, 4, 121, "sleeps", env=environment)
 
@@ -88,11 +93,11 @@ def test_the_late_rank_is_named_with_numbers_that_equal_pytorchs_own_dump(late_r
     finding, ranks = report["findings"][0], {p["rank"]: p for p in report["processes"] if p["role"] == "rank"}
     assert (finding["cause"], finding["rank"], finding["pid"]) == ("hang", 3, ranks[3]["pid"])
     assert (finding["file"], finding["line"]) == (str(COLLECTIVES), marked_line(COLLECTIVES, "# LATE"))
-    assert f"at {COLLECTIVES.name}:{marked_line(COLLECTIVES, '# WAITS')}" in finding["summary"].replace(
-        "tests/targets/", ""
-    )
+    summary = finding["summary"].replace("tests/targets/", "")
+    assert f"at {COLLECTIVES.name}:{marked_line(COLLECTIVES, '# WAITS')}" in summary
     assert [ranks[rank]["threads"][0]["waits_for"] for rank in range(4)] == ["collective"] * 3 + ["sleep"]
     dumps = {int(path.stem): pickle.loads(path.read_bytes()) for path in module_live.folder.glob("*.pickle")}
+    # An older PyTorch has no Flight Recorder for gloo.
     if not any(dumps.values()):
         assert "from the stacks alone" in finding["evidence"][0]
         return
@@ -109,7 +114,9 @@ def test_the_late_rank_is_named_with_numbers_that_equal_pytorchs_own_dump(late_r
 
 def test_python_frames_equal_py_spys_and_like_stacks_are_folded(late_rank):
     threads = threads_of(stacks(late_rank.pid))
-    for pid in children_of(late_rank.pid):
+    ranks = children_of(late_rank.pid)
+    assert len(ranks) == 4
+    for pid in ranks:
         command = [Path(sys.executable).with_name("py-spy"), "dump", "--json", "--nonblocking", "--pid", str(pid)]
         (spied,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         # py-spy gives qualified names.

@@ -1,6 +1,5 @@
 """`record --wall` on real PyTorch. The oracle is the program's own clock."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -102,24 +101,28 @@ def test_a_reported_slowness_has_its_cause_and_its_line(live, name):
         assert finding["share"] * report["wall"]["processes"][1]["mean_step_ns"] == pytest.approx(1e8, rel=0.1)
 
 
-@contextlib.contextmanager
-def cgroup_with_quota(name):
-    first_version = Path("/sys/fs/cgroup/cpu")
-    folder = (first_version if first_version.exists() else first_version.parent) / name
+@pytest.fixture
+def cgroup_with_quota():
+    """Gives a cgroup with 0.3 cores. List it before `live`, so that its processes have ended when it is removed."""
+    if Path("/sys/fs/cgroup/cpu").exists():
+        root, quota = "/sys/fs/cgroup/cpu", "cpu.cfs_quota_us"
+    else:
+        root, quota = "/sys/fs/cgroup", "cpu.max"
+    folder = Path(root, f"tensorsnoop-test-{os.getpid()}")
     try:
         folder.mkdir()
-        (folder / ("cpu.cfs_quota_us" if first_version.exists() else "cpu.max")).write_text("30000")
+        (folder / quota).write_text("30000")
     except OSError as error:
+        if folder.exists():
+            folder.rmdir()
         unavailable(f"no cgroup with a quota can be made: {error}")
-    yield folder / "cgroup.procs"
+    yield folder
     folder.rmdir()
 
 
-def test_a_quota_that_runs_out_is_named(live):
+def test_a_quota_that_runs_out_is_named(cgroup_with_quota, live):
     target = live.start("timed.py")
-    with cgroup_with_quota(f"tensorsnoop-test-{os.getpid()}") as members:
-        target.ask(f"join_cgroup {members}")
-        trace, _ = live.trace(target, "burn 2000", "--wall")
-        target.kill()
+    target.ask(f"join_cgroup {cgroup_with_quota / 'cgroup.procs'}")
+    trace, _ = live.trace(target, "burn 2000", "--wall")
     finding = trace.json("report")["findings"][0]
     assert finding["cause"] == "throttled" and "0.3 cores" in finding["evidence"][0]
