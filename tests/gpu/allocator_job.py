@@ -78,7 +78,7 @@ def vary(rounds):
 
 
 def use_a_private_pool():
-    # It came with PyTorch 2.5.
+    # MemPool came with PyTorch 2.5.
     if not hasattr(torch.cuda, "MemPool"):
         return
     pools.append(torch.cuda.MemPool())
@@ -106,9 +106,10 @@ def churn(is_on):
     if is_on:
         is_churning.set()
         churners.append(threading.Thread(target=work))
-        return churners[-1].start()
-    is_churning.clear()
-    return churners.pop().join()
+        churners[-1].start()
+    else:
+        is_churning.clear()
+        churners.pop().join()
 
 
 def leak(steps):
@@ -137,7 +138,7 @@ def release():
 
 
 def take_from_the_driver(size):
-    """Does as a library would, through ctypes."""
+    """Allocates past PyTorch's allocator, as a library would."""
     taken.append(ctypes.c_void_p())
     assert not ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(taken[-1]), ctypes.c_size_t(size))  # DRIVER
 
@@ -169,7 +170,7 @@ def limit(percent):
 
 
 def fill_and_die():
-    """Prints the allocator's own account of the moment."""
+    """Fills the GPU, prints the allocator's own figures at the refusal, and dies of the error."""
     size = free_share(3) + 12345
     try:
         while True:

@@ -53,7 +53,7 @@ def test_an_allocator_that_cannot_be_seen_gives_a_warning_and_no_all_clear(gpu, 
 
 
 def test_an_allocator_that_has_been_destroyed_at_exit_is_not_taken_for_another(gpu):
-    """What is registered before PyTorch is loaded runs after its destructors, the last first."""
+    """Exit handlers run in reverse order, so these print DESTROYED and pause after PyTorch's destructors have run."""
     code = """import ctypes
 libc = ctypes.CDLL(None)
 libc.strdup.restype = ctypes.c_void_p

@@ -32,7 +32,7 @@ def test_a_budget_finds_the_leak_and_raises_none_before_it(gpu):
 
 
 def test_the_agent_shows_the_leak_the_cache_pinned_memory_and_a_death(gpu, tmp_path):
-    """It runs in a PID namespace with the job, so that it can find no other process."""
+    """The agent runs in a PID namespace with the job, so that it can find no other process."""
     (tmp_path / "agent.toml").write_text(
         f"""budget = "5%"
         scan_every = "200ms"

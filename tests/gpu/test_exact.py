@@ -64,13 +64,17 @@ def test_the_snapshots_history_leads_from_the_old_segments_to_the_new(module_gpu
     assert changes
     for each in changes:
         own = granules([{"address": each["addr"], "total_size": each["size"]}])
-        assert own.isdisjoint(mapped) if each["action"] in ("segment_alloc", "segment_map") else own <= mapped
-        mapped ^= own
+        if each["action"] in ("segment_alloc", "segment_map"):
+            assert own.isdisjoint(mapped)
+            mapped |= own
+        else:
+            assert own <= mapped
+            mapped -= own
     assert mapped == granules(job.ask("oracle")["segments"])
 
 
 def test_the_state_at_an_out_of_memory_error_is_exact(module_gpu, job):
-    """It ends the job, and so it is the last."""
+    """This test ends the module's job, so it must come last."""
     retries = job.ask("oracle")["retries"]
     recording = module_gpu.record(job)
     recording.await_census()

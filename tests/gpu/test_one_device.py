@@ -12,14 +12,16 @@ def changed_bytes(before, after):
 
 def test_a_gpu_alone_is_exact_has_fewer_probes_and_gives_no_verdict_on_the_host(gpu):
     job = gpu.start(JOB)
-    job.ask("vary 30"), job.ask("use_the_host")
+    job.ask("vary 30")
+    job.ask("use_the_host")
     code, recording = code_of(job.pid, "libc10.so"), gpu.record(job)
     with_all = code_of(job.pid, "libc10.so")
     recording.stop()
     recording = gpu.record(job, "--device", "cuda")
     assert 0 < changed_bytes(code, code_of(job.pid, "libc10.so")) < changed_bytes(code, with_all)
     recording.await_census()
-    job.ask("use_the_host"), job.ask("leak 60")
+    job.ask("use_the_host")
+    job.ask("leak 60")
     trace, oracle = recording.stop(), job.ask("oracle")
     assert {row["device"] for row in trace.events("allocation")} == {"cuda:0"}
     assert layout(exported_snapshot(trace)["segments"]) == layout(oracle["segments"])
@@ -32,7 +34,8 @@ def test_the_cpu_alone_has_pinned_and_shared_memory_and_does_not_clear_the_gpu(g
     job = gpu.start(JOB)
     recording = gpu.record(job, "--device", "cpu")
     recording.await_census()
-    job.ask("use_the_host"), job.ask("leak 60")
+    job.ask("use_the_host")
+    job.ask("leak 60")
     trace = recording.stop()
     assert {row["device"] for row in trace.events("allocation")} == {"cpu"}
     assert [row["bytes"] for row in trace.allocations() if not row["free_ns"]] == [4444, 5555, 8192]

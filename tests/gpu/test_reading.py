@@ -40,7 +40,7 @@ def test_census_and_why_add_up_to_memory_allocated(job):
         assert found == {(each["address"], each["size"]) for each in blocks if each["state"] == "active_allocated"}
 
 
-def test_an_allocator_with_wrong_words_gives_no_segments_that_do_not_add_up(unrecorded_gpu):
+def test_a_corrupted_allocator_gives_segments_that_add_up_or_none(unrecorded_gpu):
     job = unrecorded_gpu.start(JOBS / "allocator_job.py", allocator=EXPANDABLE)
     job.ask("vary 30")
     pages = Pages(LiveProcess(job.pid))

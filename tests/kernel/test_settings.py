@@ -1,4 +1,7 @@
-"""These change the kernel's settings, the last one for good, so only scripts/test-kernel runs them, in its guest."""
+"""These tests change the kernel's settings, so only scripts/test-kernel runs them, in its guest.
+
+Lockdown cannot be undone, so its test must come last.
+"""
 
 import os
 import platform
@@ -13,7 +16,7 @@ pytestmark = pytest.mark.skipif(
     not os.environ.get("TENSORSNOOP_TEST_DISPOSABLE_KERNEL"), reason="it would change this machine's kernel settings"
 )
 CAPABLE = [*with_only(["bpf", "perfmon", "sys_ptrace", "dac_read_search"]), *COMMAND]
-# The guests are distributions' kernels, which lack these helpers if and only if they are this old.
+# The guests are distributions' kernels, which lack bpf_get_attach_cookie if and only if they are this old.
 IS_TOO_OLD = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 15)
 
 

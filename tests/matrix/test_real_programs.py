@@ -15,11 +15,13 @@ DISTILGPT2_TENSORS, DISTILGPT2_PARAMETERS = 76, 81_912_576
 
 
 def shown(trace, *command):
-    print(text := trace.text(*command))
+    """Prints a report for the test's log, and returns it."""
+    text = trace.text(*command)
+    print(text)
     return text
 
 
-def test_a_transformers_model_that_generates_text(live):
+def test_a_leak_in_text_generation_has_its_caller_and_holder_and_the_weights_are_named(live):
     target = live.start(HERE / "generate.py")
     trace = live.record(target, "--tensors", "--holders", "-d", 8).finish()
     shown(trace, "leaks")
@@ -37,7 +39,7 @@ def test_a_transformers_model_that_generates_text(live):
     assert trace.json("steps")["loops"]
 
 
-def test_a_compiled_training_step(live):
+def test_a_leak_in_a_compiled_training_step_has_its_line_and_holder(live):
     trace = live.record(live.start(HERE / "compiled.py"), "--tensors", "--holders", "-d", 4).finish()
     shown(trace, "leaks")
     (site,) = trace.json("leaks")["sites"]
@@ -51,7 +53,7 @@ def test_a_compiled_training_step(live):
 
 
 @pytest.mark.parametrize("library", ["libjemalloc.so", "libtcmalloc.so"])
-def test_another_malloc(live, library):
+def test_a_leak_is_found_under_another_malloc(live, library):
     preload = str(Path(TARGET_PYTHON).parent.parent / "allocators/lib" / library)
     path = CASES / "loss_keeps_graph.py"
     target = live.start(path, 100, env=os.environ | {"LD_PRELOAD": preload})
@@ -63,7 +65,7 @@ def test_another_malloc(live, library):
     assert site["holders"][0]["path"].startswith("__main__.total -> grad_fn")
 
 
-def test_a_cpp_program_with_no_python(live, torch_folder, tmp_path):
+def test_a_leak_in_a_cpp_program_with_no_python_has_its_line(live, torch_folder, tmp_path):
     link = [f"-L{torch_folder}/lib", f"-Wl,-rpath,{torch_folder}/lib", "-ltorch_cpu", "-lc10"]
     tool(
         "g++",
@@ -90,7 +92,7 @@ def test_a_cpp_program_with_no_python(live, torch_folder, tmp_path):
     assert len(json.loads(output_of("census", "-p", target.pid, "--json"))["storages"]) > site["live_blocks"]
 
 
-def test_a_stripped_libtorch(live, torch_folder, tmp_path):
+def test_a_leak_is_found_with_a_stripped_libtorch(live, torch_folder, tmp_path):
     shutil.copytree(torch_folder, tmp_path / "torch", copy_function=os.symlink)
     for name in ("libc10.so", "libtorch_cpu.so", "libtorch_python.so", "libtorch.so", "libtorch_global_deps.so"):
         (tmp_path / "torch/lib" / name).unlink()
