@@ -155,7 +155,7 @@ def leak(seconds):
 
 
 def four_sites(rounds):
-    """Gives the time between rounds."""
+    """Returns the clock's time at the start of each round, and at the end of the last."""
     times = []
     for _ in range(rounds):
         times.append(time.monotonic_ns())
@@ -167,7 +167,7 @@ def four_sites(rounds):
 
 
 def busy_queue(seconds):
-    """Too busy for any budget. Each block of the queue is freed, but long after a window has closed."""
+    """Allocates too fast for any budget. Each block of the queue is freed, but long after its window has closed."""
     queue, end = collections.deque(), time.monotonic() + seconds
     while time.monotonic() < end:
         churn(64, 500)
@@ -202,7 +202,7 @@ def side_by_side(threads, rounds):
 
 
 def checksum(rounds):
-    """Depends on what every block held, so a probe that disturbed a register would change it."""
+    """Returns a CRC of what every block held, which a probe that disturbed a register would change."""
     total = 0
     for size in range(1, rounds):
         block = allocate(size)
@@ -240,7 +240,7 @@ def recurse_through_native(depth):
 
 
 def crowd(threads, rounds):
-    """Each thread has its own size and its own depth. All share one core with one that keeps preempting."""
+    """Runs threads, each with its own size and depth, on one core with a real-time process that preempts them."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     nag = "import os, time\nos.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))\nwhile 1: time.sleep(2e-5)"
     nagger = subprocess.Popen([sys.executable, "-c", nag])
@@ -265,7 +265,9 @@ def crowd(threads, rounds):
 
 def fork(size):
     """The child allocates every 10 ms, for a second or until it is killed."""
-    return os.fork() or allocate_for_a_second(size)
+    if not (pid := os.fork()):
+        allocate_for_a_second(size)
+    return pid
 
 
 def allocate_for_a_second(size):
@@ -283,7 +285,8 @@ children = []
 
 
 def spawn():
-    children.append(subprocess.Popen([sys.executable, *sys.argv], stdin=-1, stdout=-1, text=True))
+    command = [sys.executable, *sys.argv]
+    children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
     children[-1].stdout.readline()
     return children[-1].pid
 
@@ -335,7 +338,7 @@ def spin(milliseconds):
 
 
 def busy(path):
-    """CPU time in three places, and none while it sleeps."""
+    """Spins in the main thread, in another thread and in the vDSO. Returns the CPU seconds of the last."""
     spin(600)
     time.sleep(0.5)
     in_thread(spin, 300)
@@ -345,14 +348,13 @@ def busy(path):
 
 
 def busy_in_new_code():
-    """Each function's caller is named after it."""
+    """Spins in 60 short-lived pairs of functions. Each pair has its own number in its names and its file."""
     for number in range(60):
         scope = {"spin": spin}
         source = f"def inner{number}(): spin(10)\ndef outer{number}(): inner{number}()"
         exec(compile(source, f"<made {number}>", "exec"), scope)
         scope[f"outer{number}"]()
         scope.clear()
-    return time.monotonic_ns()
 
 
 serve(globals())

@@ -64,7 +64,7 @@ def fused(x):
 
 
 def compiled():
-    fused(torch.ones(12_345))  # CALLS COMPILED
+    fused(torch.ones(12_345))
 
 
 serve(globals())

@@ -37,7 +37,8 @@ def train(rank):
     threading.Thread(target=dump, args=(rank,)).start()
     if rank == ranks - 1 and fate == "dies":
         # Its child keeps its sockets open, as a DataLoader's worker would.
-        os.fork() or time.sleep(10**6)
+        if not os.fork():
+            time.sleep(10**6)
         dumped.release()
         os._exit(3)
     if rank == ranks - 1:

@@ -22,7 +22,8 @@ def reserve(mebibytes):
 
 
 def spawn(mebibytes):
-    children.append(subprocess.Popen([sys.executable, __file__, str(mebibytes)], stdin=-1, stdout=-1))
+    command = [sys.executable, __file__, str(mebibytes)]
+    children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
     children[-1].stdout.readline()
     return children[-1].pid
 
@@ -35,7 +36,7 @@ def fork(mebibytes):
     global batch
     batch = torch.ones(mebibytes << 20, dtype=torch.uint8)
     os.write(theirs, b"!")
-    os.read(os.pipe()[0], 1)
+    os.read(os.pipe()[0], 1)  # Nothing writes to this pipe, so the child stays until it is killed.
 
 
 serve(globals())

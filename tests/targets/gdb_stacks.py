@@ -1,5 +1,6 @@
-"""Run by gdb: prints the native stack at each allocation, as [library, address, ...] innermost first."""
+"""Run by gdb: prints the native stack at each allocation, as [library, address] pairs, innermost first."""
 
+import functools
 import json
 import os
 
@@ -10,15 +11,15 @@ with open(f"/proc/{gdb.selected_inferior().pid}/maps") as maps:
 spans = [(*(int(bound, 16) for bound in row[0].split("-")), row[5]) for row in rows]
 
 
+@functools.cache
 def place(pc):
     path = next(path for start, end, path in spans if start <= pc < end)
     lowest = min(start for start, _, other in spans if other == path)
     with open(path, "rb") as file:
-        is_fixed = file.read(18)[16] == 2
+        is_fixed = file.read(18)[16] == 2  # e_type is ET_EXEC.
     return [os.path.basename(path), pc - (0 if is_fixed else lowest)]
 
 
-places = {}
 gdb.execute("set backtrace past-main on")
 gdb.execute("set backtrace past-entry on")
 size = "$x2" if os.uname().machine == "aarch64" else "$rdx"
@@ -33,8 +34,8 @@ while True:
         break
     while frame:
         if frame.type() == gdb.NORMAL_FRAME:
-            pc = frame.pc() - bool(stack)
-            stack.append(places.get(pc) or places.setdefault(pc, place(pc)))
+            # A caller's pc is a return address, and the byte before it is in the call.
+            stack.append(place(frame.pc() - 1 if stack else frame.pc()))
         frame = frame.older()
     stacks.append(stack)
 print("ANSWER", json.dumps(stacks), flush=True)

@@ -40,14 +40,38 @@ def branch():
 
 
 def multiply():
-    """These take over 128 arenas, so their table moves at the first two calls. Its old place is then reused."""
+    """Fills over 128 of pymalloc's arenas, so that the first two calls move their table and reuse its old place."""
     mimics.append([bytes(450) for _ in range(300_000)])
     mimics.append([bytes([1]) * 500 for _ in range(50_000)])
 
 
 def mimic():
-    """These words look like a tuple of a billion bytes, but for the count of references, which is an address."""
+    """Keeps words that look like a tuple of a billion bytes, except that their reference count is an address."""
     mimics.append((ctypes.c_size_t * 8)(id(mimics), id(tuple), 1 << 27))
+
+
+def train():
+    """Keeps a model in a local variable. Its layer is in a variable too, but only until `leave_layer` is set."""
+
+    def forward(layer):
+        has_arrived.wait()
+        leave_layer.wait()
+
+    model = {"layer": [bytes(1000) for _ in range(5000)], "history": []}
+    forward(model["layer"])
+    model["history"] += [bytes(1000) for _ in range(500)]
+    has_arrived.wait()
+    threading.Event().wait()
+
+
+def enter():
+    threading.Thread(target=train, daemon=True).start()
+    has_arrived.wait()
+
+
+def leave():
+    leave_layer.set()
+    has_arrived.wait()
 
 
 ctypes.CDLL(sys.argv[1])
@@ -55,6 +79,7 @@ tokenizer, recent = Tokenizer(), collections.deque((bytes(1000) for _ in range(5
 corpus = [f"{number:01000}" for number in range(30_000)]
 lookup = {f"{number:0100}": (bytes(200), 0.5 + number) for number in range(20_000)}
 by_user, document, mimics = [[] for _ in range(7)], ElementTree.Element("table"), []
+has_arrived, leave_layer = threading.Barrier(2), threading.Event()
 
 serve(
     {
@@ -62,6 +87,8 @@ serve(
         "enlarge": lambda count: corpus.extend([corpus[0]] * count),
         "spread": spread,
         "branch": branch,
+        "enter": enter,
+        "leave": leave,
         "mimic": mimic,
         "multiply": multiply,
         "grow": lambda: threading.Thread(target=grow, daemon=True).start(),

@@ -12,6 +12,8 @@ import time
 import numpy as np
 import torch
 
+M_ARENA_MAX = -8
+
 torch.set_num_threads(1)
 libc = ctypes.CDLL(None)
 libc.malloc.restype = libc.syscall.restype = ctypes.c_void_p
@@ -49,9 +51,9 @@ def compiler_caches():
 
 
 def threads():
-    def wait():
+    def wait(depth=400):
         # Each call through C code takes some of the thread's own stack.
-        (deeper := lambda depth: next(map(deeper, [depth - 1])) if depth else threading.Event().wait())(400)
+        return next(map(wait, [depth - 1])) if depth else threading.Event().wait()
 
     return lambda: threading.Thread(target=wait, daemon=True).start()  # THREADS
 
@@ -73,7 +75,7 @@ def arenas():
         threading.Event().wait()
 
     # glibc makes eight arenas for each core. Further threads would share them, and the growth would end.
-    libc.mallopt(-8, 1000)
+    libc.mallopt(M_ARENA_MAX, 1000)
     return lambda: (threading.Thread(target=work).start(), time.sleep(0.5))
 
 
@@ -87,13 +89,13 @@ def linked_list():
     def step():
         global kept
         for _ in range(4000):
-            kept = (kept, random.random())  # LINKED_LIST
+            kept = (kept, random.random())
 
     return step
 
 
 def wrapped_arrays():
-    return lambda: kept.append(torch.from_numpy(np.ones(1 << 15)[: 1 << 13]))  # WRAPPED_ARRAYS
+    return lambda: kept.append(torch.from_numpy(np.ones(1 << 15)[: 1 << 13]))
 
 
 def in_a_worker():

@@ -24,7 +24,7 @@ def tell(pid, *words):
 
 
 def output(*command):
-    return subprocess.run(list(map(str, command)), stdout=-1, stderr=subprocess.STDOUT, text=True).stdout
+    return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
 def end(pid, signal):

@@ -37,7 +37,7 @@ def logged(function):
 @logged
 def step():
     optimizer.zero_grad()
-    model(batch, labels=batch).loss.backward()  # STEP
+    model(batch, labels=batch).loss.backward()
     optimizer.step()
 
 

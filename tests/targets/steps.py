@@ -60,7 +60,7 @@ def run(steps):
 
 
 def run_for(seconds, leak_per_second=0):
-    """Leaks a little in every step. Gives the bytes that it leaked each second."""
+    """Runs steps for a time, leaking at about the rate that is asked for. Returns the bytes leaked in a second."""
     began, size, kept = time.monotonic(), 0, 0
     if leak_per_second:
         run(300)
@@ -74,6 +74,7 @@ def run_for(seconds, leak_per_second=0):
 
 
 def run_for_gdb(steps):
+    """Ends with a call of getppid, at which gdb_stacks.py stops collecting."""
     run(steps)
     os.getppid()
 
@@ -93,7 +94,7 @@ def profile(steps):
 
 
 def memory_profile(steps):
-    """What the profiler's memory timeline makes of each allocation, in order, and the shapes of each op."""
+    """Returns each block's address, size, tensor ID and category, and each op's shapes, as the profiler has them."""
     with torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True) as profiler:
         run(steps)
     timeline = profiler._memory_profile()
@@ -115,7 +116,7 @@ def sizes_of(argument):
 
 
 def train(steps):
-    """A digest of everything that training computed, with an op error caught at every step."""
+    """Returns a digest of everything that training computed, with an op error caught at every step."""
     torch.manual_seed(1)
     model, digest, fail = torch.nn.Linear(32, 32), hashlib.sha256(), errors()
     optimizer = torch.optim.AdamW(model.parameters())

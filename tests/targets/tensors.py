@@ -71,7 +71,7 @@ def take_the_places_of_the_dead():
     optimizer.zero_grad(set_to_none=True)
     optimizer.state.clear()
     optimizer.param_groups.clear()
-    model.encoder["layers"][0].weight = nn.Parameter(torch.ones(37, 31, dtype=torch.float32))  # NEW PARAMETER
+    model.encoder["layers"][0].weight = nn.Parameter(torch.ones(37, 31, dtype=torch.float32))
     del weight
     # A little smaller, as an aligned block needs room to spare.
     kept.extend(torch.empty(36, 31) for _ in range(200))  # IMPOSTORS

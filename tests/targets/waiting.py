@@ -47,11 +47,11 @@ def witness():
 def contend():
     """Starts a thread that keeps the GIL, and one that wants it."""
     sys.setswitchinterval(1000)
-    start = threading.Timer(0.5, spin)
+    holder = threading.Timer(0.5, spin)
     waiter = threading.Timer(0.7, spin)
-    start.start()
+    holder.start()
     waiter.start()
-    return [start.native_id, waiter.native_id]
+    return [holder.native_id, waiter.native_id]
 
 
 serve(globals())
