@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# The judge was developed on the first part. The second was written after it was done. The third needs --heap.
+# The judge was developed on "development", and "later" was written after the judge. "heap" needs --heap.
 PARTS = {
     "development": ("training", "serving", "caches", "frameworks"),
     "later": ("later_healthy", "later_leaking"),

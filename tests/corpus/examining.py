@@ -40,7 +40,8 @@ def fault_in(name, findings):
     first, file = findings[0], program.function.__module__.replace(".", "/") + ".py"
     if first["cause"] != program.cause:
         return f"{first['cause']} comes first"
-    is_marked = (first["file"] or "").endswith(file) and first["line"] in program.culprits
-    return (
-        None if is_marked or not (program.culprits or first["line"]) else f"the line is {first['file']}:{first['line']}"
-    )
+    if program.culprits:
+        is_right = (first["file"] or "").endswith(file) and first["line"] in program.culprits
+    else:
+        is_right = not first["line"]
+    return None if is_right else f"the line is {first['file']}:{first['line']}"

@@ -11,7 +11,7 @@ from corpus.scoring import names_a_culprit
 
 
 def labels():
-    """Tells of each program whether it has a fault, or None for a twin that is slow in place of hanging.
+    """Maps each program's name to whether it has a fault, or to None for a hang's twin that is only slow.
 
     A cache that is still filling has no right answer, and is left out.
     """
@@ -20,7 +20,7 @@ def labels():
 
 
 def explain(folder, name, seed):
-    """Saves the answer, with the seconds from the start of the command to its end."""
+    """Runs `explain` on a program, and saves its answer, its messages and the seconds that it took."""
     target = Started([sys.executable, "-m", "corpus", name, seed, "/dev/null"], cwd=TESTS)
     try:
         target.out.until("READY")
@@ -47,8 +47,10 @@ def fault_in(name, findings):
     program = catalog.programs()[name]
     if program.label == "healthy":
         return f"{findings[0]['cause']}: {findings[0]['summary']}" if findings else None
-    if not findings or findings[0]["cause"] != "leak":
-        return f"{findings[0]['cause']} comes first" if findings else "no finding"
+    if not findings:
+        return "no finding"
+    if findings[0]["cause"] != "leak":
+        return f"{findings[0]['cause']} comes first"
     if findings[0]["line"] is None:
         return f"no line, held by {findings[0]['holder']}"
     is_right = names_a_culprit(findings[0], program.run.__module__, program.culprits)

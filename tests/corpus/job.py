@@ -25,7 +25,7 @@ class Job(random.Random):
         print("READY", flush=True)
 
     def steps(self, pause=0.0, warm_up=2):
-        """Counts for ever. The recording begins after the first few."""
+        """Yields step numbers for ever, and prints READY after `warm_up` steps."""
         for step in itertools.count():
             if step == warm_up:
                 self.ready()
@@ -69,7 +69,7 @@ class Job(random.Random):
 
 
 class Training:
-    """Trains a small network, as the noise beside whatever a program is about."""
+    """Trains a small network, as background allocations beside the behaviour that a program shows."""
 
     def __init__(self, job, depth=2, batch=None):
         self.width, self.batch = 128 * job.randint(4, 8), batch or 128 * job.randint(2, 4)

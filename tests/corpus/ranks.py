@@ -15,7 +15,7 @@ def _enter(body, rank, count, store):
 
 
 def run_ranks(count, body):
-    """Calls `body` with its rank in each of so many forks, and never returns."""
+    """Forks `count` ranks, each of which calls `body` with its rank, and never returns."""
     with tempfile.NamedTemporaryFile() as store:
         for rank in range(count):
             multiprocessing.get_context("fork").Process(target=_enter, args=(body, rank, count, store.name)).start()

@@ -39,7 +39,7 @@ class Result:
 
     @property
     def rate_error(self):
-        """A line that keeps memory of several domains has an entry for each."""
+        """Gives the relative error of the first line's rate. With --heap, its entries in all domains are summed."""
         sites = self.report["sites"]
         same = [each for each in sites if (each["file"], each["line"]) == (sites[0]["file"], sites[0]["line"])]
         rates = (each["bytes_per_second"] for each in (same if self.truth["part"] == "heap" else sites[:1]))
@@ -51,7 +51,7 @@ class Result:
 
     @property
     def interval_covers(self):
-        """It is None for an exact figure."""
+        """Tells whether the first site's interval covers the true rate, or gives None if the rate is exact."""
         interval = self.report["sites"][0]["bytes_per_second_interval"]
         return interval and interval[0] <= self.truth["bytes_per_second"] <= interval[1]
 
