@@ -127,12 +127,23 @@ def _grown_crowds(before: Tree, snapshot: Snapshot, least: float) -> Iterator[tu
             yield now.first, replace(whole, grown_bytes=now.bytes - then.bytes, span_ns=now.time_ns - then.time_ns)
 
 
+def _taken_over(before: Tree, snapshot: Snapshot, earlier: Integers) -> Integers:
+    """Returns the bytes below each object that were there before, but counted for a root of their own.
+
+    A layer counts for `self` while its `forward` runs, and for its model at other times. That is no growth.
+    """
+    was_a_root = (earlier >= 0) & before.is_root[earlier] & ~snapshot.tree.is_root
+    sizes = np.zeros_like(snapshot.own)
+    np.add.at(sizes, snapshot.holders[was_a_root], before.retained[earlier[was_a_root]])
+    return snapshot.summed_upwards(sizes)
+
+
 def grown(before: Tree, snapshot: Snapshot) -> list[Named]:
     """Lists what retains more than it did, the fastest first."""
     now = snapshot.tree
     earlier = _earlier_numbers(before, now)
     is_old = earlier >= 0
-    gains = now.retained - before.retained[earlier] * is_old
+    gains = now.retained - before.retained[earlier] * is_old - _taken_over(before, snapshot, earlier)
     # A new object may have the address of one that has gone. What holds it is then new too, or has not grown.
     may_be_named = is_old.copy()
     for number in snapshot.order[gains[snapshot.order] >= _LEAST_BYTES].tolist():

@@ -36,6 +36,7 @@ class Tree(NamedTuple):
     slots: Integers  # Where its holder refers to it.
     items: Integers
     retained: Integers
+    is_root: Mask
     is_native: Mask  # No Python object leads to it, and native code holds it.
 
 
@@ -50,17 +51,18 @@ class Snapshot:
         is_native = graph.held_from_outside(graph.counts) & ~self._search.is_reached()
         self._search.add_outside_roots(is_native)
         levels += self._search.levels()
+        self._levels = levels
         self.order = np.concatenate(levels)  # Each object comes after its holder.
         self.holders, slots = self._search.slots_to(np.arange(len(graph.addresses)))
         slots[self.holders < 0] = 0
         self.own, self.array_data = self._own_sizes(slots)
         self._add_storages(inventory)
-        retained = self._retained_sizes(levels)
+        retained = self.summed_upwards(self.own)
         times_ns, items = memory.copied_ns(graph.addresses), np.full(len(graph.addresses), NO_ITEMS)
         containers, lengths, read_ns = graph.lengths()
         items[containers], times_ns[containers] = lengths, read_ns
         kinds = np.array([each.address for each in graph.kinds])[graph.kind_of]
-        self.tree = Tree(times_ns, graph.addresses, kinds, slots, items, retained, is_native)
+        self.tree = Tree(times_ns, graph.addresses, kinds, slots, items, retained, self.holders < 0, is_native)
         # Objects come and go in every step, and those few weigh nothing.
         self.warnings = [each for each in graph.warnings + self._search.warnings if each != CHANGED]
 
@@ -82,13 +84,13 @@ class Snapshot:
             levels += search.levels()
         return levels
 
-    def _retained_sizes(self, levels: list[Integers]) -> Integers:
-        """Returns each object's own bytes plus those of all that it holds."""
-        retained = self.own.copy()
-        for level in reversed(levels):
+    def summed_upwards(self, sizes: Integers) -> Integers:
+        """Returns each object's entry in `sizes` plus the entries of all that it holds."""
+        sums = sizes.copy()
+        for level in reversed(self._levels):
             held = level[self.holders[level] >= 0]
-            np.add.at(retained, self.holders[held], retained[held])
-        return retained
+            np.add.at(sums, self.holders[held], sums[held])
+        return sums
 
     def _own_sizes(self, slots: Integers) -> tuple[Integers, Integers]:
         """Returns each object's bytes, and the address of the data that it owns if it is an array."""
