@@ -6,13 +6,19 @@ import os
 import signal
 import statistics
 import sys
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.floor import empty_probes
 from benchmarks.twins import ON_A_GPU, ratio, start, twins_of
 from harness import Recording, Started, children_of, output_of
+
+from tracer.target.heap.snapshot import snapshot_of
+from tracer.target.holders import find_holders
+from tracer.target.process.live import LiveProcess
 
 _MODES = ("", "--no-native", "--sample-bytes 512k", "--heap", "--ops", "--tensors", "--cpu", "--wall")
 OURS = {f"record {mode}".strip(): mode.split() for mode in _MODES}
@@ -34,7 +40,8 @@ _EXPLAINS = {
 }
 # These are timed from their start, with no warm-up, for so many seconds. Two of those are one of a twin's work.
 _COLD_SECONDS = {_FIRST_SECOND: 2} | dict.fromkeys(_EXPLAINS, 21)
-TOOLS = ["control", *_FLOORS, *OURS, *_EXPLAINS, "py-spy", *IN_PROCESS]
+_SEARCH = "explain, holders"
+TOOLS = ["control", *_FLOORS, *OURS, *_EXPLAINS, _SEARCH, "py-spy", *IN_PROCESS]
 _ONLY_ON_A_GPU = {"record --device cuda", "history"}
 _ONLY_ON_THE_CPU = {"memray", "memray-native"}
 # The seconds of each half of a round.
@@ -57,6 +64,27 @@ def await_first_link(recording):
 
 
 @contextlib.contextmanager
+def searching_for_holders(pid):
+    """Repeats without a pause the two searches that `explain` makes once, at its end, when it has found a leak."""
+    should_stop = threading.Event()
+
+    def search():
+        with contextlib.closing(LiveProcess(pid)) as process:
+            while not should_stop.is_set():
+                find_holders(process)
+                with snapshot_of(process):
+                    pass
+
+    with ThreadPoolExecutor(1) as thread:
+        searching = thread.submit(search)
+        try:
+            yield
+        finally:
+            should_stop.set()
+        searching.result()
+
+
+@contextlib.contextmanager
 def attached(tool, folder, facts, target):
     """Keeps a tool on the target, and then notes in `facts` what the tool itself used and lost."""
     if tool in OURS:
@@ -74,6 +102,9 @@ def attached(tool, folder, facts, target):
         explaining = Started([sys.executable, "-c", _EXPLAINS[tool], *arguments])
         yield
         assert explaining.wait() == 0, explaining.err.rest()
+    elif tool == _SEARCH:
+        with searching_for_holders(target.pid):
+            yield
     elif tool in _FLOORS:
         with empty_probes(target.pid, _FLOORS[tool]):
             yield
