@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracer.analysis.replay.view import View
 from tracer.failures import Failure
-from tracer.reports.exports.provenance import caveats
+from tracer.reports.parts.provenance import caveats
 from tracer.reports.sql import schema
 from tracer.reports.sql.database import DEFAULT_MEMORY, Database, explained
 from tracer.store.sets.opening import open_traces

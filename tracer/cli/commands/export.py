@@ -12,9 +12,9 @@ from tracer.cli.options import memory_limit_option
 from tracer.cli.output import print_lines, say
 from tracer.cli.reading import reads_trace, require_memory
 from tracer.failures import Failure
-from tracer.reports.exports.provenance import caveats
 from tracer.reports.exports.saving import gathered, save_file, save_folder
 from tracer.reports.parts import text
+from tracer.reports.parts.provenance import caveats
 from tracer.reports.sql.schema import TABLES
 
 _PROFILES = ("perf-script", "folded", "pprof")

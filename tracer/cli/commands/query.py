@@ -6,7 +6,7 @@ from tracer.analysis.replay.view import View
 from tracer.cli.options import memory_limit_option
 from tracer.cli.output import print_lines, say
 from tracer.cli.reading import reads_trace
-from tracer.reports.exports.provenance import caveats
+from tracer.reports.parts.provenance import caveats
 
 
 @click.command()

@@ -17,9 +17,9 @@ from tracer.analysis.time.wall import WallTime, wall_spans
 from tracer.model.codes import CacheCall, Category, Domain, Outcome, State
 from tracer.model.devices import device_name
 from tracer.model.tables import Table
-from tracer.reports.exports.paths import call_path
-from tracer.reports.exports.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts import text
+from tracer.reports.parts.call_paths import call_path
+from tracer.reports.parts.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts.shared import Json
 
 # A step begins within an op, and spans on one thread must nest, so steps have a thread of their own.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tracer.analysis.memory.stack_sums import Measure, stack_sums
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
-from tracer.reports.exports.paths import call_path, location
+from tracer.reports.parts.call_paths import call_path, location
 from tracer.reports.parts.text import clean
 
 

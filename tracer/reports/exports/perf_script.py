@@ -11,7 +11,7 @@ from tracer.analysis.memory.stack_sums import Measure, weighed
 from tracer.analysis.replay.scan import batches
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
-from tracer.reports.exports.paths import call_path, location
+from tracer.reports.parts.call_paths import call_path, location
 from tracer.reports.parts.text import clean
 
 _EVENTS = {

@@ -9,9 +9,9 @@ from tracer.analysis.memory.stack_sums import Measure, sample_period_ns, stack_s
 from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
-from tracer.reports.exports.paths import NO_FRAMES, call_path
 from tracer.reports.exports.pprof_schema import profile_class
-from tracer.reports.exports.provenance import caveats, epoch_offset_ns
+from tracer.reports.parts.call_paths import NO_FRAMES, call_path
+from tracer.reports.parts.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts.text import clean
 
 _ValueType = tuple[str, str]  # A name and a unit.

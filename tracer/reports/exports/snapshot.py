@@ -24,9 +24,9 @@ from tracer.model.devices import CPU, device_name
 from tracer.model.schema import ALLOCATION, BLOCKS, NOT_KNOWN
 from tracer.model.tables import Integers, Table, estimated_bytes, join, sorted_by, where
 from tracer.reports.exports import pickling
-from tracer.reports.exports.paths import call_path
 from tracer.reports.exports.pickling import integer, sequence, string
-from tracer.reports.exports.provenance import caveats, epoch_offset_ns
+from tracer.reports.parts.call_paths import call_path
+from tracer.reports.parts.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts.text import clean
 
 _ProcessDevice = tuple[int, int]

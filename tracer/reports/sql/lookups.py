@@ -10,8 +10,8 @@ from tracer.analysis.replay.view import View
 from tracer.model.definitions import Frame
 from tracer.model.devices import device_name
 from tracer.model.losses import lost_events
-from tracer.reports.exports.paths import location
-from tracer.reports.exports.provenance import caveats, epoch_offset_ns
+from tracer.reports.parts.call_paths import location
+from tracer.reports.parts.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts.shared import Json, frame_json
 
 

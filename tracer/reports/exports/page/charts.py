@@ -18,7 +18,7 @@ from tracer.model.definitions import NATIVE_ORIGINS, Frame, Origin
 from tracer.model.devices import device_name
 from tracer.model.tables import Integers
 from tracer.reports.exports.page.wording import place, shown
-from tracer.reports.exports.paths import call_path
+from tracer.reports.parts.call_paths import call_path
 from tracer.reports.parts.shared import Json
 
 _MOST_DEPTH = 80
