@@ -177,7 +177,9 @@ def test_rotated_traces_stand_alone_and_stay_under_the_cap(agent):
     oldest = min(agent.traces.glob("*.data"))
     busy = agent.start("wanted")
     agent.first.err.until(f"tensorsnoop: following process {busy}")
+    deadline = time.monotonic() + TIMEOUT
     while oldest.exists():
+        assert time.monotonic() < deadline
         agent.first.ask(f"tell {busy} four_sites 1")
         agent.first.ask(f"read {busy}")
         time.sleep(0.05)

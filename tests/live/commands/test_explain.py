@@ -67,6 +67,7 @@ def test_the_exit_of_a_job_that_was_running_is_no_slowness(live):
     time.sleep(3)
     target.popen.send_signal(signal.SIGUSR1)
     assert json.loads(explaining.out.rest())["findings"] == []
+    assert explaining.wait() == 0
 
 
 def test_a_hang_is_the_only_finding_also_without_root_or_bpf(live):
@@ -76,7 +77,10 @@ def test_a_hang_is_the_only_finding_also_without_root_or_bpf(live):
         answer = explain(live, "-p", target.pid, command=[*prefix, *COMMAND])
         (finding,) = answer["findings"]
         assert (finding["cause"], finding["line"]) == ("hang", marked_line(FAULTS, "# HANG"))
-        assert obstacle in answer.get("not_recorded", "") and (answer["trace"] is None) == bool(obstacle)
+        if obstacle:
+            assert obstacle in answer["not_recorded"] and answer["trace"] is None
+        else:
+            assert answer["trace"] and not answer.get("not_recorded")
 
 
 @pytest.mark.parametrize(("prefix", "message"), [([], "attached"), (AS_NOBODY, "the job seems to hang")])
@@ -88,7 +92,7 @@ def test_a_job_that_goes_on_after_a_pause_does_not_hang(live, prefix, message):
     explaining.err.until(f"tensorsnoop: {message}")
     target.popen.send_signal(signal.SIGCONT)
     checks = {each["check"]: each["outcome"] for each in json.loads(explaining.out.rest())["checks"]}
-    assert checks["hang"] == "clear"
+    assert (checks["hang"], explaining.wait()) == ("clear", 0)
 
 
 def test_without_root_a_holder_that_keeps_growing_is_named_and_so_is_what_is_missing(live):

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import COMMAND, TARGETS, Reports, Started, assert_refused, children_of, run
+from harness import COMMAND, TARGETS, TIMEOUT, Reports, Started, assert_refused, children_of, run
 
 NOBODY = pwd.getpwnam("nobody")
 AS_IF_BY_SUDO = {"SUDO_UID": str(NOBODY.pw_uid), "SUDO_GID": str(NOBODY.pw_gid)}
@@ -155,7 +155,9 @@ def test_a_full_disk_ends_the_recording_and_leaves_a_readable_trace(live, bare, 
     script = 'mount -t tmpfs -o size=64k none "$1" && "$2" record -p $3 -o "$1/t"; s=$?; cp "$1/t" "$1/.."; exit $s'
     recording = live.keep(Started(["unshare", "-m", "sh", "-c", script, "-", disk, *COMMAND, target.pid]))
     recording.err.until("tensorsnoop: attached")
+    deadline = time.monotonic() + TIMEOUT
     while recording.popen.poll() is None:
+        assert time.monotonic() < deadline
         target.ask("churn 64 100")
         time.sleep(0.01)
     assert recording.wait() == 1

@@ -1,13 +1,10 @@
-"""What `explain` makes of saved traces, and when it goes on recording."""
+"""What `explain` makes of saved traces."""
 
 import dataclasses
 import json
 import random
-import time
-import types
-from collections import Counter
+import re
 
-import numpy as np
 import pytest
 from corpus import explaining
 from harness import TESTS
@@ -19,17 +16,18 @@ from tracer.analysis.leaks.find import find_leaks
 from tracer.analysis.leaks.judge import Answer, Trend
 from tracer.analysis.replay.view import Selection, View
 from tracer.cli.commands.explain import print_answer
-from tracer.cli.explaining.examiner import Examiner
-from tracer.model.codes import Gauge
+from tracer.model.codes import Domain, Gauge
 from tracer.model.definitions import Frame, Origin
 from tracer.reports.findings.assessment import Assessment
-from tracer.reports.findings.growth import growth_without_lines
+from tracer.reports.findings.growth import growth_without_lines, leaks_at_lines
 from tracer.store.sets.opening import open_traces
 
 CORPUS = TESTS / "corpus/traces"
 # `explain` recorded this of predictions_kept_as_arrays, and followed the heap in its second half.
 LATE_HEAP = TESTS / "released/traces/explain-heap.data"
 MIB = 1 << 20
+LEAKED = [Block(1 + 10 * step, None, MIB, 1) for step in range(99)]
+IN_FLIGHT = [Block(2 + 10 * step, 8 + 10 * step if step < 98 else None, 20 * MIB, 2) for step in range(99)]
 
 
 def first_finding(job, tmp_path):
@@ -122,10 +120,6 @@ def killed(blocks):
     return job
 
 
-LEAKED = [Block(1 + 10 * step, None, MIB, 1) for step in range(99)]
-IN_FLIGHT = [Block(2 + 10 * step, 8 + 10 * step if step < 98 else None, 20 * MIB, 2) for step in range(99)]
-
-
 def test_a_kill_is_blamed_on_the_leak_and_not_on_what_was_in_flight(tmp_path):
     finding = first_finding(killed([*LEAKED, *IN_FLIGHT, Block(None, None, 900 * MIB)]), tmp_path)
     assert (finding["cause"], finding["line"]) == ("out_of_memory", 2) and "OOM killer" in finding["summary"]
@@ -134,7 +128,8 @@ def test_a_kill_is_blamed_on_the_leak_and_not_on_what_was_in_flight(tmp_path):
 
 def test_a_kill_with_no_leak_has_the_line_that_held_most(tmp_path):
     finding = first_finding(killed(IN_FLIGHT), tmp_path)
-    assert (finding["cause"], finding["line"]) == ("out_of_memory", 3) and "leak" not in finding["advice"].split("`")[0]
+    assert (finding["cause"], finding["line"]) == ("out_of_memory", 3)
+    assert "leak" not in finding["advice"].partition("`")[0]  # A command that follows may be `leaks`.
 
 
 def test_a_request_that_dwarfs_a_leak_is_itself_at_fault(tmp_path):
@@ -142,83 +137,6 @@ def test_a_request_that_dwarfs_a_leak_is_itself_at_fault(tmp_path):
     job.tables = {"out_of_memory": rows("out_of_memory", time_ns=[job.at(1000)], bytes=1 << 40, stack=4, process=1)}
     finding = first_finding(job, tmp_path)
     assert (finding["cause"], finding["line"]) == ("out_of_memory", 4) and "broadcast" in finding["advice"]
-
-
-def examined(path, duration=None):
-    """Lets an examiner judge a finished trace as if it were being written, with the clock set forward to each look."""
-    recorder = types.SimpleNamespace(finds_holders=False, watches_containers=False, ready_at=time.monotonic())
-    recorder.followed, recorder.can_follow_heaps = [], True
-    recorder.follow_heaps = recorder.followed.extend
-    recorder.progress, said, looks = types.SimpleNamespace(rows=Counter()), [], []
-    examiner = Examiner(recorder, str(path), duration, said.append)
-    for seconds in range(200):
-        recorder.ready_at = time.monotonic() - seconds
-        reason = examiner.update()
-        if examiner.is_judging:
-            looks.append(seconds)
-        while examiner.is_judging:
-            time.sleep(0.01)
-            recorder.ready_at = time.monotonic() - seconds
-            reason = examiner.update()
-        if reason:
-            examiner.close()
-            return looks, recorder, said
-    raise AssertionError("it never stopped")
-
-
-@pytest.mark.parametrize(("name", "leaks"), [("plain_training", False), ("losses_kept", True)])
-def test_an_answer_ends_the_recording_and_only_a_leak_has_its_holders_sought(name, leaks):
-    looks, recorder, said = examined(CORPUS / f"contended/{name}.data")
-    assert (looks, said, recorder.finds_holders, recorder.watches_containers) == ([10], [], leaks, False)
-    assert recorder.followed == []
-
-
-def test_a_doubt_prolongs_the_recording_for_a_minute_at_most_and_says_why():
-    looks, _, said = examined(CORPUS / "contended/history_concatenated.data")
-    assert looks == [10, 15, 20, 30, 45, 60] and said[0].startswith("going on to 15 s, as ") and len(said) == 5
-
-
-def test_a_duration_is_kept_to():
-    assert examined(CORPUS / "contended/history_concatenated.data", duration=4)[0] == [4]
-
-
-def with_growing_heaps(*mebibytes):
-    """Makes a job whose processes each gain so much, of 300 MiB, and keep no tensor."""
-    numbers = range(1, len(mebibytes) + 1)
-    blocks = [Block(at, at + 1, MIB, process=number) for at in range(5, 3000, 10) for number in numbers]
-    job = Job(blocks, length=3000, chunk=100)
-    times, shares = job.edges[1:], np.linspace(0, 1, len(job.edges) - 1)
-    readings = [
-        rows("gauges", read_ns=times, value=MIB * (300 + size * shares), process=number, gauge=Gauge.ANONYMOUS)
-        for number, size in zip(numbers, mebibytes, strict=True)
-    ]
-    job.tables["gauges"] = np.concatenate(readings).astype(readings[0].dtype)
-    return job
-
-
-def test_only_the_processes_that_grow_have_their_heaps_followed(tmp_path):
-    _, recorder, said = examined(with_growing_heaps(0, 100, 2, 60).write(tmp_path / "job.data"))
-    assert recorder.followed == [2, 4] and recorder.watches_containers and recorder.finds_holders
-    assert "the heap is followed" in said[0]
-
-
-def test_steady_growth_that_is_too_small_for_an_answer_has_the_heap_followed_too(tmp_path):
-    trace = with_growing_heaps(2).write(tmp_path / "job.data")
-    looks, recorder, _ = examined(trace)
-    assert (report("leaks", trace)["answer"], looks, recorder.followed) == ("no_leak", [10, 20], [1])
-
-
-def test_a_heap_that_leaks_with_no_line_is_followed_for_half_a_minute_at_most(tmp_path):
-    job = with_growing_heaps(100)
-    job.definitions.processes[1].has_heap = True
-    looks, _, said = examined(job.write(tmp_path / "job.data"))
-    assert looks == [10, 20, 25, 30, 40] and "has no line yet" in said[1]
-
-
-@pytest.mark.parametrize(("duration", "looks", "followed"), [(15, [15], []), (35, [10, 20, 35], [1])])
-def test_within_a_duration_the_heap_is_followed_if_there_is_time(tmp_path, duration, looks, followed):
-    seen, recorder, _ = examined(with_growing_heaps(100).write(tmp_path / "job.data"), duration)
-    assert (seen, recorder.followed) == (looks, followed)
 
 
 def test_growth_that_is_certain_is_a_finding_though_its_line_is_in_doubt():
@@ -239,3 +157,25 @@ def test_a_heap_that_was_followed_late_is_judged_from_then_on():
     assert [(each["domain"], each["name"]) for each in whole["sites"]] == [("numpy", "evaluate")]
     assert (whole["sites"], whole["growth"]) == (later["sites"], later["growth"])
     assert whole["start_ns"] < later["start_ns"]
+    assert whole["evidence"] == later["evidence"]
+
+
+def test_a_heap_that_was_followed_late_is_said_to_be_and_has_only_the_steps_since(open_page, tmp_path):
+    with open_traces(str(LATE_HEAP)) as trace:
+        steps = report("explain", LATE_HEAP)["time"]["steps"]
+        share = 1 - (View(trace).late_heap_ns - trace.start_ns) / (trace.end_ns - trace.start_ns)
+    printed = command("explain", "-i", LATE_HEAP, "--html", tmp_path / "page.html")
+    assert int(re.search(r"over about (\d+) steps", printed)[1]) == pytest.approx(share * steps, rel=0.1)
+    for words in (printed, open_page(tmp_path / "page.html").inner_text("#notes")):
+        assert "the heap was followed only from 10.5 s on" in words
+
+
+def test_a_finding_has_the_holder_of_any_kind_of_memory_that_its_line_keeps():
+    with open_traces(str(LATE_HEAP)) as trace:
+        leaks = find_leaks(view := View(trace))
+        (held,) = leaks.findings.leaks
+        unheld = dataclasses.replace(held, domain=Domain.MALLOC, holdings=[])
+        leaks.findings = Findings([unheld, held], [leaks.findings.work], MIB)
+        (finding,) = leaks_at_lines(view, leaks)
+    assert finding.holder.endswith("().predictions")
+    assert finding.advice.startswith("Stop adding to")

@@ -15,7 +15,7 @@ from tracer.model.schema import LAYOUTS
         pytest.param(1, 0, [50, 60, 70], [100, 100], id="a first reading only marks the start"),
     ],
 )
-def test_the_first_rows_of_a_line(weight, first_ns, times, gains):
+def test_the_first_rows_of_a_line_count_only_for_the_time_that_they_stand_for(weight, first_ns, times, gains):
     rows = np.zeros(4, LAYOUTS["allocations"])
     rows["alloc_ns"], rows["bytes"], rows["weight"] = [50, 50, 60, 70], 100, weight
     found = _gains(rows, np.zeros(0, LAYOUTS["gains"]), first_ns)

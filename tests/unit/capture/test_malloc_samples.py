@@ -35,7 +35,7 @@ def test_the_newest_windows_block_is_written_once_it_has_lasted_with_no_further_
     assert job.written == [FIRST, LATER]
 
 
-def test_a_block_that_was_freed_after_its_window_does_not_prove_its_line(job):
+def test_a_block_that_was_freed_after_its_window_is_no_evidence_that_its_line_keeps_memory(job):
     job.in_use.remove(LATER)
     job.at(23)
     assert job.written == []

@@ -1,6 +1,7 @@
 """Draws one answer from the findings on all sites: leak, no leak, or undecided."""
 
 import enum
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,18 +56,28 @@ def work_of(judge: ProcessJudge, sites: Sites, steps: int = 0) -> Work:
     )
 
 
+def _busiest(work: Iterable[Work]) -> Work:
+    return max(work, key=lambda each: each.allocations, default=Work(0, 0, 0, False, None, 0, 0))
+
+
 class Findings:
-    def __init__(self, found: list[Leak], work: list[Work], min_growth: int) -> None:
+    """`heap_work` is the work since the heap began to be followed, if that was later than the start."""
+
+    def __init__(self, found: list[Leak], work: list[Work], min_growth: int, heap_work: Sequence[Work] = ()) -> None:
         self.min_growth = min_growth
         self.unseen_allocator: str | None = None  # With one, there is no all-clear.
         self.host_doubt: HostDoubt | None = None  # A live watch sets this. A trace has a verdict on its host memory.
-        self.work = max(work, key=lambda each: each.allocations, default=Work(0, 0, 0, False, None, 0, 0))
+        self.work, self._heap_work = _busiest(work), _busiest(heap_work or work)
         self.warm_up_bytes = sum(each.warm_up_bytes for each in work)
         self.growing = [each for each in found if each.trend is Trend.GROWING]  # However slowly.
         self.sites = [each for each in found if each.trend in _LISTED and each.cost >= min_growth]
         self.leaks = [each for each in self.sites if each.trend is Trend.GROWING]
         listed = {(each.site, device) for each in self.sites for device in each.devices}
         self.suspects = [each for each in found if (each.site, each.device) not in listed and self._is_suspect(each)]
+
+    def work_during(self, leaks: Iterable[Leak]) -> Work:
+        """Returns the work over which the growth of some lines was measured."""
+        return self.work if any(each.is_of_tensors for each in leaks) else self._heap_work
 
     def _is_suspect(self, leak: Leak) -> bool:
         # Every job's logs and caches of names grow a little.

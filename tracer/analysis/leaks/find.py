@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, work_of
+from tracer.analysis.leaks.answer import DEFAULT_MIN_GROWTH, Findings, Work, work_of
 from tracer.analysis.leaks.gathering import Gathering
 from tracer.analysis.leaks.judge import Answer, Trend
 from tracer.analysis.leaks.leak import Leak, by_site
@@ -106,12 +106,12 @@ class _Steps(Analysis):
     def add(self, batch: Batch) -> None:
         self._passes.append(batch.rows("backward_passes"))
 
-    def count(self, process: int) -> int:
+    def count(self, process: int, since_ns: int) -> int:
         # A budget may have taken out the probe on backward() too.
         if not self.view.definitions.recording.wall or self.view.has_gaps_in(process):
             return 0
         passes = join(self._passes, LAYOUTS["backward_passes"])
-        return len(step_marks(where(passes, passes["process"] == process)))
+        return len(step_marks(where(passes, (passes["process"] == process) & (passes["time_ns"] >= since_ns))))
 
 
 def _own_parts(view: View, readings: Table) -> dict[int, HostParts]:
@@ -155,8 +155,11 @@ class _Judged:
         self.chosen += leaks
         self.judges |= judges
 
+    def work(self, view: View, steps: _Steps, since_ns: int = 0) -> list[Work]:
+        return [work_of(each, view.sites, steps.count(number, since_ns)) for number, each in self.judges.items()]
 
-def _rejudge_heap(judged: _Judged, readings: dict[View, MemoryReadings]) -> None:
+
+def _rejudge_heap(judged: _Judged, readings: dict[View, MemoryReadings]) -> _Judged:
     """Judges the heap from when it began to be followed. Its lines are then set against the growth of the same time."""
     late = _Judged(judged.min_growth, judged.is_chosen)
     for part, own_readings in readings.items():
@@ -167,6 +170,7 @@ def _rejudge_heap(judged: _Judged, readings: dict[View, MemoryReadings]) -> None
     lines = Findings(by_site([each for each in late.unfiltered if not each.is_of_tensors]), [], judged.min_growth)
     if lines.leaks and late.verdicts:
         judged.verdicts = late.verdicts
+    return late
 
 
 def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | None = None) -> Leaks:
@@ -189,10 +193,8 @@ def find_leaks(view: View, min_growth: int = DEFAULT_MIN_GROWTH, within: str | N
         own = {each: each.analysis(part) for each in incidents if each.process in part.processes}
         judged.add(part, own_readings, [*own.values(), *filter(None, sharing)])
         examined |= own
-    if late_readings:
-        _rejudge_heap(judged, late_readings)
-    work = [work_of(each, view.sites, steps.count(number)) for number, each in judged.judges.items()]
-    findings = Findings(by_site(judged.chosen, across_ranks=True), work, min_growth)
+    heap_work = _rejudge_heap(judged, late_readings).work(view, steps, view.late_heap_ns) if view.late_heap_ns else []
+    findings = Findings(by_site(judged.chosen, across_ranks=True), judged.work(view, steps), min_growth, heap_work)
     findings.unseen_allocator = next(filter(None, (each.unseen_allocator for each in view.processes.values())), None)
     shown = {stack for leak in findings.leaks for stack in leak.bytes_by_stack}
     hidden = (each for each in by_site(judged.unfiltered) if each.trend is Trend.GROWING and each.stack not in shown)

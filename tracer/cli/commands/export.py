@@ -114,7 +114,8 @@ def _check_usage(form: str, path: str, as_json: bool, measure: str | None, table
 @click.option(
     "--measure",
     type=click.Choice([measure.value for measure in Measure]),
-    help="For perf-script, folded and pprof: bytes allocated (default), or live at the end; CPU, op or wall time.",
+    help="For perf-script, folded and pprof: bytes allocated, or live at the end; CPU, op or wall time.  "
+    "[default: the first of wall, allocated and cpu that the trace has]",
 )
 @click.option("--table", type=click.Choice(list(TABLES)), metavar="TABLE", help="For csv.  [default: allocations]")
 @memory_limit_option

@@ -118,7 +118,7 @@ def _evidence(view: View, found: Leaks, group: list[Leak]) -> Iterator[str]:
         yield from (f"{line[0].upper()}{line[1:]}." for line in heap_lines(view, leak))
     who = who_text(each for each in view.processes.values() if each.pid in leak.pids)
     amount = ("an estimated " if view.is_estimate or leak.interval else "") + text.size(sum(e.cost for e in group))
-    yield f"It gained {amount} in {who}, over {rounds_text(found.findings.work)}."
+    yield f"It gained {amount} in {who}, over {rounds_text(found.findings.work_during(group))}."
     if leak.rival is not None:
         yield f"{site_text(sites, leak.rival)} makes like blocks, and may be the leak instead."
     leak = _with_a_holder(group)

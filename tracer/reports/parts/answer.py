@@ -58,10 +58,11 @@ def _leak(findings: Findings) -> str:
         return f"up to {text.size(sum(each.grown_bytes for each in leaks))} of garbage waits for the cyclic collector"
     leaks = [each for each in leaks if each.kind is not LeakKind.FREED_LATE]
     lines = "1 line keeps" if len(leaks) == 1 else f"{len(leaks)} lines keep"
+    rounds = rounds_text(findings.work_during(leaks))
     if all(each.is_brief for each in leaks):
         size, time = text.size(sum(each.cost for each in leaks)), text.duration(max(each.growing_ns for each in leaks))
-        return f"{lines} {size} from one burst of {time}, over {rounds_text(findings.work)}"
-    return f"{lines} {text.size(sum(each.cost_per_second for each in leaks))}/s, over {rounds_text(findings.work)}"
+        return f"{lines} {size} from one burst of {time}, over {rounds}"
+    return f"{lines} {text.size(sum(each.cost_per_second for each in leaks))}/s, over {rounds}"
 
 
 def _no_leak(findings: Findings) -> str:

@@ -176,6 +176,9 @@ class Header:
             yield f"# estimates, from one sample in {text.size(self._recording.sample_bytes)}; ± is a 95% interval"
         if self._view.has_heap:
             yield "# python, malloc and mmap count only the memory that lasted, and malloc's figures are estimates"
+        if late_ns := self._view.late_heap_ns:
+            since = text.duration(late_ns - self._view.trace.start_ns)
+            yield f"# the heap was followed only from {since} on, so its lines may have grown before that too"
         if budget := self._budget_json():
             cost = f"budget {100 * budget['limit']:g}%, estimated overhead {budget['overhead']:.2%}"
             cost += " besides the clock's samples" if self._recording.cpu_hertz else ""
