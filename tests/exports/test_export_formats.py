@@ -10,6 +10,7 @@ import consumers
 import duckdb
 import made_up
 import pytest
+from harness import TESTS
 from made_up import ESCAPED, HOSTILE, MS, STEPS, export, report
 
 from tracer.reports.sql.schema import TABLES
@@ -115,6 +116,21 @@ def test_holistic_trace_analysis_finds_the_rank_the_ops_their_shapes_and_the_ste
     assert outer.dur.sum() == STEPS * 10_000
     assert outer.input_dims.iloc[0] == [[4, 8], []]
     assert ops.iteration.max() == made_up.query(job, "SELECT max(step) AS last FROM steps")[0]["last"] > 30
+
+
+@pytest.mark.parametrize("name", ["ops", "workers", "explain-heap"])
+def test_the_spans_of_each_thread_nest_as_perfetto_needs(name, out):
+    """Perfetto drops a span that ends after the one around it, and takes thread 0 for the main thread."""
+    spans = []
+    for event in chrome_events(export(TESTS / f"released/traces/{name}.data", "chrome", out), "X"):
+        start_ns, length_ns = round(1000 * event["ts"]), round(1000 * event["dur"])
+        spans.append(((event["pid"], event["tid"] or event["pid"]), start_ns, start_ns + length_ns))
+    assert len(spans) > 10
+    open_ends = {}
+    for thread, start_ns, end_ns in sorted(spans, key=lambda span: (span[1], -span[2])):
+        around = [each for each in open_ends.get(thread, []) if each > start_ns]
+        assert end_ns <= min(around, default=end_ns)
+        open_ends[thread] = [*around, end_ns]
 
 
 def test_every_lifetime_in_a_chrome_trace_ends_and_its_counter_reaches_the_peak(job, out):

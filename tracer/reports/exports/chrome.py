@@ -22,10 +22,11 @@ from tracer.reports.parts.call_paths import call_path
 from tracer.reports.parts.provenance import caveats, epoch_offset_ns
 from tracer.reports.parts.shared import Json
 
-# A step begins within an op, and spans on one thread must nest, so steps have a thread of their own.
-_STEPS_TID = 0
 # No PID or TID on Linux reaches this (PID_MAX_LIMIT), so adding it makes an ID that no real one has.
 _PID_LIMIT = 1 << 22
+# A step begins within an op, and spans on one thread must nest, so steps have a thread of their own.
+# It cannot be 0, which Perfetto takes for the main thread.
+_STEPS_TID = _PID_LIMIT
 
 
 def _micros(nanoseconds: int) -> str:
