@@ -26,7 +26,7 @@ def examined(monkeypatch):
     return functools.partial(_examined, clock)
 
 
-def _examined(clock, path, duration=None):
+def _examined(clock, path, duration=None, lag=0):
     """Lets an examiner judge a finished trace as if it were being written, with the clock set forward to each look."""
     recorder = types.SimpleNamespace(finds_holders=False, watches_containers=False, ready_at=0)
     recorder.followed, recorder.can_follow_heaps = [], True
@@ -34,7 +34,7 @@ def _examined(clock, path, duration=None):
     recorder.progress, said, looks = types.SimpleNamespace(rows=Counter()), [], []
     examiner = Examiner(recorder, str(path), duration, said.append)
     for seconds in range(200):
-        clock.seconds = seconds
+        clock.seconds, recorder.progress.seconds = seconds, max(0, seconds - lag)
         reason = examiner.update()
         if examiner.is_judging:
             looks.append(seconds)
@@ -59,8 +59,14 @@ def test_a_doubt_prolongs_the_recording_for_a_minute_at_most_and_says_why(examin
     assert looks == [10, 15, 20, 30, 45, 60] and said[0].startswith("going on to 15 s, as ") and len(said) == 5
 
 
-def test_a_duration_is_kept_to(examined):
-    assert examined(CORPUS / "contended/history_concatenated.data", duration=4)[0] == [4]
+def test_a_look_waits_for_a_recorder_that_is_behind_and_says_so_once(examined):
+    looks, _, said = examined(CORPUS / "contended/plain_training.data", lag=8)
+    assert (looks, said) == ([17], ["going on, as only 2 s of the recording have been decoded; Ctrl-C answers now"])
+
+
+@pytest.mark.parametrize("lag", [0, 8])
+def test_a_duration_is_kept_to(examined, lag):
+    assert examined(CORPUS / "contended/history_concatenated.data", duration=4, lag=lag)[0] == [4]
 
 
 def with_growing_heaps(*mebibytes):

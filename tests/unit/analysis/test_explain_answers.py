@@ -104,6 +104,12 @@ def test_what_comes_while_the_recording_stops_does_not_undo_its_answer(tmp_path,
     assert json.loads(capsys.readouterr().out)["answer"] == "no_findings"
 
 
+def test_an_answer_on_a_small_part_of_the_trace_does_not_overrule_the_whole(tmp_path, capsys):
+    job = Job([*IN_FLIGHT[:98], Block(900, None, 64 * MIB, 1)], length=1000, chunk=100)
+    print_answer([job.write(tmp_path / "job.data")], None, True, decided_ns=job.at(400))
+    assert json.loads(capsys.readouterr().out)["answer"] == "undecided"
+
+
 def test_objects_that_pile_up_are_a_finding_where_no_line_leaks():
     with open_traces(str(TESTS / "data/version-1-tensors.data")) as trace:
         # The filter leaves out the trace's leak of blocks, and keeps the objects, whose device is unknown.

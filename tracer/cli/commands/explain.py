@@ -20,6 +20,9 @@ from tracer.reports.exports.saving import require_savable, save_file
 from tracer.reports.findings.assessment import Assessment
 from tracer.reports.findings.scene import Scene
 
+# On a slow host much is recorded between the last look and the stop, and then that counts too.
+_LEAST_SHARE_DECIDED = 2 / 3
+
 
 def print_answer(
     paths: Sequence[str], page: str | None, as_json: bool, scene: Scene | None = None, decided_ns: int | None = None
@@ -27,7 +30,9 @@ def print_answer(
     with progress.bar() as bar, open_input(paths, bar) as trace:
         assessment = Assessment(View(trace), scene)
         # The moments that it took to stop must not undo the answer for which it stopped.
-        if decided_ns and assessment.growth and assessment.growth.answer is Answer.UNDECIDED:
+        is_undecided = assessment.growth and assessment.growth.answer is Answer.UNDECIDED
+        earliest_ns = trace.start_ns + _LEAST_SHARE_DECIDED * (trace.end_ns - trace.start_ns)
+        if is_undecided and decided_ns and decided_ns >= earliest_ns:
             assessment = Assessment(View(trace, Selection(until_ns=decided_ns)), scene)
         print_report(ExplainReport(assessment), as_json)
         if page:

@@ -30,6 +30,8 @@ LONGEST_SECONDS = LOOKS[-1] + _HEAP_LOOKS[-1]
 # A recording that does not end with its answer is judged only at these, as each look reads all of the trace.
 _PASSING_LOOKS = (10, 20, 40, 80, 160)
 _STALL_SECONDS = 3.0
+# The trace is written twice a second. One that is further behind the clock than this has a backlog to decode.
+_USUAL_LAG_SECONDS = 1.5
 # An answer that would take this many times the longest recording is not waited for.
 _HOPELESS = 4
 # Slowness may be the effect of a leak, but whoever has one finding need not wait as long for another.
@@ -55,7 +57,7 @@ class Examiner(Sink):
         if duration:
             self._looks = iter([*(each for each in _PASSING_LOOKS if each + _HEAP_LOOKS[0] <= duration), duration])
         self._due = next(self._looks)
-        self._runs_to_its_end = False
+        self._runs_to_its_end = self._has_told_of_lag = False
         self._heap_from: float | None = None  # The second at which heaps began to be followed.
         self._root: LiveProcess | None = None
         self._allocations, self._allocated_at = 0, time.monotonic()
@@ -76,6 +78,20 @@ class Examiner(Sink):
     @property
     def _is_hung(self) -> bool:
         return bool(self.scene and self.scene.findings)
+
+    @property
+    def _ends_with_its_answer(self) -> bool:
+        return not self._duration and not self._runs_to_its_end
+
+    def _awaits_the_trace(self) -> bool:
+        """Tells whether a look must wait, as a job would seem healthy in the little that has been written of it."""
+        written = self._recorder.progress.seconds
+        if self._is_hung or not self._ends_with_its_answer or written >= self._due - _USUAL_LAG_SECONDS:
+            return False
+        if not self._has_told_of_lag:
+            self._has_told_of_lag = True
+            self._say(f"going on, as only {written:.0f} s of the recording have been decoded; Ctrl-C answers now")
+        return True
 
     def _judge(self, is_stalled: bool) -> Assessment | None:
         was_hung = self._is_hung
@@ -122,14 +138,13 @@ class Examiner(Sink):
         if self._is_hung:
             return False
         went_deeper = assessment is not None and self._go_deeper(assessment, seconds)
-        ends_with_its_answer = not self._duration and not self._runs_to_its_end
-        if went_deeper and ends_with_its_answer:
+        if went_deeper and self._ends_with_its_answer:
             heap_looks = [round(seconds) + each for each in _HEAP_LOOKS]
             self._looks = iter([*heap_looks, *(each for each in LOOKS if each > heap_looks[-1])])
         if (due := next((each for each in self._looks if each > seconds + 1), None)) is None:
             return False
         self._due = due
-        if assessment is None or went_deeper or not ends_with_its_answer:
+        if assessment is None or went_deeper or not self._ends_with_its_answer:
             return True
         if reason := self._reason_to_go_on(assessment, due):
             self._say(f"going on to {due:.0f} s, as {reason}; Ctrl-C answers now")
@@ -142,7 +157,8 @@ class Examiner(Sink):
         if ready_at is None or now < ready_at + self._due:
             return None
         if self._pending is None:
-            self._pending = self._thread.submit(self._judge, now - self._allocated_at > _STALL_SECONDS)
+            if not self._awaits_the_trace():
+                self._pending = self._thread.submit(self._judge, now - self._allocated_at > _STALL_SECONDS)
         elif self._pending.done():
             judged, self._pending = self._pending.result(), None
             if not self._plan_next_look(judged, now - ready_at):
