@@ -61,6 +61,11 @@ def test_a_job_is_called_healthy_only_if_every_check_was_made():
     assert [each["outcome"] for each in answer["checks"]] == ["clear", "clear", "not_checked", "not_checked"]
 
 
+def test_the_outline_does_not_call_the_heap_tensors():
+    assert "Tensors on cpu peak" in command("explain", "-i", CORPUS / "contended/plain_training.data")
+    assert "Tensors and heap on cpu peak" in command("explain", "-i", CORPUS / "heap/replay_buffer_of_arrays.data")
+
+
 def test_a_heap_that_rises_unevenly_is_undecided(tmp_path):
     job = Job(IN_FLIGHT[:98], length=1000, chunk=100)
     chance, times = random.Random(1), range(10, 1000, 40)

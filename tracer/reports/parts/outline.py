@@ -8,7 +8,7 @@ import numpy as np
 from tracer.analysis.memory.peak import shares
 from tracer.analysis.replay.view import View
 from tracer.analysis.time.wall import ThreadTime, WallTime, by_line
-from tracer.model.devices import device_name
+from tracer.model.devices import CPU, device_name
 from tracer.reports.parts import text
 from tracer.reports.parts.fitting import columns, paragraph, shortened
 from tracer.reports.parts.peak import PeakSummary
@@ -64,7 +64,8 @@ class Outline:
         is_whole = not self._view.has_gaps and not summary.lacks_census
         size = f"{'' if is_whole else 'no less than '}{text.size(summary.peak.bytes)}"
         parts = f": {summary.categories_text(_LEAST_SHARE)}" if summary.categories else ""
-        yield from ("", *paragraph(f"Tensors on {device_name(device)} peak at {size}{parts}."))
+        what = "Tensors and heap" if self._view.has_heap and device == CPU else "Tensors"
+        yield from ("", *paragraph(f"{what} on {device_name(device)} peak at {size}{parts}."))
         yield from self._rows([(each.stack, each.bytes) for each in self._sites], summary.peak.bytes)
 
     def _time_lines(self, leader: ThreadTime) -> Iterator[str]:
