@@ -20,8 +20,8 @@ from tracer.store.output import Output
 from tracer.target.process.access import as_root, can_record, require_root
 from tracer.target.process.live import LiveProcess
 
-# Of the 10% that it may cost, the rest is for the clock's samples and for reading the job's memory.
-BUDGET = 0.06
+# Of the 10% that it may cost, the rest is for the clock's samples, for reading the job's memory, and for a margin.
+BUDGET = 0.05
 # The examiner ends the recording. This is only in case judging takes far too long.
 _GRACE_SECONDS = 60
 
