@@ -18,6 +18,8 @@ from tracer.analysis.replay.view import Selection, View
 from tracer.cli.commands.explain import print_answer
 from tracer.model.codes import Domain, Gauge
 from tracer.model.definitions import Frame, Origin
+from tracer.model.schema import LAYOUTS
+from tracer.model.tables import join
 from tracer.reports.findings.assessment import Assessment
 from tracer.reports.findings.growth import growth_without_lines, leaks_at_lines
 from tracer.store.sets.opening import open_traces
@@ -90,6 +92,31 @@ def test_a_heap_that_grew_only_during_start_up_is_no_leak(tmp_path):
     assert first_finding(job, tmp_path)["summary"].startswith("the heap in use grows")
     job.definitions.processes[1].gap_start_ns = job.start_ns
     assert report("explain", job.write(tmp_path / "launched.data"))["findings"] == []
+
+
+def test_a_job_that_grew_without_leaking_is_told_where_the_memory_went(tmp_path):
+    job = Job([Block(2 + 100 * step, 80 + 100 * step, MIB, 2) for step in range(200)], length=20_000, chunk=1000)
+    times, steps = range(100, 20_000, 400), range(17_000, 20_000, 100)
+
+    def leak_check(free_at):
+        readings = (
+            rows("gauges", read_ns=[job.at(at)], value=base + free_at(at), gauge=gauge, process=1)
+            for at in times
+            for gauge, base in ((Gauge.ANONYMOUS, 300 * MIB), (Gauge.HEAP_FREE, 0))
+        )
+        job.tables = {
+            "gauges": join(list(readings), LAYOUTS["gauges"]),
+            "backward_passes": rows("backward_passes", time_ns=list(map(job.at, steps)), process=1, tid=100),
+        }
+        check = report("explain", job.write(tmp_path / "job.data"))["checks"][0]
+        assert check["outcome"] == "clear"
+        return check["evidence"]
+
+    grown = re.search(r"did grow, by ([\d.]+) MiB of freed heap", leak_check(lambda at: at * MIB // 100))
+    assert float(grown[1]) == pytest.approx(200, rel=0.05)
+    assert "did grow" not in leak_check(lambda at: at * MIB // 10_000)
+    job.definitions.recording.wall, job.definitions.processes[1].gap_start_ns = True, job.start_ns
+    assert "did grow" not in leak_check(lambda at: min(at, steps[0]) * MIB // 100), "that was its start-up"
 
 
 def test_steps_that_a_probe_counted_replace_the_estimate(tmp_path):

@@ -38,6 +38,7 @@ class Verdict:
     creeping: set[str] = field(default_factory=set)
     # The heap in use rose by a notable share, in both halves, but too unevenly to be judged as growing.
     may_be_rising: bool = False
+    grew_much: bool = False  # All the parts together grew by a serious share, whether or not any of them leaks.
     # For each device: its allocated and reserved bytes, at the start and at the end.
     devices: dict[int, dict[str, tuple[int | None, int]]] = field(default_factory=dict)
     driver: tuple[int | None, int] | None = None
@@ -66,6 +67,7 @@ def added(whole: Verdict, part: Verdict) -> Verdict:
     whole.has_tensor_heap |= part.has_tensor_heap
     whole.has_many_arenas |= part.has_many_arenas
     whole.may_be_rising |= part.may_be_rising
+    whole.grew_much |= part.grew_much
     whole.pinned_bytes += part.pinned_bytes
     whole.causes |= part.causes
     whole.creeping |= part.creeping
@@ -194,6 +196,7 @@ class _Host:
             verdict.causes.discard("shared")
         self._judge_fragmentation()
         self._confine_untraced_shared()
+        verdict.grew_much = verdict.total >= self._serious
         return verdict
 
     def _confine_untraced_shared(self) -> None:

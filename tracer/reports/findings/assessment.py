@@ -16,7 +16,7 @@ from tracer.reports.findings.out_of_memory import failures, out_of_memory
 from tracer.reports.findings.scene import Scene
 from tracer.reports.findings.stragglers import find_slowness, is_too_brief
 from tracer.reports.parts import text
-from tracer.reports.parts.answer import evidence
+from tracer.reports.parts.answer import PART_TITLES, evidence
 from tracer.reports.parts.containers import container_text
 from tracer.reports.parts.processes import ending_text, who_text
 from tracer.reports.parts.shared import Stacks
@@ -103,6 +103,18 @@ def _doubting_an_uneven_rise(leaks: Leaks) -> Leaks:
     return dataclasses.replace(leaks, verdict=doubted)
 
 
+def _growth_that_is_no_leak(leaks: Leaks, steady: View, whole: View) -> str:
+    """Whoever has watched a job's memory rise must be told where it went, and not only that nothing leaks."""
+    verdict = leaks.verdict
+    if verdict and verdict.grew_much and steady is not whole:
+        verdict = None if is_too_brief(steady, whole) else find_leaks(steady).verdict
+    if not verdict or not verdict.grew_much:
+        return ""
+    part, size = max(verdict.growth.items(), key=lambda item: item[1])
+    what = "mapped files and other memory" if part == "other" else PART_TITLES[part]
+    return f". Host memory did grow, by {text.size(size)} of {what}: `leaks` says more"
+
+
 class Assessment:
     """`scene` is a look at the job's threads, if one was taken."""
 
@@ -130,8 +142,10 @@ class Assessment:
             return [Check(name, Outcome.NOT_CHECKED, "record with --memory") for name in ("leak", "out_of_memory")]
         outcomes = {Answer.LEAK: Outcome.FOUND, Answer.NO_LEAK: Outcome.CLEAR, Answer.UNDECIDED: Outcome.UNDECIDED}
         words = evidence(leaks, self.view.sites)
-        if leaks.answer is Answer.NO_LEAK and not self.view.has_heap:
-            words += ". A slow leak of memory that is no tensor takes `record --heap` to find"
+        if leaks.answer is Answer.NO_LEAK:
+            words += _growth_that_is_no_leak(leaks, self.steady, self.view)
+            if not self.view.has_heap:
+                words += ". A slow leak of memory that is no tensor takes `record --heap` to find"
         elif leaks.answer is Answer.UNDECIDED and (container := holder_of_growth(self.view, leaks)):
             words += f". Meanwhile {container_text(container)}"
         return [Check("leak", outcomes[leaks.answer], words), Check("out_of_memory", *self._failure_outcome(leaks))]
