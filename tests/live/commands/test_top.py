@@ -33,6 +33,15 @@ def test_top_in_a_pipe_prints_plain_snapshots_with_the_leaks_growth(live, bare):
     assert_refused(run("top", "-p", live.keep(Started(["sleep", "100"])).pid), "PyTorch")
 
 
+def test_the_first_snapshot_has_the_older_tensors_or_says_that_it_lacks_them(bare):
+    target = bare()
+    target.ask("make_older_tensor")
+    first = ("top", "-p", target.pid, "-c", 1, "--interval", "1ms")
+    assert json.loads(output_of(*first, "--json"))["live_bytes"] == {"cpu": 4096}
+    paced = output_of(*first, "--budget", "0.1%")
+    assert ("older tensors not all counted yet" in paced) != ("[before the recording]" in paced)
+
+
 def test_the_keys_sort_filter_pause_and_open_a_stack_at_80_by_24(live, bare):
     target = bare()
     with Session(Options(), print) as session:

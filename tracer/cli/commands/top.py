@@ -2,6 +2,7 @@ import json
 import math
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,8 @@ from tracer.target.process.access import require_root
 from tracer.target.process.live import FIND_THE_PID, LiveProcess
 
 _GROWTH_SECONDS = 30
+# The first snapshot waits this long for the census. One of very many processes is shown as it comes in.
+_CENSUS_SECONDS = 10
 # A function `watch(show, should_stop)` that runs the session, and calls `show` with each report.
 _Watcher = Callable[[Callable[[TopReport], None], Callable[[], bool]], None]
 
@@ -41,6 +44,7 @@ class TopSink(Sink):
     def __init__(self, session: Session, interval: float, show: Callable[[TopReport], None], count: int | None) -> None:
         self._session, self._show = session, show
         self._left = count or math.inf
+        self._has_shown = False
         self._watch = Watch(session.definitions, max(_GROWTH_SECONDS, 6 * interval))
 
     def update(self) -> str | None:
@@ -52,9 +56,19 @@ class TopSink(Sink):
             if process.pid == self._session.recording.root_pid and (ending := ending_text(process)):
                 self._session.capture.say(f"process {process.pid} {ending}")
 
+    def _is_too_early(self, awaits_census: bool) -> bool:
+        """Tells whether the first snapshot must wait, as the job would seem to hold nothing."""
+        if (ready_at := self._session.ready_at) is None:
+            return True
+        # A budget spreads the census over far longer than anyone would wait.
+        is_paced = self._session.capture.options.reading_budget
+        return awaits_census and not is_paced and time.monotonic() < ready_at + _CENSUS_SECONDS
+
     def tick(self) -> None:
-        self._show(TopReport(self._watch.snapshot(), self._session.definitions))
-        self._left -= 1
+        awaits_census = any(each.awaits_census for each in self._session.capture.processes.values())
+        if self._has_shown or not self._is_too_early(awaits_census):
+            self._show(TopReport(self._watch.snapshot(), self._session.definitions, awaits_census))
+            self._left, self._has_shown = self._left - 1, True
 
 
 def _run_screen(watch: _Watcher, notes: deque[str], signals: Signals, by: str, order: str) -> None:

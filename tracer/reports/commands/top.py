@@ -42,9 +42,9 @@ def _urgency(findings: Findings) -> tuple[bool, bool, int]:
 
 
 class TopReport:
-    def __init__(self, snapshot: Snapshot, definitions: Definitions) -> None:
+    def __init__(self, snapshot: Snapshot, definitions: Definitions, awaits_census: bool = False) -> None:
         self.snapshot = snapshot
-        self._definitions = definitions
+        self._definitions, self._awaits_census = definitions, awaits_census
         self._lost = lost_events(definitions.recording.losses)
         self._processes = len(definitions.processes)
         self.resident = snapshot.resident.total()
@@ -68,6 +68,8 @@ class TopReport:
         parts += [text.duration(max(0, self.snapshot.time_ns - recording.start_ns))]
         if recording.sample_bytes or min(self.snapshot.coverage.values(), default=1) < 1:
             parts.append("estimates")
+        if self._awaits_census:
+            parts.append("older tensors not all counted yet")
         return ", ".join([*parts, text.counted(self._lost, "lost event")])
 
     def verdict(self) -> tuple[Answer, str]:
