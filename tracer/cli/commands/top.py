@@ -32,7 +32,7 @@ from tracer.target.process.access import require_root
 from tracer.target.process.live import FIND_THE_PID, LiveProcess
 
 _GROWTH_SECONDS = 30
-# The first snapshot waits this long for the census. One of very many processes is shown as it comes in.
+# The first snapshot waits at most this long for the census, which takes longer in a job of very many processes.
 _CENSUS_SECONDS = 10
 # A function `watch(show, should_stop)` that runs the session, and calls `show` with each report.
 _Watcher = Callable[[Callable[[TopReport], None], Callable[[], bool]], None]
